@@ -1,0 +1,11 @@
+"""The builders. Each file that is not private is also a loading script."""
+
+from tokpack.builders._builder import RowBuilder
+from tokpack.builders.openwebtext import OpenWebText
+from tokpack.builders.packed_text import PackedText
+
+__all__ = ["OpenWebText", "PackedText"]
+
+BY_NAME: dict[str, type[RowBuilder]] = {
+    builder.RECIPE.BUILDER: builder for builder in (OpenWebText, PackedText)
+}

@@ -1,0 +1,161 @@
+"""A recipe as a `datasets` builder: its cache, its stream and its ledger."""
+
+import functools
+import inspect
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+import datasets
+import pyarrow as pa
+from datasets.fingerprint import Hasher
+
+from tokpack._datasets import TableBuilder
+from tokpack._errors import TokpackError, first_line, suggestion, warn
+from tokpack._hashing import digest, sha256
+from tokpack._ledger import Ledger
+from tokpack._progress import with_progress
+from tokpack._storage import files_under
+from tokpack._workers import run_locally
+from tokpack.builders._recipe import Recipe
+from tokpack.sources.unit import Unit
+
+_STOCK_ARGUMENTS = {*inspect.signature(datasets.DatasetBuilder.__init__).parameters} - {"self"}
+# The description is the one free field that `datasets` carries along with a dataset.
+_LEDGERS_MARK = "Built with tokpack. Ledgers: "
+# Raise it when the rows of an unchanged recipe change, so that old caches are passed over.
+_ROWS_VERSION = 1
+
+
+def stored_ledgers(info: datasets.DatasetInfo) -> dict[str, Any]:
+    # Datasets that were concatenated have their descriptions joined.
+    if not info.description.startswith(_LEDGERS_MARK) or "\n" in info.description:
+        return {}
+    return json.loads(info.description.removeprefix(_LEDGERS_MARK))
+
+
+class RowBuilder(TableBuilder):
+    RECIPE: ClassVar[type[Recipe]]
+
+    def __init__(self, **arguments: Any) -> None:
+        # `datasets.load_dataset` passes all of its own arguments, most of them as None.
+        stock = {name: arguments.pop(name, None) for name in _STOCK_ARGUMENTS}
+        if stock["features"] is not None:
+            raise TokpackError(
+                "A builder's columns are fixed. Cast the result instead of features."
+            )
+        if stock["config_name"] not in (None, "default"):
+            raise TokpackError(
+                "A builder has no named configs. For its input's, set dataset_config."
+            )
+        if stock["data_dir"] is not None:
+            stock["data_files"] = files_under(stock["data_dir"], stock["data_files"] or "")
+        for name in ("data_files", "token", "storage_options"):
+            if stock[name] is not None:
+                arguments[name] = stock[name]
+        also_known = ["split", "streaming", "num_proc", "cache_dir"]
+        self.recipe = self.RECIPE.from_keywords(arguments, also_known, **self._extensions())
+        self._streamed: dict[str, tuple[set[int], Ledger]] = {}
+        key = digest([_ROWS_VERSION, self.recipe.fingerprint, self.recipe.stamp])[:32]
+        super().__init__(cache_dir=stock["cache_dir"], dataset_name=self.RECIPE.BUILDER, hash=key)
+
+    def documents(self, path: str | None) -> Iterable[Any]:
+        """Override this to supply the documents yourself.
+
+        It is called for each of `data_files`, or once with None if there are none. It yields texts,
+        lists of ids, conversations or whole records, the same ones every time.
+        """
+        return ()
+
+    def _extensions(self) -> dict[str, Any]:
+        """What a user's subclass adds to the recipe."""
+        if type(self).documents is RowBuilder.documents:
+            return {}
+        if "data_files" not in self.RECIPE.declared():
+            raise TokpackError(f"{self.RECIPE.BUILDER} reads no documents. Extend PackedText.")
+        script = Path(inspect.getfile(self.documents))
+        # Code in a notebook has no file of its own.
+        code = (
+            sha256(script.read_bytes()) if script.is_file() else Hasher.hash(type(self).documents)
+        )
+        return {"supplier": self.documents, "script": {"name": script.name, "sha256": code}}
+
+    def _info(self) -> datasets.DatasetInfo:
+        return datasets.DatasetInfo(
+            features=datasets.Features.from_arrow_schema(self.recipe.schema)
+        )
+
+    def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
+        # `datasets` hands out the items of a list in gen_kwargs as shards.
+        return [
+            datasets.SplitGenerator(name, {"units": units})
+            for name, units in self.recipe.plan.items()
+        ]
+
+    def as_streaming_dataset(self, split: Any = None, base_path: str | None = None) -> Any:
+        for name, units in self.recipe.plan.items():
+            if not units and split in (None, name):
+                self.recipe.review(name, Ledger())
+        try:
+            return super().as_streaming_dataset(split, base_path)
+        except ValueError:
+            hint = (
+                "Slice it with .take and .skip."
+                if "[" in str(split)
+                else suggestion(str(split), self.recipe.plan)
+            )
+            raise TokpackError(f"A stream has no split {str(split)!r}. {hint}") from None
+
+    def _generate_tables(self, units: list[Unit]) -> Iterator[tuple[str, pa.Table]]:
+        for unit in units:
+            ledger = Ledger()
+            for index, table in enumerate(self.recipe.rows(unit, ledger)):
+                yield f"{unit.index}_{index}", table.combine_chunks()
+            self._report_streamed(unit, ledger)
+
+    def _report_streamed(self, unit: Unit, ledger: Ledger) -> None:
+        """Log a stream's first loss, then its losses ever more rarely, then its total."""
+        seen, before = self._streamed.get(unit.split, (set(), Ledger()))
+        if unit.index in seen:
+            seen, before = set(), Ledger()  # The stream was started again.
+        total = Ledger.total([before, ledger])
+        seen.add(unit.index)
+        self._streamed[unit.split] = seen, total
+        if len(seen) == len(self.recipe.plan[unit.split]):
+            del self._streamed[unit.split]
+            self.recipe.review(unit.split, total)
+        elif total.losses() and (not before.losses() or str(len(seen)).strip("0") == "1"):
+            warn(f"The {unit.split} stream so far: {'; '.join(total.losses())}.")
+
+    def _prepare_split(
+        self,
+        split_generator: datasets.SplitGenerator,
+        file_format: str = "arrow",
+        num_proc: int | None = None,
+        max_shard_size: Any = None,
+    ) -> None:
+        split, units = str(split_generator.name), split_generator.gen_kwargs["units"]
+        self.recipe.warm_up()
+        work = functools.partial(self._cache_unit, file_format)
+        with run_locally(work, units, num_proc or 1) as finished:
+            results = dict(with_progress(finished, units, f"Generating {split}"))
+        self.recipe.check_unchanged()
+        total = Ledger.total(results[unit][1] for unit in units)
+        self.recipe.review(split, total)
+        self.gather_parts(split_generator, {_part(u): results[u][0] for u in units}, file_format)
+        ledgers = stored_ledgers(self.info) | {split: total.as_dict()}
+        self.info.description = _LEDGERS_MARK + json.dumps(ledgers)
+
+    def _cache_unit(self, file_format: str, unit: Unit) -> tuple[tuple[int, int], Ledger]:
+        ledger = Ledger()
+        try:
+            return self.write_part(_part(unit), self.recipe.rows(unit, ledger), file_format), ledger
+        except OSError as error:
+            raise TokpackError(
+                f"Cannot write the datasets cache: {first_line(error)}. Mend that, or set cache_dir."
+            ) from error
+
+
+def _part(unit: Unit) -> str:
+    return f"{unit.split}-{unit.index}.part"

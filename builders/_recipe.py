@@ -1,0 +1,179 @@
+"""A recipe holds all that changes the rows, and makes the rows of any one unit."""
+
+import functools
+import json
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokpack._errors import TokpackError, first_line
+from tokpack._hashing import digest
+from tokpack._ledger import Ledger
+from tokpack._options import Options, option
+from tokpack._ragged import regroup
+from tokpack.processors._function import MapFunction, as_processors
+from tokpack.processors._processor import Processor, apply_processor, changed_schema
+from tokpack.sources.unit import Unit
+from tokpack.tokenizing.tokenizer import Tokenizer
+
+# A stream's checkpoint counts tables, so a change here would break the stored ones.
+_TABLE_TOKENS = 2**17
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Recipe(Options, ABC):
+    """It meets `tokpack.output.job.Job`. A builder's file supplies the abstract parts."""
+
+    BUILDER: ClassVar[str]
+
+    processors: tuple[Processor, ...] = option(
+        (), "Processors to run on the rows.", convert=as_processors, cli="none", recorded=False
+    )
+    # The name and the hash of a user's script that extends the builder.
+    script: dict[str, str] | None = field(default=None)
+
+    @property
+    @abstractmethod
+    def row_length(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def packed_schema(self) -> pa.Schema:
+        """The columns before any processor."""
+
+    @abstractmethod
+    def plan_units(self) -> dict[str, list[Unit]]: ...
+
+    @abstractmethod
+    def pack(self, unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
+        """The unit's rows before any processor. It counts all but `rows` and `row_tokens`."""
+
+    @property
+    def row_tokenizer(self) -> Tokenizer | None:
+        """The tokenizer whose ids the rows hold."""
+        return None
+
+    @property
+    def steps(self) -> tuple[Processor, ...]:
+        """The processors to run: the builder's own, then the user's."""
+        return self.processors
+
+    @property
+    def stamp(self) -> str:
+        return ""
+
+    @functools.cached_property
+    def plan(self) -> dict[str, list[Unit]]:
+        return self.plan_units()
+
+    @functools.cached_property
+    def schema(self) -> pa.Schema:
+        schema = self.packed_schema
+        for position, step in enumerate(self.steps):
+            step._check_context(self.row_tokenizer, self.steps[:position])
+            if isinstance(step, MapFunction) and (sample := self._sample(position)) is not None:
+                step.learn_features(sample)
+            schema = changed_schema(step, schema)
+        return schema
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return digest(self.identity())
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "builder": self.BUILDER,
+            "script": self.script and self.script["sha256"],
+            "options": self.changed(),
+            "processors": self._described_steps,
+        }
+
+    def describe(self) -> dict[str, Any]:
+        recipe = json.loads(json.dumps(self.recorded())) | {"processors": self._described_steps}
+        return {
+            "builder": self.BUILDER,
+            "script": self.script,
+            "recipe": recipe,
+            "command": self.command(),
+            "python_only": self.python_only(),
+        }
+
+    def files(self) -> dict[str, bytes]:
+        return {path: data for step in self.steps for path, data in step._files().items()}
+
+    def warm_up(self) -> None:
+        _ = self.schema, self.fingerprint
+
+    def check_unchanged(self) -> None:
+        pass
+
+    def review(self, split: str, ledger: Ledger) -> None:
+        ledger.report(f"The {split} split")
+
+    def rows(self, unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
+        _ = self.schema  # It settles the columns of plain functions.
+        for table in self._processed(unit, ledger, self.steps):
+            ledger.rows += len(table)
+            ledger.row_tokens += pc.sum(pc.list_value_length(table["input_ids"])).as_py()
+            yield table
+        ledger.check_balance(f"unit {unit.index} of {unit.split}")
+
+    def command(self) -> list[str]:
+        """The words of the command that builds these rows again."""
+        words = ["tokpack", "build", self.script["name"] if self.script else self.BUILDER]
+        words += self.input_words()
+        declared = self.declared()
+        for name, value in self.flag_values().items():
+            words += declared[name].words(value)
+        return [*words, *(w for p in self.processors for w in p._flags() or []), "--out", "OUT"]
+
+    def input_words(self) -> list[str]:
+        return []
+
+    def flag_values(self) -> dict[str, Any]:
+        return self.changed()
+
+    def python_only(self) -> list[str]:
+        """What the command leaves out, since it has no flag."""
+        return [processor._name for processor in self.processors if processor._flags() is None]
+
+    @functools.cached_property
+    def _described_steps(self) -> list[dict[str, Any]]:
+        try:
+            return json.loads(json.dumps([step._describe() for step in self.steps]))
+        except TypeError as error:
+            raise TokpackError(
+                f"A processor's settings cannot be recorded ({first_line(error)}). "
+                "Override its settings() to return JSON values."
+            ) from error
+
+    def _processed(
+        self, unit: Unit, ledger: Ledger, steps: tuple[Processor, ...]
+    ) -> Iterator[pa.Table]:
+        first_row = 0
+        for table in regroup(self.pack(unit, ledger), max(1, _TABLE_TOKENS // self.row_length)):
+            counts: Counter[str] = Counter()
+            try:
+                for step in steps:
+                    table = apply_processor(step, table, counts)
+            except TokpackError as error:
+                place = f"the batch from row {first_row} of unit {unit.index} of {unit.split}"
+                raise TokpackError(f"{error} (This is in {place}.)") from error
+            if reserved := counts.keys() & Ledger().as_dict().keys():
+                raise TokpackError(
+                    f"A processor counts {min(reserved)!r}, a ledger's own. Rename it."
+                )
+            ledger.counts.update(counts)
+            first_row += len(table)
+            yield table
+
+    def _sample(self, steps: int) -> pa.Table | None:
+        """The first rows, after that many processors."""
+        units = (unit for split in self.plan.values() for unit in split)
+        tables = (t for unit in units for t in self._processed(unit, Ledger(), self.steps[:steps]))
+        return next(tables, None)

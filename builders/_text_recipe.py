@@ -1,0 +1,105 @@
+"""The recipe of a builder whose documents are texts, or lists of ids."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokpack import _limits
+from tokpack._errors import shorten
+from tokpack._ledger import Ledger
+from tokpack._options import option
+from tokpack._ragged import Ragged, is_list
+from tokpack.builders._reading_recipe import ReadingRecipe
+from tokpack.packing.documents import Documents
+from tokpack.sources.columns import Columns
+from tokpack.sources.reading import Records
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class TextRecipe(ReadingRecipe):
+    text_column: str = option("text", "The column of texts, or of lists of ids.")
+    seq_len: int = option(1024, "Tokens a row.", minimum=3, maximum=_limits.SEQ_LEN)
+
+    @property
+    def row_length(self) -> int:
+        return self.seq_len
+
+    @property
+    def columns(self) -> Columns:
+        return Columns((self.text_column,), "text_column")
+
+    def tokenize(self, records: Records, ledger: Ledger, *, special_text: bool) -> Documents:
+        """A document for each record, which is empty where the record is not live."""
+        column = records.columns.get(self.text_column)
+        if isinstance(column, pa.Array) and _holds_ids(column.type):
+            records.skip(column.is_null().to_numpy(zero_copy_only=False), "null")
+            ids = self._checked_ids(column, records)
+        else:
+            ids = self._encoded(records.values(self.text_column), records, special_text)
+        if not records.live.all():
+            kept = ids.take(np.flatnonzero(records.live)).values
+            ids = Ragged.from_lengths(kept, ids.lengths * records.live)
+        ledger.text_tokens += len(ids.values)
+        ledger.count_lengths(ids.lengths)
+        return Documents(ids)
+
+    def _encoded(self, values: list[Any], records: Records, special_text: bool) -> Ragged:
+        kinds = set(map(type, values))
+        if kinds == {str} and records.live.all():
+            return self.encoder.encode(values, special_text=special_text, reject=records.reject)
+        records.skip(np.array([value is None for value in values]), "null")
+        texts, lists = [""] * len(values), [[] for _ in values]
+        for index in np.flatnonzero(records.live).tolist():
+            value = values[index]
+            if isinstance(value, str):
+                texts[index] = value
+            elif isinstance(value, bytes):
+                texts[index] = value.decode(errors="surrogateescape")
+            elif (ids := _as_ids(value)) is not None:
+                lists[index] = ids
+            else:
+                records.reject(
+                    index,
+                    f"has {shorten(value, 40)} in {self.text_column!r}, which is neither text nor "
+                    "a list of ids. Mend it, or set text_column.",
+                )
+        encoded = self.encoder.encode(texts, special_text=special_text, reject=records.reject)
+        given = self._checked_ids(pa.array(lists, pa.large_list(pa.int64())), records)
+        # Each record has its ids in one of the two.
+        return Ragged.concat([encoded, given]).take(
+            np.arange(len(values)) + len(values) * (given.lengths > 0)
+        )
+
+    def _checked_ids(self, column: pa.Array, records: Records) -> Ragged:
+        flat, size = pc.list_flatten(column), self.encoder.size
+        ids = Ragged.from_arrow(column)  # Null ids come as NaN, which fails both comparisons.
+        if len(flat) and not (ids.values.min() >= 0 and ids.values.max() < size):
+            is_known = (ids.values >= 0) & (ids.values < size)
+            for index in np.flatnonzero(ids.with_values(~is_known).sums()).tolist():
+                start = int(ids.offsets[index])
+                found = flat[start + int(is_known[start:].argmin())].as_py()
+                records.reject(
+                    index,
+                    f"has the id {found}, but {self.encoder.name} has ids 0 to {size - 1:,}. "
+                    "Set tokenizer to the one that made these ids.",
+                )
+            ids = ids.with_values(np.where(is_known, ids.values, 0))
+        return ids.with_values(ids.values.astype(np.int32, copy=False))
+
+
+def _holds_ids(kind: pa.DataType) -> bool:
+    return is_list(kind) and pa.types.is_integer(kind.value_type)
+
+
+def _as_ids(value: Any) -> np.ndarray | None:
+    if not isinstance(value, list | tuple | np.ndarray):
+        return None
+    try:
+        ids = pa.array(value)
+    except (pa.ArrowException, OverflowError):
+        return None
+    is_whole = not len(ids) or (pa.types.is_integer(ids.type) and not ids.null_count)
+    return ids.to_numpy(zero_copy_only=False).astype(np.int64) if is_whole else None

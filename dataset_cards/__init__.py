@@ -1,0 +1,1 @@
+"""A card template for each builder. Each is rendered from a folder's provenance."""

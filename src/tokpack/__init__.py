@@ -1,0 +1,33 @@
+"""Turn text into training-ready token rows, as Hugging Face `datasets` builders.
+
+The public names are those in `__all__` here, in `tokpack.processors` and in `tokpack.builders`.
+Every other module is private and may change in any release.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tokpack._errors import TokpackError
+
+if TYPE_CHECKING:
+    from tokpack._building import build
+    from tokpack._loading import ledger, load_dataset
+
+__all__ = ["TokpackError", "build", "ledger", "load_dataset"]
+
+# Importing `datasets` takes a second, which `tokpack --help` should not pay.
+_HOMES = {
+    "build": "_building",
+    "ledger": "_loading",
+    "load_dataset": "_loading",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tokpack' has no attribute {name!r}")
+    return getattr(import_module(f"tokpack.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,98 @@
+"""Every use that tokpack makes of the private names of `datasets`, from 3.6 to the newest."""
+
+import posixpath
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import datasets
+import pyarrow as pa
+from datasets.arrow_reader import ReadInstruction
+from datasets.arrow_writer import ArrowWriter, ParquetWriter
+from datasets.formatting.formatting import LazyDict
+from datasets.naming import filenames_for_dataset_split
+
+from tokpack._errors import TokpackError, first_line
+
+# Version 4 dropped loading scripts, and the argument with them.
+NO_HUB_SCRIPTS = {"trust_remote_code": False} if datasets.__version__.startswith("3.") else {}
+
+
+def fingerprint_of(dataset: datasets.Dataset) -> str:
+    return str(dataset._fingerprint)
+
+
+def table_behind(batch: Mapping[str, Any]) -> pa.Table | None:
+    """The Arrow table of a batch from `Dataset.map`, while none of its columns has been touched."""
+    if isinstance(batch, LazyDict) and batch.keys_to_format == set(batch.keys()):
+        return batch.pa_table
+    return None
+
+
+class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):  # type: ignore[misc]
+    """A `GeneratorBasedBuilder` whose rows reach `datasets` as Arrow tables, 15 times as fast.
+
+    A subclass fills its cache itself, in `_prepare_split`, with `write_part` and `gather_parts`.
+    The stock way hides errors, waits forever for a killed worker and returns no ledger.
+    """
+
+    def __init_subclass__(cls) -> None:
+        if "_generate_examples" in vars(cls):
+            raise TokpackError(
+                f"{cls.__name__} overrides _generate_examples, which a tokpack builder does not "
+                "call. Override documents(self, path) and yield the documents instead."
+            )
+
+    def _download_and_prepare(self, dl_manager: Any, verification_mode: Any, **kwargs: Any) -> None:
+        datasets.DatasetBuilder._download_and_prepare(self, dl_manager, verification_mode, **kwargs)
+
+    def _generate_examples(self, **gen_kwargs: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+        for key, table in self._generate_tables(**gen_kwargs):
+            for index, row in enumerate(table.to_pylist()):
+                yield f"{key}_{index}", row
+
+    def _as_dataset(self, split: Any = "train", in_memory: bool = False) -> datasets.Dataset:
+        sizes = {name: info.num_examples for name, info in self.info.splits.items()}
+        try:
+            is_parsed = isinstance(split, ReadInstruction)
+            parts = (split if is_parsed else ReadInstruction.from_spec(str(split))).to_absolute(
+                sizes
+            )
+        except ValueError as error:
+            raise TokpackError(f"Cannot select {str(split)!r}: {first_line(error)}.") from None
+        if any(part.to > part.from_ for part in parts):
+            return super()._as_dataset(split=split, in_memory=in_memory)
+        # `datasets` raises where it finds no file to read.
+        empty = self.info.features.arrow_schema.empty_table()
+        return datasets.Dataset(empty, info=self.info, split=split)
+
+    def write_part(
+        self, name: str, tables: Iterable[pa.Table], file_format: str
+    ) -> tuple[int, int]:
+        """Write tables into the cache under a working name. Return their rows and bytes."""
+        writer_class = ParquetWriter if file_format == "parquet" else ArrowWriter
+        path, options = posixpath.join(self._output_dir, name), self._fs.storage_options
+        with writer_class(
+            features=self.info.features, path=path, storage_options=options
+        ) as writer:
+            for table in tables:
+                writer.write_table(table)
+            return writer.finalize()
+
+    def gather_parts(
+        self, split: datasets.SplitGenerator, parts: Mapping[str, tuple[int, int]], file_format: str
+    ) -> None:
+        """Give written parts, in order, the names under which `datasets` looks for a split."""
+        info, filled = split.split_info, {name: rows for name, (rows, _) in parts.items() if rows}
+        info.num_examples = sum(filled.values())
+        info.num_bytes = sum(size for _, size in parts.values())
+        info.shard_lengths = list(filled.values()) if len(filled) > 1 else None
+        paths = filenames_for_dataset_split(
+            self._output_dir, self.dataset_name, split.name, file_format, info.shard_lengths
+        )
+        targets = dict(zip(filled, paths, strict=False))
+        for name in parts:
+            path = posixpath.join(self._output_dir, name)
+            if name in targets:
+                self._fs.mv(path, targets[name])
+            else:
+                self._fs.rm(path)

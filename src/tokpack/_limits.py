@@ -1,0 +1,14 @@
+"""Sizes past which input is refused. docs/input.md states them for users."""
+
+MIB = 2**20
+
+# One document, line or JSON value. The longest books are under 10 MB.
+DOCUMENT_BYTES = 256 * MIB
+# `tokenizers` needs a few hundred times a document's size in memory.
+REFERENCE_DOCUMENT_BYTES = 16 * MIB
+# How far a compressed file may expand once it is past DOCUMENT_BYTES. Text expands 3 to 20 times.
+EXPANSION = 200
+SEQ_LEN = 2**24
+
+# Not a limit: the text that is read and tokenized at a time. It fits a core's cache.
+BATCH_BYTES = MIB

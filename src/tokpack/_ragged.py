@@ -1,0 +1,116 @@
+"""Ragged arrays: many sequences in one flat buffer.
+
+    values   1 2 3 4 5 6
+    offsets  0 2 2 6          [1, 2], [], [3, 4, 5, 6]
+
+To move sequences, Arrow is shown each one as a byte string. It then copies whole sequences, where
+NumPy would need an index for every token.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import ArrayLike, DTypeLike
+
+
+def offsets_of(lengths: ArrayLike) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+@dataclass(frozen=True)
+class Ragged:
+    values: np.ndarray
+    offsets: np.ndarray  # int64, from 0 to len(values)
+
+    @classmethod
+    def from_lengths(cls, values: np.ndarray, lengths: ArrayLike) -> Self:
+        return cls(values, offsets_of(lengths))
+
+    @classmethod
+    def from_lists(cls, lists: Sequence[Sequence[Any]], dtype: DTypeLike = np.int32) -> Self:
+        offsets = offsets_of([len(items) for items in lists])
+        return cls(np.fromiter(chain.from_iterable(lists), dtype, offsets[-1]), offsets)
+
+    @classmethod
+    def from_arrow(cls, column: pa.Array | pa.ChunkedArray) -> Self:
+        """Null lists become empty ones."""
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+        return cls.from_lengths(pc.list_flatten(column).to_numpy(zero_copy_only=False), lengths)
+
+    @classmethod
+    def concat(cls, parts: Sequence["Ragged"]) -> Self:
+        values = np.concatenate([part.values for part in parts])
+        return cls.from_lengths(values, np.concatenate([part.lengths for part in parts]))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self.values[start:stop] for start, stop in pairwise(self.offsets.tolist()))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def sums(self) -> np.ndarray:
+        """The sum of each sequence."""
+        return np.diff(offsets_of(self.values)[self.offsets])
+
+    def with_values(self, values: np.ndarray) -> "Ragged":
+        return Ragged(values, self.offsets)
+
+    def cut(self, edges: np.ndarray) -> "Ragged":
+        """The values between consecutive `edges`, as new sequences. Nothing is copied."""
+        return Ragged(self.values[edges[0] : edges[-1]], edges - edges[0])
+
+    def take(self, order: np.ndarray) -> "Ragged":
+        return self._from_bytes(self._as_bytes().take(order))
+
+    def extend(self, before: ArrayLike, first: float, after: ArrayLike, last: float) -> "Ragged":
+        """Put `before` copies of `first` and `after` copies of `last` around each sequence."""
+        if not (np.any(before) or np.any(after)):
+            return self
+        head, tail = self._filled(before, first), self._filled(after, last)
+        nothing = pa.scalar(b"", pa.large_binary())
+        return self._from_bytes(pc.binary_join_element_wise(head, self._as_bytes(), tail, nothing))
+
+    def to_arrow(self) -> pa.ListArray:
+        return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), self.values)
+
+    def _filled(self, counts: ArrayLike, value: float) -> pa.Array:
+        offsets = offsets_of(np.broadcast_to(counts, len(self)))
+        return Ragged(np.full(offsets[-1], value, self.values.dtype), offsets)._as_bytes()
+
+    def _as_bytes(self) -> pa.Array:
+        values = np.ascontiguousarray(self.values).view(np.uint8)
+        buffers = [None, pa.py_buffer(self.offsets * self.values.itemsize), pa.py_buffer(values)]
+        return pa.Array.from_buffers(pa.large_binary(), len(self), buffers)
+
+    def _from_bytes(self, strings: pa.Array) -> "Ragged":
+        _, offsets, values = strings.buffers()
+        edges = np.frombuffer(offsets, np.int64, len(strings) + 1) // self.values.itemsize
+        return Ragged(np.frombuffer(values, self.values.dtype, edges[-1]), edges)
+
+
+def regroup(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    """The same rows in tables of exactly `rows`, but for the last. Nothing is copied."""
+    held: list[pa.Table] = []
+    room = rows
+    for table in tables:
+        while len(table) >= room:
+            yield pa.concat_tables([*held, table.slice(0, room)])
+            table, held, room = table.slice(room), [], rows
+        if len(table):
+            held.append(table)
+            room -= len(table)
+    if held:
+        yield pa.concat_tables(held)

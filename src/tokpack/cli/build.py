@@ -1,0 +1,66 @@
+"""`tokpack build`."""
+
+import inspect
+from typing import Annotated, Any
+
+import typer
+
+from tokpack._options import Option, pairs
+from tokpack.cli.flags import run_command
+
+INPUT = ("[INPUT]...", "Files, folders, globs or URLs. Quote a glob to keep it from the shell.")
+
+
+def build(
+    context: typer.Context,
+    builder: Annotated[str, typer.Argument(show_default=False)] = "--help",
+) -> None:
+    """Build a dataset folder: tokpack build BUILDER [INPUT]... --out DIR."""
+    from tokpack import _building
+    from tokpack.builders import BY_NAME
+    from tokpack.cli.report import print_ledgers
+    from tokpack.output.options import OutputOptions
+    from tokpack.sources.inputs import InputOptions
+
+    if builder.startswith("-"):
+        lines = [f"  {name:<13}{_summary(cls)}" for name, cls in BY_NAME.items()]
+        usage = "Usage: tokpack build BUILDER [INPUT]... --out DIR [OPTIONS]"
+        more = "BUILDER may also be a script. `tokpack build BUILDER --help` lists its options."
+        typer.echo("\n".join([usage, "", *lines, "", more]), err=builder != "--help")
+        raise typer.Exit(0 if builder == "--help" else 2)
+    builder_class = _building.row_builder(builder)
+    declared = builder_class.RECIPE.declared()
+    reads = "data_files" in declared
+
+    def action(inputs: list[str], options: dict[str, Any]) -> None:
+        provenance = _building.build(builder, **with_inputs(inputs, options))
+        print_ledgers(provenance)
+
+    panels: dict[str, dict[str, Option]] = {
+        "Output": OutputOptions.declared(),
+        "Rows": {k: v for k, v in declared.items() if k not in InputOptions.declared()},
+        "Input": {k: v for k, v in declared.items() if k in InputOptions.declared()},
+    }
+    summary = _summary(builder_class)
+    run_command(f"build {builder}", summary, context.args, action, panels, INPUT if reads else None)
+
+
+def with_inputs(inputs: list[str], options: dict[str, Any]) -> dict[str, Any]:
+    """Turn INPUT, and the `--split NAME=GLOB` that only the command line has, into keywords."""
+    options = dict(options)
+    for name in ("doc_separator", "delimiter"):
+        if name in options:
+            options[name] = options[name].replace(r"\n", "\n").replace(r"\t", "\t")
+    files: dict[str, Any] = {"train": inputs} if inputs else {}
+    splits = pairs(options.get("splits"))
+    if "dataset" not in options and set(splits.values()) - {"train"}:
+        del options["splits"]
+        if "train" in splits.values():
+            files = {}
+        for name, source in splits.items():
+            files[name] = [*files.get(name, []), *(inputs if source == "train" else [source])]
+    return options | ({"data_files": files} if files else {})
+
+
+def _summary(builder_class: type) -> str:
+    return (inspect.getdoc(builder_class) or "").partition("\n")[0]

@@ -1,0 +1,1 @@
+"""Rows in, a folder out. This private stage writes output folders and reads them back."""

@@ -1,0 +1,155 @@
+"""The dataset card: YAML for `datasets` and the Hub, and a block of text from a template.
+
+The card is the user's to edit. The generated block sits between two comments, the first of which
+holds its hash. A later build replaces the block only while it is unedited, and keeps all around it.
+"""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+import yaml
+from huggingface_hub import DatasetCardData
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
+
+from tokpack._errors import TokpackError, first_line, printable, warn
+from tokpack._hashing import digest
+from tokpack._ledger import figure_table
+
+CARD = "README.md"
+_BLOCK = re.compile(
+    r"^<!-- tokpack (\w+) -->\n(.*?)^<!-- /tokpack -->\n?", re.DOTALL | re.MULTILINE
+)
+_BYTES_A_VALUE = {"bool": 1, "int8": 1, "int64": 8, "float64": 8}
+
+
+def make_card(
+    provenance: Mapping[str, Any], license: str | None, description: str | None, existing: str = ""
+) -> str:
+    metadata, text = split_card(existing)
+    metadata = {
+        "task_categories": ["text-generation"],
+        "tags": ["tokpack", "pretokenized"],
+    } | metadata
+    metadata |= {"license": license} if license else {}
+    metadata |= _layout(provenance)
+    template = _TEMPLATES.get_template(f"{provenance['builder']}.md.jinja")
+    block = template.render(**provenance, description=description, figure_table=figure_table)
+    return join_card(metadata, _with_block(text, block))
+
+
+def split_card(card: str) -> tuple[dict[str, Any], str]:
+    card = card.replace("\r\n", "\n")
+    match = REGEX_YAML_BLOCK.search(card)
+    try:
+        metadata = dict((yaml.safe_load(match[2]) or {}) if match else {})
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        raise TokpackError(
+            f"The YAML of {CARD} is broken ({first_line(error)}). Mend it."
+        ) from None
+    return metadata, card[match.end() :] if match else card
+
+
+def join_card(metadata: Mapping[str, Any], text: str) -> str:
+    return f"---\n{DatasetCardData(**metadata).to_yaml(line_break=chr(10))}\n---\n{text}"
+
+
+def _with_block(text: str, block: str) -> str:
+    marked = f"<!-- tokpack {digest(block)[:12]} -->\n{block}<!-- /tokpack -->\n"
+    old = _BLOCK.search(text)
+    if old and old[1] == digest(old[2])[:12]:
+        return text[: old.start()] + marked + text[old.end() :]
+    if text.strip():
+        warn(f"{CARD} was edited, so its text is kept. Check its figures, or delete it and rerun.")
+        return text
+    return marked
+
+
+def _layout(provenance: Mapping[str, Any]) -> dict[str, Any]:
+    """What `datasets` reads: the files, columns and size of each split that has rows."""
+    splits = {name: split for name, split in provenance["splits"].items() if split["shards"]}
+    # An estimate, which `datasets` uses only to check for free disk space.
+    token_bytes = sum(
+        _BYTES_A_VALUE.get(str(feature["sequence"]), 4)
+        for feature in provenance["features"]
+        if "sequence" in feature and feature["name"] not in ("seq_lengths", "block_section")
+    )
+    sizes = [
+        {
+            "name": name,
+            "num_bytes": split["ledger"]["row_tokens"] * token_bytes,
+            "num_examples": split["ledger"]["rows"],
+        }
+        for name, split in splits.items()
+    ]
+    files = [{"split": name, "path": f"data/{name}-*"} for name in splits]
+    return {
+        "configs": [{"config_name": "default", "data_files": files}],
+        "dataset_info": {
+            "features": provenance["features"],
+            "splits": sizes,
+            "download_size": sum(s["bytes"] for split in splits.values() for s in split["shards"]),
+            "dataset_size": sum(size["num_bytes"] for size in sizes),
+        },
+    }
+
+
+def _as_text(value: object) -> str:
+    """Markdown that shows `value` as it is, on one line."""
+    text = printable(" ".join(str(value).split()))
+    return re.sub(r"[\\`*_\[\]<>|&#~$!{}]|(?<=\w):(?=//)|^[-+=]", r"\\\g<0>", text)
+
+
+def _as_code(value: object) -> str:
+    """A code span that is safe in a table. Anything but a string is shown as JSON."""
+    text = (
+        value if isinstance(value, str) and value.strip() else json.dumps(value, ensure_ascii=False)
+    )
+    text = printable(text).replace("\n", r"\n").replace("|", r"\|")
+    fence = _fence(text, 1)
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _as_command(words: Sequence[str]) -> str:
+    """A fenced shell command in which every word is passed as it is."""
+
+    def quoted(word: str) -> str:
+        if word.isprintable():
+            return shlex.quote(word)
+        return (
+            "$'" + "".join(f"\\x{byte:02x}" for byte in word.encode(errors="surrogateescape")) + "'"
+        )
+
+    command = " ".join(map(quoted, words))
+    return f"{_fence(command, 3)}sh\n{command}\n{_fence(command, 3)}"
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _type_in_words(feature: Any) -> str:
+    if isinstance(feature, str):
+        return feature
+    if "sequence" in feature:
+        return f"list of {_type_in_words(feature['sequence'])}"
+    return feature.get("dtype", "list of struct" if "list" in feature else "struct")
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("tokpack.dataset_cards", "."),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_TEMPLATES.filters |= {
+    "text": _as_text,
+    "code": _as_code,
+    "command": _as_command,
+    "type": _type_in_words,
+    "number": "{:,}".format,
+}

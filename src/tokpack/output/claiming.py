@@ -1,0 +1,71 @@
+"""Decide whether a job may write to a folder, so that no two builds mix and no file is lost."""
+
+import posixpath
+from collections.abc import Iterable
+from typing import Any
+
+from tokpack._errors import TokpackError, listing
+from tokpack.output.card import CARD
+from tokpack.output.folder import Folder
+from tokpack.output.job import Job
+from tokpack.output.provenance import PROVENANCE, listed_files, read_provenance
+from tokpack.output.staging import STAGING, Staging, finish_publishing
+
+_REMEDY = "Choose another folder, or pass --overwrite to replace it."
+
+
+def claim(
+    staging: Staging, job: Job, names: Iterable[str], overwrite: bool
+) -> dict[str, Any] | None:
+    """Return the provenance if the job is already done. `names` are the paths that it will write."""
+    folder = staging.folder
+    sizes = folder.sizes()
+    if "" in sizes:
+        raise TokpackError(f"{folder.label} is a file. Name a folder as the output.")
+    was_begun = any(name.startswith(f"{STAGING}/") for name in sizes)
+    if was_begun:
+        finish_publishing(folder)
+        sizes = folder.sizes()
+    previous = read_provenance(folder) if PROVENANCE in sizes else None
+    if previous and not overwrite:
+        _check_same(folder, previous, job, sizes)
+        folder.remove(staging.root)
+        staging.discard_if_idle()
+        return previous
+
+    own = {PROVENANCE, *listed_files(previous)} if previous else set()
+    if previous or was_begun:
+        own.add(CARD)
+    tops = {name.partition("/")[0] for name in [CARD, *names, *own]}
+    foreign = [
+        name
+        for name in sorted(sizes.keys() - own)
+        if posixpath.basename(name) != ".DS_Store"
+        and (name.partition("/")[0] in tops or not (overwrite or name.startswith(".")))
+    ]
+    if foreign:
+        raise TokpackError(
+            f"{folder.label} holds files that tokpack did not write: {listing(foreign, 3)}. "
+            "Move them, or choose an empty folder."
+        )
+    for root in staging.other_builds():
+        if not overwrite:
+            raise TokpackError(
+                f"{folder.label} holds an unfinished build of another recipe, or of input that "
+                f"has changed since. {_REMEDY}"
+            )
+        folder.remove(root)
+    return None
+
+
+def _check_same(folder: Folder, previous: dict[str, Any], job: Job, sizes: dict[str, int]) -> None:
+    if previous.get("fingerprint") != job.fingerprint:
+        before, now = previous.get("recipe", {}), job.describe().get("recipe", {})
+        changed = [name for name in now if name in before and before[name] != now[name]]
+        what = listing(changed) if changed else "the builder, the tokenizer or the input"
+        raise TokpackError(f"{folder.label} holds another recipe: it differs in {what}. {_REMEDY}")
+    if previous.get("sources_fingerprint") != job.stamp:
+        raise TokpackError(f"The input has changed since {folder.label} was built. {_REMEDY}")
+    for path, entry in listed_files(previous).items():
+        if sizes.get(path) != entry["bytes"]:
+            raise TokpackError(f"{folder.label}/{path} is missing or damaged. {_REMEDY}")

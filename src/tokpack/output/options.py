@@ -1,0 +1,23 @@
+"""Where and how a job is run. None of these options changes a row."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from tokpack._errors import TokpackError
+from tokpack._options import Options, option
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class OutputOptions(Options):
+    out: Any = option(None, "The folder or URL to write. Required.", cli="text")
+    workers: int | None = option(None, "Processes to use. Default: all cores.", minimum=1)
+    overwrite: bool = option(False, "Replace what tokpack wrote there before.")
+    license: str | None = option(None, "The licence id for the card, such as cc0-1.0.")
+    description: str | None = option(None, "A paragraph for the top of the card.")
+    storage_options: Any = option(None, "Options for fsspec.", cli="none")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.out and isinstance(self.out, str | os.PathLike)):
+            raise TokpackError("There is no output folder. Name one with out (--out DIR).")

@@ -1,0 +1,111 @@
+"""Documents, and the rows that are made of them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tokpack._ledger import Ledger
+from tokpack._ragged import Ragged
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Token sequences. Every method moves the ids and the loss mask alike.
+
+    A skipped record stays as a document of no tokens, so that documents keep their numbers.
+    """
+
+    ids: Ragged
+    loss_mask: Ragged | None = None
+
+    @staticmethod
+    def concat(parts: Sequence["Documents"]) -> "Documents":
+        if len(parts) == 1:
+            return parts[0]
+        masks = [part.loss_mask for part in parts if part.loss_mask is not None]
+        ids = Ragged.concat([part.ids for part in parts])
+        return Documents(ids, Ragged.concat(masks) if masks else None)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return self.ids.offsets
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.ids.lengths
+
+    @property
+    def tokens(self) -> int:
+        return len(self.ids.values)
+
+    def slice(self, start: int, stop: int) -> "Documents":
+        return self.cut(self.offsets[start : stop + 1])
+
+    def cut(self, edges: np.ndarray) -> "Documents":
+        return self._moved(lambda column: column.cut(edges))
+
+    def take(self, order: np.ndarray) -> "Documents":
+        return self._moved(lambda column: column.take(order))
+
+    def extend(self, before: ArrayLike, first: int, after: ArrayLike, last: int) -> "Documents":
+        """Add tokens around each document. None of them is supervised."""
+        mask = None if self.loss_mask is None else self.loss_mask.extend(before, 0, after, 0)
+        return Documents(self.ids.extend(before, first, after, last), mask)
+
+    def _moved(self, move: Callable[[Ragged], Ragged]) -> "Documents":
+        return Documents(move(self.ids), None if self.loss_mask is None else move(self.loss_mask))
+
+
+@dataclass(frozen=True)
+class Rows:
+    content: Documents  # One sequence a row.
+    seq_lengths: Ragged  # The lengths of each row's pieces. Padding lies past their sum.
+
+    def padded(self, seq_len: int, pad_id: int, ledger: Ledger) -> "Rows":
+        padding = seq_len - self.content.lengths
+        ledger.pad_tokens += int(padding.sum())
+        return Rows(self.content.extend(0, 0, padding, pad_id), self.seq_lengths)
+
+
+def delimit(
+    documents: Documents,
+    wanted: np.ndarray,
+    bos_id: int | None,
+    eos_id: int | None,
+    ledger: Ledger,
+    *,
+    unless_present: bool = False,
+) -> Documents:
+    """Put BOS before and EOS after the `wanted` documents, where those ids are given."""
+    before, after = wanted & (bos_id is not None), wanted & (eos_id is not None)
+    if unless_present:
+        filled = np.flatnonzero(documents.lengths)
+        before[filled] &= documents.ids.values[documents.offsets[filled]] != bos_id
+        after[filled] &= documents.ids.values[documents.offsets[filled + 1] - 1] != eos_id
+    ledger.special_tokens += int(before.sum() + after.sum())
+    return documents.extend(before, bos_id or 0, after, eos_id or 0)
+
+
+def in_windows(batches: Iterable[Documents], sizes: Iterable[int]) -> Iterator[Iterator[Documents]]:
+    """Group batches into consecutive windows of `sizes` documents, holding one batch at a time."""
+
+    def numbered() -> Iterator[tuple[int, Documents]]:
+        windows, window, room = enumerate(sizes), 0, 0
+        for batch in batches:
+            start = 0
+            while start < len(batch):
+                if room == 0:
+                    window, room = next(windows)
+                stop = min(len(batch), start + room)
+                yield window, batch.slice(start, stop)
+                room -= stop - start
+                start = stop
+
+    return (map(itemgetter(1), parts) for _, parts in groupby(numbered(), itemgetter(0)))

@@ -1,0 +1,55 @@
+"""Which columns a builder reads, and how they are found among those that a source has."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokpack._errors import TokpackError, listing
+
+
+class MissingColumn(Exception):
+    """The message continues a sentence that begins with the file or the record."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    content: tuple[str, ...]  # At least one of these must exist.
+    option: str  # The option that names another.
+    extra: tuple[str, ...] = ()  # A table must have these; a JSON record may lack them.
+    optional: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.content + self.extra + self.optional))
+
+    def in_header(self, header: Sequence[str], label: str) -> dict[str, str]:
+        """Map each wanted name that a table has to the table's spelling of it."""
+        try:
+            found = self.in_record(tuple(header))
+        except MissingColumn as error:
+            raise TokpackError(f"{label} {error}") from None
+        for name in self.extra:
+            if name not in found:
+                raise TokpackError(f"{label} {absent(name, header)} Name one of those.")
+        return found
+
+    def in_record(self, keys: tuple[str, ...]) -> dict[str, str]:
+        found = {}
+        for name in self.names:
+            matches = spellings(name, keys)
+            if len(matches) > 1:
+                raise MissingColumn(f"has {name!r} more than once: {listing(matches)}. Rename one.")
+            if matches:
+                found[name] = matches[0]
+        if not any(name in found for name in self.content):
+            raise MissingColumn(f"{absent(self.content[0], keys)} Set {self.option}.")
+        return found
+
+
+def absent(name: str, existing: Sequence[str]) -> str:
+    return f"has no column {name!r}. It has {listing(existing)}."
+
+
+def spellings(name: str, keys: Sequence[str]) -> list[str]:
+    """The keys that are `name`, or else differ from it only by letter case and outer spaces."""
+    exact = [key for key in keys if key == name]
+    return exact or [key for key in keys if str(key).strip().casefold() == name.casefold()]

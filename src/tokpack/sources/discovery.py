@@ -1,0 +1,148 @@
+"""Expand paths, folders, globs and URLs to files, in an order that no machine changes."""
+
+import glob
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fsspec import AbstractFileSystem
+
+from tokpack._errors import TokpackError, first_line, listing, warn
+from tokpack._storage import common_start, locate, shown
+from tokpack.sources.files import FileSource, TextSettings, split_compression, stamp_of
+from tokpack.sources.json_files import JsonFile, JsonLinesFile
+from tokpack.sources.tables import ArrowFile, ParquetFile
+from tokpack.sources.text_files import CsvFile, TextFile, TsvFile
+
+FORMATS: dict[str, type[FileSource]] = {
+    "parquet": ParquetFile,
+    "arrow": ArrowFile,
+    "jsonl": JsonLinesFile,
+    "json": JsonFile,
+    "csv": CsvFile,
+    "tsv": TsvFile,
+    "text": TextFile,
+}
+_EXTENSIONS = {
+    **{name: name for name in FORMATS},
+    **{"pq": "parquet", "feather": "arrow", "ndjson": "jsonl", "tab": "tsv"},
+    **dict.fromkeys(["txt", "md", "rst"], "text"),
+}
+_PAPERWORK = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class FileFinder:
+    input_format: str | None
+    settings: TextSettings
+    storage_options: Mapping[str, Any]
+
+    def find(self, patterns: Mapping[str, Sequence[str]]) -> dict[str, list[FileSource]]:
+        """The files of each split, named from the deepest folder that holds them all."""
+        found = {
+            split: [entry for pattern in split_patterns for entry in self._expand(pattern)]
+            for split, split_patterns in patterns.items()
+        }
+        urls = [shown(url) for files in found.values() for url, _ in files]
+        root = common_start(urls).rfind("/") + 1
+        return {
+            split: [self._source(url, shown(url)[root:], info) for url, info in files]
+            for split, files in found.items()
+        }
+
+    def _source(self, url: str, name: str, info: Mapping[str, Any]) -> FileSource:
+        input_format = self._format_of(url)
+        if input_format is None:
+            raise TokpackError(
+                f"The name of {shown(url)} does not tell its format. "
+                f"Leave it out, or set input_format to one of {listing(FORMATS)}."
+            )
+        if info["size"] is None:
+            raise TokpackError(f"The server does not tell the size of {shown(url)}. Download it.")
+        # Inputs from several hosts or top-level folders share no root worth the name.
+        if "://" in name or name == url.removeprefix("/"):
+            name = posixpath.basename(name)
+        stamp = stamp_of(info)
+        return FORMATS[input_format](
+            url, name, info["size"], stamp, self.settings, self.storage_options
+        )
+
+    def _format_of(self, url: str) -> str | None:
+        name = split_compression(posixpath.basename(shown(url)))[0]
+        return self.input_format or _EXTENSIONS.get(posixpath.splitext(name)[1][1:])
+
+    def _expand(self, pattern: str) -> list[tuple[str, Mapping[str, Any]]]:
+        filesystem, path = locate(pattern, self.storage_options)
+        try:
+            paths = self._matches(filesystem, path, pattern)
+            if not paths:
+                raise TokpackError(f"No file matches {shown(pattern)!r}. Check the path.")
+            # A listing describes a link, where `info` describes the file behind it.
+            infos = [filesystem.info(path) for path in paths]
+        except TokpackError:
+            raise
+        except Exception as error:  # Each filesystem has error types of its own.
+            raise TokpackError(
+                f"Cannot list {shown(pattern)}: {first_line(error)}. "
+                "Check the path, the connection and the credentials."
+            ) from error
+        if "://" not in pattern or pattern.startswith("file://"):
+            return list(zip(paths, infos, strict=True))
+        # Keep the pattern's own start: a filesystem's paths may leave out the host and the user.
+        scheme = pattern.removesuffix("/").removesuffix(path.removesuffix("/"))
+        if scheme == pattern.removesuffix("/"):
+            return [(filesystem.unstrip_protocol(p), i) for p, i in zip(paths, infos, strict=True)]
+        return [(scheme + p, info) for p, info in zip(paths, infos, strict=True)]
+
+    def _matches(self, filesystem: AbstractFileSystem, path: str, pattern: str) -> list[str]:
+        # A path that exists is taken literally, whatever brackets it holds.
+        if filesystem.isfile(path):
+            return [path]
+        if filesystem.isdir(path):
+            return self._in_folder(filesystem, path)
+        root, rest = path, ""
+        while glob.has_magic(root) and not filesystem.isdir(root):
+            root, name = posixpath.split(root)
+            rest = f"/{name}{rest}"
+        if not rest:
+            return []
+        matches = filesystem.glob(glob.escape(root).rstrip("/") + rest, detail=True)
+        paths: list[str] = []
+        for match in sorted(matches):
+            if "/." in match[len(root) :] and "/." not in rest:
+                continue  # As in a shell, a wildcard passes over hidden files.
+            if matches[match]["type"] == "file" or not filesystem.isdir(match):
+                paths.append(match)
+            elif "**" not in rest:
+                paths += self._in_folder(filesystem, match)
+        return paths
+
+    def _in_folder(self, filesystem: AbstractFileSystem, folder: str) -> list[str]:
+        folder = folder.rstrip("/") + "/"
+        names = []
+        for path, info in filesystem.find(folder, detail=True).items():
+            name = path.removeprefix(folder)
+            if "/." in f"/{name}":
+                continue
+            is_linked_folder = info["type"] != "file" and filesystem.isdir(path)
+            names += (
+                [n.removeprefix(folder) for n in self._in_folder(filesystem, path)]
+                if is_linked_folder
+                else [name]
+            )
+        # An output folder inside the input folder is no input.
+        outputs = tuple(
+            n.removesuffix("provenance.json") for n in names if n.endswith("/provenance.json")
+        )
+        kept, left_out = [], []
+        for name in sorted(name for name in names if not name.startswith(outputs)):
+            is_data = self._format_of(name) and not _PAPERWORK.fullmatch(name)
+            (kept if is_data else left_out).append(name)
+        if left_out:
+            warn(
+                f"{shown(folder)}: left out {listing(left_out, 3)}, which are not named like data. "
+                "To read such files, name them and set input_format."
+            )
+        return [folder + name for name in kept]

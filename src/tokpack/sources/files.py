@@ -1,0 +1,130 @@
+"""A file as a source, and its bytes as UTF-8 whatever its compression and encoding."""
+
+import codecs
+import io
+import lzma
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, TextIO
+
+import pyarrow as pa
+
+from tokpack import _limits
+from tokpack._errors import TokpackError
+from tokpack._hashing import digest
+from tokpack._storage import locate, shown
+from tokpack.sources.source import Source
+
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+# Where filesystems report a version, the most telling first.
+_VERSION_KEYS = ("blob_id", "ETag", "etag", "md5Hash", "mtime", "LastModified", "created")
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    encoding: str = "utf-8"
+    doc_separator: str | None = None
+    delimiter: str | None = None
+    csv_quotes: bool = True
+
+
+def stamp_of(info: Mapping[str, Any]) -> str:
+    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
+    return digest([info["size"], version])[:16]
+
+
+def split_compression(name: str) -> tuple[str, str | None]:
+    """`a.JSONL.gz` gives `a.jsonl` and `gzip`."""
+    stem, dot, suffix = name.lower().rpartition(".")
+    compression = COMPRESSIONS.get(dot + suffix)
+    return (stem if compression else name.lower()), compression
+
+
+def too_long(place: str, what: str, remedy: str) -> TokpackError:
+    limit = _limits.DOCUMENT_BYTES // _limits.MIB
+    return TokpackError(f"{place}: {what} is longer than the limit of {limit} MiB. {remedy}")
+
+
+@dataclass(eq=False)
+class FileSource(Source):
+    url: str
+    name: str
+    size: int
+    stamp: str
+    settings: TextSettings
+    storage_options: Mapping[str, Any] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        self.label = shown(self.url)
+        self.compression = split_compression(self.name)[1]
+        self.is_slow_to_read = bool(self.compression) or "://" in self.url
+
+    @property
+    def is_plain_utf8(self) -> bool:
+        """Whether offsets in the file are offsets in its text."""
+        return not self.compression and self.settings.encoding == "utf-8"
+
+    def is_unchanged(self) -> bool:
+        filesystem, path = locate(self.url, self.storage_options)
+        filesystem.invalidate_cache(path)
+        return filesystem.exists(path) and stamp_of(filesystem.info(path)) == self.stamp
+
+    def open_stored(self) -> BinaryIO:
+        filesystem, path = locate(self.url, self.storage_options)
+        return filesystem.open(path, "rb", block_size=8 * _limits.MIB)
+
+    @contextmanager
+    def open_bytes(self, offset: int = 0) -> Iterator[io.BufferedReader]:
+        with self.open_stored() as stored:
+            if offset:
+                stored.seek(offset)
+            stream: Any = stored
+            if self.compression == "xz":
+                stream = lzma.LZMAFile(stored)  # noqa: SIM115 (it closes with `stored`)
+            elif self.compression:
+                # Unlike fsspec's, these raise on an archive that is cut off.
+                stream = pa.input_stream(pa.PythonFile(stored, "r"), compression=self.compression)
+            if self.settings.encoding != "utf-8":
+                stream = pa.transcoding_input_stream(
+                    pa.PythonFile(stream, "r"), self.settings.encoding, "utf-8"
+                )
+            yield io.BufferedReader(_Metered(stream, stored, self.label), 2**16)
+
+    @contextmanager
+    def open_text(self) -> Iterator[TextIO]:
+        """Bytes that are not UTF-8 become surrogates, which are refused record by record."""
+        with self.open_bytes() as stream:
+            yield io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+
+
+class _Metered(io.RawIOBase):
+    """Refuses a stream that expands far more than text does."""
+
+    def __init__(self, stream: Any, stored: BinaryIO, label: str) -> None:
+        self._stream, self._stored, self._label = stream, stored, label
+        self._produced = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._stream.readinto(buffer)
+        self._produced += count
+        excess = self._produced - _limits.DOCUMENT_BYTES
+        if excess > 0 and excess > _limits.EXPANSION * self._stored.tell():
+            raise TokpackError(
+                f"{self._label} expands to over {_limits.EXPANSION} times its size, which text "
+                "does not. If it is what you want, decompress it first."
+            )
+        return count
+
+
+def encoding_name(encoding: str) -> str:
+    try:
+        "".encode(encoding)
+    except (LookupError, TypeError):
+        raise TokpackError(
+            f"Unknown encoding {encoding!r}. Use a Python codec name, such as cp1252 or utf-16."
+        ) from None
+    return codecs.lookup(encoding).name.removesuffix("-sig")

@@ -1,0 +1,185 @@
+"""The input options of every builder that reads, and the sources that they name."""
+
+import functools
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import datasets
+
+from tokpack import _limits
+from tokpack._errors import TokpackError, first_line, listing, shorten, suggestion
+from tokpack._options import Options, option, pairs
+from tokpack.sources.discovery import FileFinder
+from tokpack.sources.files import TextSettings, encoding_name
+from tokpack.sources.hub import hub_files
+from tokpack.sources.source import Source
+from tokpack.sources.supplied import SuppliedSource, Supplier
+from tokpack.sources.tables import DatasetSource
+
+T = TypeVar("T")
+
+
+def _patterns(data_files: Any) -> dict[str, list[str]]:
+    by_split = data_files if isinstance(data_files, Mapping) else {"train": data_files}
+    patterns = {}
+    for split, value in by_split.items():
+        several = isinstance(value, Iterable) and not isinstance(value, str | datasets.Dataset)
+        items = sorted(value) if isinstance(value, set) else list(value) if several else [value]
+        if not items or not all(item and isinstance(item, str | os.PathLike) for item in items):
+            raise TokpackError(
+                f"data_files takes paths, globs or URLs, not {shorten(value)}. "
+                "A dataset object goes in dataset=."
+            )
+        patterns[str(split)] = [os.fspath(item) for item in items]
+    if not patterns:
+        raise TokpackError("data_files is empty. Name at least one file.")
+    return patterns
+
+
+def check_split_name(name: str) -> None:
+    # The rule of `datasets`, which also keeps a split's name safe as part of a file name.
+    if not re.fullmatch(r"\w+(\.\w+)*", name) or name.lower() == "all":
+        raise TokpackError(
+            f"{name!r} cannot name a split. Use letters, digits and underscores, and not 'all'."
+        )
+
+
+@dataclass(frozen=True)
+class Inputs:
+    splits: dict[str, list[Source]]
+    hub: dict[str, str | None] | None = None
+
+    def describe(self, *, stamps: bool) -> dict[str, list[dict[str, Any]]]:
+        return {
+            split: [
+                {"name": source.name, "size": source.size}
+                | ({"fingerprint": source.stamp} if stamps else {})
+                for source in sources
+            ]
+            for split, sources in self.splits.items()
+        }
+
+    def check_unchanged(self) -> None:
+        for sources in self.splits.values():
+            for source in sources:
+                if not source.is_unchanged():
+                    raise TokpackError(f"{source.label} changed while it was read. Build again.")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class InputOptions(Options):
+    data_files: Any = option(
+        None, "Files, folders, globs or URLs.", convert=_patterns, cli="none", recorded=False
+    )
+    dataset: Any = option(
+        None, "A Hub dataset or a save_to_disk folder to read.", cli="text", recorded=False
+    )
+    dataset_config: str | None = option(None, "The config of the Hub dataset.", recorded=False)
+    dataset_revision: str | None = option(
+        None, "A branch, tag or commit of the Hub dataset.", recorded=False
+    )
+    splits: dict[str, str] | None = option(
+        None,
+        "NAME=SOURCE builds the split NAME from a split of the dataset, or from a glob.",
+        convert=pairs,
+        cli="repeated",
+        flag="--split",
+    )
+    max_docs: int | None = option(None, "Read only the first N documents of a split.", minimum=0)
+    validation_docs: int | None = option(
+        None, "Make the last N records of train the validation split.", minimum=0
+    )
+    on_bad_record: Literal["error", "skip"] = option(
+        "error", "Stop at a record that cannot be read, or skip and count it."
+    )
+    input_format: Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text"] | None = (
+        option(None, "The format of the files, where their names do not tell.")
+    )
+    encoding: str = option("utf-8", "The encoding of text files.", convert=encoding_name)
+    doc_separator: str | None = option(None, "Cut plain text files into documents at this text.")
+    delimiter: str | None = option(None, "The character between CSV cells, if not , ; | or tab.")
+    csv_quotes: bool = option(True, "Whether double quotes enclose cells in CSV and TSV.")
+    unit_bytes: int = option(
+        32 * _limits.MIB, "The input packed into one shard. It moves row edges.", minimum=1
+    )
+    token: Any = option(None, "A Hub token.", cli="none", recorded=False)
+    storage_options: Any = option(None, "Options for fsspec.", cli="none", recorded=False)
+    supplier: Supplier | None = field(default=None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.data_files is not None and self.dataset is not None:
+            raise TokpackError("Both data_files and dataset are given. Give one of them.")
+        if self.doc_separator == "":
+            raise TokpackError("doc_separator is empty. Leave it out for one document a file.")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise TokpackError(f"delimiter must be one character, not {self.delimiter!r}.")
+
+    @functools.cached_property
+    def inputs(self) -> Inputs:
+        inputs = self._find_inputs()
+        for name in inputs.splits:
+            check_split_name(name)
+        return inputs
+
+    def _find_inputs(self) -> Inputs:
+        dataset = self.dataset
+        is_named = isinstance(dataset, str | os.PathLike)
+        if is_named and not Path(dataset).exists():
+            config = self.dataset_config
+            commit, urls = hub_files(os.fspath(dataset), config, self.dataset_revision, self.token)
+            hub = {"dataset": os.fspath(dataset), "config": config, "revision": commit}
+            return Inputs(self._find_files(urls), hub)
+        if self.dataset_config or self.dataset_revision:
+            raise TokpackError("dataset_config and dataset_revision need a Hub dataset in dataset.")
+        if self.data_files is not None:
+            return Inputs(self._find_files(self.data_files))
+        if dataset is not None:
+            splits = self._chosen(dataset_splits(dataset))
+            return Inputs({name: [DatasetSource(rows, name)] for name, rows in splits.items()})
+        if self.supplier is not None:
+            return Inputs(self._chosen({"train": [SuppliedSource(self.supplier, None)]}))
+        raise TokpackError("There is no input. Name files (data_files) or a dataset (dataset).")
+
+    def _find_files(self, patterns: Mapping[str, Sequence[str]]) -> dict[str, list[Source]]:
+        settings = TextSettings(self.encoding, self.doc_separator, self.delimiter, self.csv_quotes)
+        storage_options = {"hf": {"token": self.token}, **(self.storage_options or {})}
+        # A script's own reader takes files of any name.
+        input_format = "text" if self.supplier else self.input_format
+        found = FileFinder(input_format, settings, storage_options).find(self._chosen(patterns))
+        return {
+            split: [SuppliedSource(self.supplier, f) if self.supplier else f for f in files]
+            for split, files in found.items()
+        }
+
+    def _chosen(self, available: Mapping[str, T]) -> dict[str, T]:
+        for source in (self.splits or {}).values():
+            if source not in available:
+                hint = suggestion(str(source), available)
+                raise TokpackError(f"The input has no split {source!r}. {hint}")
+        names = self.splits or {name: name for name in available}
+        return {name: available[source] for name, source in names.items()}
+
+
+def dataset_splits(dataset: Any) -> dict[str, datasets.Dataset]:
+    """The splits of a `save_to_disk` folder, a `DatasetDict`, or a `Dataset`, which is `train`."""
+    if isinstance(dataset, str | os.PathLike):
+        try:
+            dataset = datasets.load_from_disk(os.fspath(dataset))
+        except (OSError, ValueError) as error:
+            raise TokpackError(
+                f"{os.fspath(dataset)} is not a whole save_to_disk folder ({first_line(error)}). "
+                "Plain files go in data_files."
+            ) from error
+    splits = dataset if isinstance(dataset, Mapping) else {"train": dataset}
+    if not all(isinstance(split, datasets.Dataset) for split in splits.values()):
+        kinds = listing({type(split).__name__ for split in splits.values()})
+        raise TokpackError(
+            f"Expected a name, a folder, a Dataset or a DatasetDict, not {kinds}. "
+            "To stream from the Hub, give the dataset's name and streaming=True."
+        )
+    return {str(name): split for name, split in splits.items()}

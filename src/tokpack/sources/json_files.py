@@ -1,0 +1,177 @@
+"""JSON Lines, and JSON files that hold an array of records."""
+
+import codecs
+import functools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+import orjson
+
+from tokpack import _limits
+from tokpack._errors import TokpackError
+from tokpack.sources.columns import Columns
+from tokpack.sources.files import FileSource, too_long
+from tokpack.sources.source import BadRecord, Block, Segment, in_blocks
+
+NOT_UTF8 = "is not UTF-8 text. Set encoding, for example to cp1252 or utf-16."
+_SPACE = re.compile(r"[ \t\r\n]*")
+
+
+class JsonLinesFile(FileSource):
+    """A line belongs to the byte range in which it starts, so ranges need no reading to plan."""
+
+    def segments(self, weight: int) -> list[Segment]:
+        pieces = max(1, -(-self.size // weight)) if self.is_plain_utf8 else 1
+        edges = [self.size * piece // pieces for piece in range(pieces + 1)]
+        return [Segment(edges[i], edges[i + 1], edges[i + 1] - edges[i]) for i in range(pieces)]
+
+    def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
+        position = max(start - 1, 0)
+        end = stop if self.is_plain_utf8 else 2**63
+        with self.open_bytes(position) as stream:
+            if start:
+                position += len(stream.readline(stop - position))
+            while position < end and (
+                data := stream.read(min(_limits.BATCH_BYTES, end - position))
+            ):
+                if not data.endswith(b"\n"):
+                    rest = stream.readline(_limits.DOCUMENT_BYTES)
+                    if len(rest) == _limits.DOCUMENT_BYTES:
+                        place = self._line_at(position + len(data))
+                        raise too_long(place, "this line", "Write one record a line.")
+                    data += rest
+                if not data.isspace():
+                    yield self._block(data, position)
+                position += len(data)
+
+    def _block(self, data: bytes, position: int) -> Block:
+        lines = (data if position else data.removeprefix(codecs.BOM_UTF8)).split(b"\n")
+
+        def place(index: int) -> str:
+            filled = [number for number, line in enumerate(lines) if line.strip()]
+            return self._line_at(position, filled[index])
+
+        records = [line for line in lines if line and not line.isspace()]
+        return Block(records, len(data), place, _parse_line)
+
+    def _line_at(self, position: int, lines_on: int = 0) -> str:
+        """Only a message needs a line number, so only a message pays for counting lines."""
+        number = 1 + lines_on
+        with self.open_bytes() as stream:
+            while position and (data := stream.read(min(position, _limits.BATCH_BYTES))):
+                number += data.count(b"\n")
+                position -= len(data)
+        return f"{self.label}, line {number}"
+
+
+def _parse_line(line: bytes) -> Any:
+    try:
+        return orjson.loads(line)
+    except orjson.JSONDecodeError:
+        pass
+    # `json` also takes NaN, huge integers and lone surrogates, which real metadata holds.
+    try:
+        return json.loads(line.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise BadRecord(NOT_UTF8) from None
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise BadRecord(f"is not one JSON record ({problem}). Mend the line.") from None
+    except (RecursionError, ValueError):
+        raise BadRecord("is nested too deeply, or holds a number too long, to read.") from None
+
+
+class JsonFile(JsonLinesFile):
+    """`.json` is the name of arrays, of indented objects and, as in C4, of JSON Lines."""
+
+    def segments(self, weight: int) -> list[Segment]:
+        if self.size > weight and self.is_plain_utf8 and self._has_a_record_a_line:
+            return super().segments(weight)
+        return [Segment(0, self.size, self.size)]
+
+    def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
+        if self._has_a_record_a_line:
+            yield from super().read(start, stop, columns)
+        else:
+            with self.open_text() as text:
+                yield from in_blocks(_Values(text, self.label), f"{self.label}, line")
+
+    @functools.cached_property
+    def _has_a_record_a_line(self) -> bool:
+        with self.open_text() as text:
+            head = text.read(2**16).lstrip()
+        first_line, line_break, _ = head.partition("\n")
+        return head.startswith("{") and (not line_break or first_line.rstrip().endswith("}"))
+
+
+class _Values:
+    """The items of a JSON array, or consecutive JSON values, decoded one at a time."""
+
+    def __init__(self, text: TextIO, label: str) -> None:
+        self._text, self._label = text, label
+        self._buffer, self._position, self._line = "", 0, 1
+        self._decode = json.JSONDecoder().raw_decode
+
+    def __iter__(self) -> Iterator[tuple[Any, int, int]]:
+        while self._peek():
+            if not self._accept("["):
+                yield self._value()
+            elif not self._accept("]"):
+                yield self._value()
+                while self._accept(","):
+                    yield self._value()
+                if not self._accept("]"):
+                    raise self._invalid("Expecting ',' or ']'")
+
+    def _value(self) -> tuple[Any, int, int]:
+        self._peek()
+        while True:
+            try:
+                value, end = self._decode(self._buffer, self._position)
+            except json.JSONDecodeError as error:
+                # More text can mend only an open string or an error at the buffer's very end.
+                unfinished = "Unterminated" in error.msg or error.pos > len(self._buffer) - 16
+                if unfinished and self._refill():
+                    continue
+                self._advance(error.pos)
+                raise self._invalid(error.msg.removesuffix(" at")) from None
+            except (RecursionError, ValueError):
+                raise self._invalid("nested too deeply, or a number too long") from None
+            entry = value, end - self._position, self._line
+            self._advance(end)
+            return entry
+
+    def _accept(self, character: str) -> bool:
+        found = self._peek() == character
+        self._position += found
+        return found
+
+    def _peek(self) -> str:
+        while True:
+            self._advance(_SPACE.match(self._buffer, self._position).end())  # type: ignore[union-attr]
+            if self._position < len(self._buffer) or not self._refill():
+                return self._buffer[self._position : self._position + 1]
+
+    def _advance(self, position: int) -> None:
+        self._line += self._buffer.count("\n", self._position, position)
+        self._position = position
+
+    def _refill(self) -> bool:
+        held = len(self._buffer) - self._position
+        if held >= _limits.DOCUMENT_BYTES:
+            raise too_long(f"{self._label}, line {self._line}", "this record", "Split it.")
+        # Doubling keeps the repeated attempts on a long record linear.
+        more = self._text.read(max(held, _limits.BATCH_BYTES))
+        if more:
+            self._buffer, self._position = self._buffer[self._position :] + more, 0
+        return bool(more)
+
+    def _invalid(self, problem: str) -> TokpackError:
+        if "\udc80" <= self._buffer[self._position : self._position + 1] <= "\udcff":
+            return TokpackError(f"{self._label} {NOT_UTF8}")
+        return TokpackError(
+            f"{self._label}, line {self._line} is not valid JSON ({problem}). Mend the file: "
+            "the records after a fault in an array cannot be told apart."
+        )

@@ -1,0 +1,166 @@
+"""Read a unit as batches of records, each of which is used, skipped or refused by name."""
+
+import lzma
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokpack import _limits
+from tokpack._errors import TokpackError, first_line, shorten
+from tokpack._ledger import Ledger
+from tokpack.sources.columns import Columns, MissingColumn
+from tokpack.sources.inputs import InputOptions
+from tokpack.sources.source import BadRecord, Block, Source
+from tokpack.sources.unit import Unit
+
+
+@contextmanager
+def reading(source: Source) -> Iterator[Source]:
+    """Name the source in whatever error its decoders raise."""
+    try:
+        yield source
+    except UnicodeError as error:
+        raise TokpackError(
+            f"{source.label} is not in the given encoding ({first_line(error)}). Set encoding."
+        ) from error
+    except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
+        raise TokpackError(
+            f"Cannot read {source.label}: {first_line(error)}. "
+            "If it is cut off or damaged, fetch it again; if it is misnamed, rename it."
+        ) from error
+
+
+class Records:
+    """A batch of records. Those that are no longer `live` have been counted as skipped."""
+
+    def __init__(
+        self, size: int, place: Callable[[int], str], ledger: Ledger, skip_bad: bool
+    ) -> None:
+        self.columns: dict[str, list[Any] | pa.Array] = {}
+        self.live = np.ones(size, bool)
+        self.place = place
+        self._ledger, self._skip_bad = ledger, skip_bad
+        ledger.documents += size
+
+    def __len__(self) -> int:
+        return len(self.live)
+
+    def values(self, name: str) -> list[Any]:
+        """A column as Python objects, with None where a record lacks it."""
+        column = self.columns.get(name, [None] * len(self))
+        if isinstance(column, list):
+            return column
+        try:
+            return column.to_pylist()
+        except UnicodeDecodeError:
+            return [self._decoded(column, index) for index in range(len(self))]
+
+    def skip(self, which: np.ndarray, reason: str) -> None:
+        self._ledger.skipped[reason] += int((which & self.live).sum())
+        self.live &= ~which
+
+    def reject(self, index: int, problem: str) -> None:
+        """Refuse or skip a bad record. `problem` continues a sentence that starts with its place."""
+        if not self.live[index]:
+            return
+        if not self._skip_bad:
+            raise TokpackError(
+                f'{self.place(index)} {problem}\nTo skip and count such records, set on_bad_record="skip".'
+            )
+        self.note("bad_record", index, problem)
+        self._ledger.skipped["bad_record"] += 1
+        self.live[index] = False
+
+    def note(self, name: str, index: int, problem: str) -> None:
+        """Keep the first case of something that the ledger counts, for its warning."""
+        if name not in self._ledger.examples:
+            self._ledger.examples[name] = f"{self.place(index)} {problem}"
+
+    def _decoded(self, column: pa.Array, index: int) -> Any:
+        try:
+            return column[index].as_py()
+        except UnicodeDecodeError:
+            self.reject(index, "holds a string that is not UTF-8. Mend it.")
+            return None
+
+
+def read_unit(
+    options: InputOptions, unit: Unit, columns: Columns, ledger: Ledger
+) -> Iterator[Records]:
+    for blocks in _batches(_blocks(options, unit, columns)):
+        yield _records(blocks, columns, ledger, options.on_bad_record == "skip")
+
+
+def _blocks(options: InputOptions, unit: Unit, columns: Columns) -> Iterator[Block]:
+    start, stop = unit.skip, 2**63 if unit.records is None else unit.skip + unit.records
+    for span in unit.spans:
+        with reading(options.inputs.splits[unit.origin][span.source]) as source:
+            for block in source.read(span.start, span.stop, columns):
+                size = len(block.items)
+                if size and start < size:
+                    yield _sliced(block, max(start, 0), min(stop, size))
+                start, stop = start - size, stop - size
+                if stop <= 0:
+                    return
+
+
+def _sliced(block: Block, start: int, stop: int) -> Block:
+    return Block(
+        block.items[start:stop], block.weight, lambda i: block.place(start + i), block.parse
+    )
+
+
+def _batches(blocks: Iterator[Block]) -> Iterator[list[Block]]:
+    """Small text files share a batch, as every batch has a fixed cost."""
+    batch: list[Block] = []
+    weight = 0
+    for block in blocks:
+        is_arrow = not isinstance(block.items, list)
+        if batch and is_arrow:
+            yield batch
+            batch, weight = [], 0
+        batch.append(block)
+        weight += block.weight
+        if is_arrow or weight >= _limits.BATCH_BYTES // 2:
+            yield batch
+            batch, weight = [], 0
+    if batch:
+        yield batch
+
+
+def _records(blocks: list[Block], columns: Columns, ledger: Ledger, skip_bad: bool) -> Records:
+    starts = [0, *accumulate(len(block.items) for block in blocks)]
+
+    def place(index: int) -> str:
+        which = bisect_right(starts, index) - 1
+        return blocks[which].place(index - starts[which])
+
+    records = Records(starts[-1], place, ledger, skip_bad)
+    if isinstance(batch := blocks[0].items, pa.RecordBatch):
+        records.columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        return records
+    parsed: list[dict[str, Any]] = []
+    matches: dict[tuple[str, ...], dict[str, str]] = {}
+    for block in blocks:
+        for item in block.items:
+            try:
+                record = block.parse(item)
+                if not isinstance(record, dict):
+                    raise BadRecord(
+                        f"is {shorten(record, 40)}, not an object with named columns. "
+                        "If the file holds one JSON array, set input_format to json."
+                    )
+                keys = tuple(record)
+                found = matches.get(keys) or matches.setdefault(keys, columns.in_record(keys))
+                parsed.append({name: record[spelling] for name, spelling in found.items()})
+            except (BadRecord, MissingColumn) as error:
+                records.reject(len(parsed), str(error))
+                parsed.append({})
+    for name in {name for found in matches.values() for name in found}:
+        records.columns[name] = [record.get(name) for record in parsed]
+    return records

@@ -1,0 +1,78 @@
+"""What every source offers: segments to plan with, and blocks of records to read."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from tokpack import _limits
+from tokpack.sources.columns import Columns
+
+
+class BadRecord(Exception):
+    """Why one record cannot be used. `on_bad_record` decides what follows."""
+
+
+class Segment(NamedTuple):
+    """A range of a source that can be read alone, in the source's own measure: bytes or rows."""
+
+    start: int
+    stop: int
+    weight: int  # Roughly its bytes.
+    records: int | None = None  # Where known without reading.
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive records. They are parsed only when used, so counting and skipping are cheap."""
+
+    items: list[Any] | pa.RecordBatch
+    weight: int
+    place: Callable[[int], str]
+    # Turns one item of a list into a record, or raises `BadRecord`.
+    parse: Callable[[Any], Any] = lambda item: item
+
+
+class Source(ABC):
+    """One file, or one split of a dataset object."""
+
+    name: str  # Relative and free of credentials, as it is published.
+    label: str  # As messages show it.
+    size: int
+    stamp: str  # Changes when the content does.
+    is_slow_to_read = False
+
+    def segments(self, weight: int) -> list[Segment]:
+        """Ranges of about `weight` bytes each, where the format can be split."""
+        return [Segment(0, self.size, self.size)]
+
+    @abstractmethod
+    def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
+        """The records of consecutive segments."""
+
+    def is_unchanged(self) -> bool:
+        return True
+
+
+def in_blocks(
+    entries: Iterable[tuple[Any, int, int]],
+    label: str,
+    parse: Callable[[Any], Any] = lambda item: item,
+) -> Iterator[Block]:
+    """Gather (item, weight, number) entries. `label` and the number make up an item's place."""
+
+    def block(items: list[Any], weight: int, numbers: list[int]) -> Block:
+        return Block(items, weight, lambda index: f"{label} {numbers[index]}", parse)
+
+    items, weight, numbers = [], 0, []
+    for item, item_weight, number in entries:
+        items.append(item)
+        numbers.append(number)
+        weight += item_weight + 16  # Empty records take room too.
+        if weight >= _limits.BATCH_BYTES:
+            yield block(items, weight, numbers)
+            items, weight, numbers = [], 0, []
+    if items:
+        yield block(items, weight, numbers)

@@ -1,0 +1,24 @@
+"""The unit: the one grain of parallelism, streaming shards, resume and cluster tasks."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    source: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Consecutive documents that are packed on their own."""
+
+    split: str
+    index: int
+    weight: int
+    origin: str = ""  # The split of the input that `spans` count in.
+    spans: tuple[Span, ...] = ()
+    skip: int = 0  # Records before the unit's first, in its spans.
+    records: int | None = None  # None takes all that the spans hold.
+    windows: tuple[int, ...] = ()

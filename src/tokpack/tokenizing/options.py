@@ -1,0 +1,38 @@
+"""The tokenizer options of every builder that reads."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from tokpack._options import Options, option, strings
+from tokpack.tokenizing.loading import DEFAULT_TOKENIZER, load_tokenizer
+from tokpack.tokenizing.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class TokenizerOptions(Options):
+    tokenizer: Any = option(
+        DEFAULT_TOKENIZER, "A Hub name, a folder or a tokenizer.json.", cli="text", recorded=False
+    )
+    add_tokens: tuple[str, ...] = option(
+        (), "A special token to add, such as a mask token.", convert=strings, cli="repeated"
+    )
+    bos_token: str | None = option(None, "The BOS token, if not the tokenizer's own.")
+    eos_token: str | None = option(None, "The EOS token, if not the tokenizer's own.")
+    pad_token: str | None = option(None, "The padding token. Default: the tokenizer's, or EOS.")
+    token: Any = option(None, "A Hub token.", cli="none", recorded=False)
+
+    @functools.cached_property
+    def encoder(self) -> Tokenizer:
+        """The tokenizer that these options name, loaded."""
+        return load_tokenizer(self.tokenizer, self.token, **self.tokenizer_changes())
+
+    @property
+    def pad_id(self) -> int:
+        role_ids = self.encoder.role_ids
+        role = "eos" if "eos" in role_ids and "pad" not in role_ids else "pad"
+        return self.encoder.role_id(role, "choose a short_rows that does not pad")
+
+    def tokenizer_changes(self) -> dict[str, Any]:
+        names = ("add_tokens", "bos_token", "eos_token", "pad_token")
+        return {name: getattr(self, name) for name in names}
