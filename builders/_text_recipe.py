@@ -51,7 +51,8 @@ class TextRecipe(ReadingRecipe):
         if kinds == {str} and records.live.all():
             return self.encoder.encode(values, special_text=special_text, reject=records.reject)
         records.skip(np.array([value is None for value in values]), "null")
-        texts, lists = [""] * len(values), [[] for _ in values]
+        texts = [""] * len(values)
+        lists = [np.empty(0, np.int64)] * len(values)
         for index in np.flatnonzero(records.live).tolist():
             value = values[index]
             if isinstance(value, str):

@@ -57,10 +57,12 @@ class Processor(ABC):
             return apply_processor(self, batch, Counter())
         rows = table_behind(batch)
         if rows is None:
+            if any(np.ndim(first) == 0 for first in batch.get("input_ids", [])[:1]):
+                raise TokpackError(
+                    f"{self._name} takes batches of rows. Pass batched=True to .map."
+                )
             names = [name for name in batch if self.reads is None or name in self.reads]
             rows = pa.table({name: _to_arrow(batch[name]) for name in names})
-        if "input_ids" in rows.column_names and not is_list(rows["input_ids"].type):
-            raise TokpackError(f"{self._name} takes batches of rows. Pass batched=True to .map.")
         changed = apply_processor(self, rows, Counter())
         return {name: _to_rows(changed[name]) for name in self.features(rows.schema)}
 

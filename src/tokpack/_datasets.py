@@ -8,7 +8,7 @@ import datasets
 import pyarrow as pa
 from datasets.arrow_reader import ReadInstruction
 from datasets.arrow_writer import ArrowWriter, ParquetWriter
-from datasets.formatting.formatting import LazyDict
+from datasets.formatting.formatting import LazyBatch
 from datasets.naming import filenames_for_dataset_split
 
 from tokpack._errors import TokpackError, first_line
@@ -23,12 +23,12 @@ def fingerprint_of(dataset: datasets.Dataset) -> str:
 
 def table_behind(batch: Mapping[str, Any]) -> pa.Table | None:
     """The Arrow table of a batch from `Dataset.map`, while none of its columns has been touched."""
-    if isinstance(batch, LazyDict) and batch.keys_to_format == set(batch.keys()):
+    if isinstance(batch, LazyBatch) and batch.keys_to_format == set(batch.keys()):
         return batch.pa_table
     return None
 
 
-class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):  # type: ignore[misc]
+class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     """A `GeneratorBasedBuilder` whose rows reach `datasets` as Arrow tables, 15 times as fast.
 
     A subclass fills its cache itself, in `_prepare_split`, with `write_part` and `gather_parts`.

@@ -115,11 +115,9 @@ class Ledger:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         fixed = {*_TOTALS, *_TALLIES.values(), "skipped_documents", "dropped_tokens"}
-        return cls(
-            **{name: stored[name] for name in _TOTALS},
-            **{tally: Counter(stored[key]) for tally, key in _TALLIES.items()},
-            counts=Counter({name: count for name, count in stored.items() if name not in fixed}),
-        )
+        fields = {name: stored[name] for name in _TOTALS}
+        fields |= {tally: Counter(stored[key]) for tally, key in _TALLIES.items()}
+        return cls(**fields, counts=Counter({k: n for k, n in stored.items() if k not in fixed}))
 
 
 def figures(stored: Mapping[str, Any]) -> dict[str, int]:

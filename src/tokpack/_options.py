@@ -75,7 +75,7 @@ class Options:
 
 
 @functools.cache
-def _declared_options(cls: type[Options]) -> dict[str, Option]:
+def _declared_options(cls: type) -> dict[str, Option]:
     hints = get_type_hints(cls)
     return {
         field.name: dataclasses.replace(
@@ -116,7 +116,12 @@ def number(
 ) -> Any:
     """Return `value` as a plain int or float within the bounds, or say what is wrong with it."""
     family, wanted = (numbers.Integral, "a whole") if kind is int else (numbers.Real, "a finite")
-    if isinstance(value, bool) or not isinstance(value, family) or not abs(value) < math.inf:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, family)
+        or value in (math.inf, -math.inf)
+        or value != value
+    ):
         raise TokpackError(f"{name} must be {wanted} number, not {shorten(value)}.")
     plain = kind(value)
     if minimum is not None and plain < minimum:

@@ -136,7 +136,8 @@ class FileFinder:
         outputs = tuple(
             n.removesuffix("provenance.json") for n in names if n.endswith("/provenance.json")
         )
-        kept, left_out = [], []
+        kept: list[str] = []
+        left_out: list[str] = []
         for name in sorted(name for name in names if not name.startswith(outputs)):
             is_data = self._format_of(name) and not _PAPERWORK.fullmatch(name)
             (kept if is_data else left_out).append(name)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import fastokens
 import numpy as np
+import orjson
 import tokenizers
 
 from tokpack import _limits
@@ -122,6 +123,11 @@ def _fast(definition: str) -> fastokens.Tokenizer:
 @functools.lru_cache(maxsize=8)
 def _reference(definition: str, special_text: bool) -> tokenizers.Tokenizer:
     reference = tokenizers.Tokenizer.from_str(definition)
+    if isinstance(reference.model, tokenizers.models.Unigram):
+        # `from_str` parses scores to the last bit but one, which breaks some ties the other way.
+        model = orjson.loads(definition)["model"]
+        scores = [tuple(entry) for entry in model["vocab"]]
+        reference.model = tokenizers.models.Unigram(scores, model["unk_id"], model["byte_fallback"])
     reference.encode_special_tokens = special_text
     return reference
 

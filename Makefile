@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+# Older versions of `datasets` are laid over the environment with PYTHONPATH.
+OLD := $(abspath $(VENV))/old
+# The tests that go through `datasets` itself, which run again on its oldest supported version.
+THROUGH_DATASETS := tests/builders/test_builder.py tests/test_loading.py tests/processors \
+	tests/sources/test_inputs.py tests/output/test_card.py tests/cli/test_build.py
+
+.PHONY: demo test lint link
+
+demo: $(VENV)/.base link
+	$(BIN)/python examples/demo.py out/demo
+
+test: lint $(OLD)/datasets-3.6 $(OLD)/datasets-2.18
+	TOKPACK_TEST_DATASETS_2_18=$(OLD)/datasets-2.18 $(BIN)/pytest -q -n 2
+	PYTHONPATH=$(OLD)/datasets-3.6 $(BIN)/pytest -q -n 2 -k "not 2.18" $(THROUGH_DATASETS)
+
+lint: $(VENV)/.test link
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p tokpack
+
+# The package is made of four folders. A strict editable install links them into the one tree that
+# mypy needs, and must be redone whenever a file is added.
+link: $(VENV)/.base
+	$(PIP) --no-deps --config-settings editable_mode=strict --editable .
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.test: $(VENV)/.base
+	$(PIP) --editable '.[test,lint]'
+	touch $@
+
+$(OLD)/datasets-3.6: | $(VENV)/.base
+	$(PIP) --no-warn-conflicts --target $@ datasets==3.6.0
+
+# With the libraries of its time, as a training environment that pins it has them.
+$(OLD)/datasets-2.18: | $(VENV)/.base
+	$(PIP) --no-warn-conflicts --target $@ datasets==2.18.0 'huggingface_hub<0.25' \
+		"pyarrow==15.*; python_version < '3.13'" "pandas<2.3; python_version < '3.13'"

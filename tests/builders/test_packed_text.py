@@ -1,0 +1,163 @@
+import datasets
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tokpack
+from tokpack import _limits
+
+from support import (
+    BOS,
+    EOS,
+    GPT2,
+    auto_tokenizer,
+    counting_documents,
+    flat,
+    folder_rows,
+    numbers_tokenizer,
+    words,
+    write_jsonl,
+    write_parquet,
+)
+
+
+def load(documents, **options):
+    path = write_jsonl("in.jsonl", documents)
+    return tokpack.load_dataset("packed_text", data_files=path, split="train", **options)
+
+
+def real_tokens(rows):
+    return flat(row["input_ids"][: sum(row["seq_lengths"])] for row in rows)
+
+
+@settings(max_examples=80)
+@given(
+    st.lists(st.integers(0, 9), max_size=20),
+    st.integers(3, 9),
+    st.sampled_from(["pad", "keep", "drop"]),
+    st.booleans(),
+    st.integers(1, 200),
+)
+def test_no_tail_is_lost_whatever_the_batch_size(
+    tiny, monkeypatch, lengths, seq_len, short_rows, bos, batch_bytes
+):
+    monkeypatch.setattr(_limits, "BATCH_BYTES", batch_bytes)
+    documents = counting_documents(lengths)
+    options = {"tokenizer": tiny, "seq_len": seq_len, "short_rows": short_rows, "doc_bos": bos}
+    rows = load(map(words, documents), **options)
+    joined = flat([BOS] * bos + ids + [EOS] for ids in documents if ids)
+    tail = len(joined) % seq_len
+    dropped, padding = tail * (short_rows == "drop"), -tail % seq_len * (short_rows == "pad")
+    tokens = joined[: len(joined) - dropped] + [EOS] * padding
+    assert rows[:]["input_ids"] == [tokens[i : i + seq_len] for i in range(0, len(tokens), seq_len)]
+    assert real_tokens(rows) == joined[: len(joined) - dropped]
+    assert list(load(map(words, documents), streaming=True, **options)) == rows.to_list()
+    ledger = tokpack.ledger(rows)
+    assert (ledger["documents"], ledger["skipped_documents"]) == (len(lengths), lengths.count(0))
+    assert (ledger["text_tokens"], ledger["special_tokens"]) == (
+        sum(lengths),
+        len(joined) - sum(lengths),
+    )
+    assert (ledger["dropped_tokens"], ledger["pad_tokens"], ledger["row_tokens"]) == (
+        dropped,
+        padding,
+        len(tokens),
+    )
+
+
+@given(st.lists(st.integers(0, 9), max_size=20), st.integers(1, 200))
+@settings(max_examples=30)
+def test_units_of_any_size_keep_every_token_in_order(tiny, lengths, unit_bytes):
+    documents = counting_documents(lengths)
+    rows = load(
+        map(words, documents),
+        tokenizer=tiny,
+        seq_len=5,
+        doc_eos=False,
+        unit_bytes=unit_bytes,
+        streaming=True,
+    )
+    assert real_tokens(rows) == flat(documents)
+
+
+@pytest.mark.parametrize("num_proc", [1, 2, 3])
+def test_five_documents_give_the_same_four_rows_for_any_process_count(tiny, num_proc):
+    rows = load(
+        counting_documents([3] * 5),
+        tokenizer=tiny,
+        seq_len=4,
+        doc_eos=False,
+        short_rows="keep",
+        num_proc=num_proc,
+    )
+    assert rows.to_dict() == {
+        "input_ids": [[1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12], [13, 14, 15]],
+        "seq_lengths": [[3, 1], [2, 2], [1, 3], [3]],
+    }
+
+
+@pytest.mark.parametrize(
+    ("template", "documents", "expected"),
+    [
+        (None, ["1 2", "3"], [1, 2, EOS, 3, EOS]),
+        ("$A </s>", ["1 2", "3"], [1, 2, EOS, 3, EOS]),
+        ("<s> $A", ["1 2"], [BOS, 1, 2, EOS]),
+        ("<s> $A </s>", [[BOS, 1, EOS], [2]], [BOS, 1, EOS, BOS, 2, EOS]),
+    ],
+)
+def test_each_document_has_exactly_one_separator(template, documents, expected):
+    assert real_tokens(load(documents, tokenizer=numbers_tokenizer(template))) == expected
+
+
+def test_bert_uses_cls_sep_and_its_own_padding():
+    assert load(["a"], tokenizer="google-bert/bert-base-uncased", seq_len=4)[0]["input_ids"] == [
+        101,
+        1037,
+        102,
+        0,
+    ]
+
+
+def test_special_token_text_stays_text():
+    expected = auto_tokenizer(GPT2)("a<|endoftext|>", split_special_tokens=True)["input_ids"]
+    assert 50256 not in expected
+    assert real_tokens(load(["a<|endoftext|>"])) == [*expected, 50256]
+
+
+def test_empty_and_null_documents_are_counted_by_reason(tiny):
+    ledger = tokpack.ledger(load(["1", "", None, " ", "1 2 3"], tokenizer=tiny))
+    assert ledger["skipped_by_reason"] == {"empty": 2, "null": 1}
+    assert ledger["documents_by_length"] == {"1": 1, "4": 1}
+
+
+def test_ids_past_16_bits_are_exact_in_parquet():
+    ids = [65535, 65536, 151643]
+    tokenizer = numbers_tokenizer(size=151_644)
+    tokpack.build(
+        "packed_text", write_jsonl("in.jsonl", [words(ids)]), tokenizer=tokenizer, out="out"
+    )
+    assert real_tokens(folder_rows("out")) == [*ids, EOS]
+
+
+@pytest.mark.parametrize("write", [write_jsonl, write_parquet])
+@pytest.mark.parametrize("bad", [100, -1, 2**32 + 1, None])
+def test_an_id_outside_the_vocabulary_is_refused_or_skipped(tiny, write, bad):
+    path = write("in.jsonl" if write is write_jsonl else "in.parquet", [[1], [2, bad], None, [3]])
+    options = {"data_files": path, "tokenizer": tiny, "split": "train"}
+    with pytest.raises(tokpack.TokpackError, match=r"(line|row) 2 has"):
+        tokpack.load_dataset("packed_text", **options)
+    rows = tokpack.load_dataset("packed_text", on_bad_record="skip", **options)
+    assert real_tokens(rows) == [1, EOS, 3, EOS]
+    assert tokpack.ledger(rows)["skipped_by_reason"] == {"bad_record": 1, "null": 1}
+
+
+def test_a_selection_of_a_dataset_is_read_in_its_own_order(tiny):
+    texts = (
+        datasets.Dataset.from_dict({"text": [[1], [2], [3], [4]]})
+        .select([3, 1])
+        .with_format("numpy")
+    )
+    rows = tokpack.load_dataset(
+        "packed_text", dataset=texts, tokenizer=tiny, doc_eos=False, split="train"
+    )
+    assert real_tokens(rows) == [4, 2]

@@ -1,0 +1,60 @@
+import os
+import shutil
+import tempfile
+from importlib.metadata import version
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Set before `datasets` is imported, and inherited by pytest's workers and by every subprocess.
+OWNS_CACHE = "TOKPACK_TEST_CACHE" not in os.environ
+if OWNS_CACHE:
+    os.environ["TOKPACK_TEST_CACHE"] = tempfile.mkdtemp(prefix="tokpack-tests-")
+CACHE = os.environ["TOKPACK_TEST_CACHE"]
+os.environ |= {
+    "HF_DATASETS_CACHE": f"{CACHE}/datasets",
+    "HF_MODULES_CACHE": f"{CACHE}/modules",
+    "HF_ASSETS_CACHE": f"{CACHE}/assets",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    # No test reports usage or looks for cloud credentials.
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
+settings.register_profile(
+    "tokpack",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("tokpack")
+
+
+def pytest_unconfigure():
+    if OWNS_CACHE:
+        shutil.rmtree(CACHE, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tokenizer folder in which the word "7" has the id 7. BOS is 98 and EOS is 99."""
+    from support import numbers_tokenizer
+
+    folder = tmp_path_factory.mktemp("tokenizers") / "tiny"
+    numbers_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Loading scripts exist only in `datasets` 3, which `make test` also runs."""
+    if not version("datasets").startswith("3."):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("datasets3")])
+        items[:] = [item for item in items if not item.get_closest_marker("datasets3")]

@@ -1,0 +1,70 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from huggingface_hub import DatasetCard
+from markdown_it import MarkdownIt
+
+import tokpack
+
+from support import folder_rows, prose, run_python, write_jsonl
+
+OPEN_IT = """
+import datasets, json
+rows = datasets.load_dataset("out")
+stream = datasets.load_dataset("out", split="validation", streaming=True)
+print(json.dumps([datasets.__version__, rows["train"].to_list(), list(stream)]))
+"""
+
+
+@pytest.mark.parametrize("builder", ["openwebtext", "packed_text"])
+@pytest.mark.parametrize("version", ["installed", "2.18"])
+def test_stock_datasets_opens_the_folder(builder, version):
+    env = {"HF_DATASETS_CACHE": "cache"}
+    if version == "2.18":
+        if "TOKPACK_TEST_DATASETS_2_18" not in os.environ:
+            pytest.skip("datasets 2.18 is not installed; `make test` installs it")
+        env |= {"PYTHONPATH": os.environ["TOKPACK_TEST_DATASETS_2_18"]}
+    path = write_jsonl("a.jsonl", prose(300))
+    tokpack.build(builder, path, seq_len=64, validation_docs=50, unit_bytes=9000, out="out")
+    found, train, validation = json.loads(run_python("-c", OPEN_IT, env=env).stdout)
+    assert found.startswith("2.18") == (version == "2.18")
+    assert train == folder_rows("out") and validation == folder_rows("out", "validation")
+    assert len(train) > len(validation) > 0
+
+
+def test_users_words_stay_text():
+    hostile = "<script>x</script> [a](http://b) `c` | d\n---\n# e {{ 7*7 }} \x1b[31m"
+    path = write_jsonl("```<img>.jsonl", [{hostile: "a"}])
+    tokpack.build(
+        "packed_text",
+        path,
+        text_column=hostile,
+        description=hostile,
+        license="a: b\n---\nc",
+        out="out",
+    )
+    card = DatasetCard.load("out/README.md")
+    assert card.data["license"] == "a: b\n---\nc"
+    page = MarkdownIt("commonmark").enable("table").render(card.text)
+    assert "&lt;script&gt;x&lt;/script&gt; [a](http://b) `c` | d --- # e {{ 7*7 }}" in page
+    assert not any(markup in page for markup in ("<script", "<img", "<a ", "<hr", "\x1b"))
+
+
+def test_edits_survive_a_rerun_and_an_overwrite(caplog):
+    path, card = write_jsonl("a.jsonl", prose(50)), Path("out/README.md")
+    tokpack.build("packed_text", path, out="out")
+    card.write_text(card.read_text().replace("---\n", "---\nlanguage: en\n", 1) + "\nMy notes.\n")
+    edited = card.read_text()
+    tokpack.build("packed_text", path, out="out")
+    assert card.read_text() == edited
+    tokpack.build("packed_text", path, out="out", seq_len=77, overwrite=True)
+    assert all(
+        part in card.read_text() for part in ("language: en", "My notes.", "rows of 77 tokens")
+    )
+
+    card.write_text(card.read_text().replace("## Recipe", "## My recipe"))
+    provenance = tokpack.build("packed_text", path, out="out", seq_len=9, overwrite=True)
+    assert "## My recipe" in card.read_text() and "was edited" in caplog.text
+    assert f"num_examples: {provenance['splits']['train']['ledger']['rows']}" in card.read_text()

@@ -1,0 +1,194 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.feather
+import pytest
+
+from tokpack import TokpackError, _limits
+
+from support import prose, write_jsonl, write_parquet
+
+TEXTS = [
+    "plain",
+    'a "quote", a comma; a\ttab | a bar',
+    "two\nlines",
+    "007",
+    "NA",
+    "2024-01-02",
+    "café 你好\u2028!",
+]
+COMPRESSORS = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+}
+
+
+def table(delimiter, column):
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, delimiter=delimiter, lineterminator="\n")
+    writer.writerows([["id", column], *enumerate(TEXTS)])
+    return buffer.getvalue()
+
+
+def sample(kind, column="text"):
+    records = [
+        {"meta": [1, "a", {}, float("nan"), "\ud800"][i % 5], column: text}
+        for i, text in enumerate(TEXTS)
+    ]
+    return {
+        "jsonl": "".join(json.dumps(record) + "\n" for record in records),
+        "json": json.dumps(records, indent=1) + "\n",
+        "csv": table(",", column),
+        "tsv": table("\t", column),
+        "txt": "\n---\n".join(TEXTS) + "\n---\n",
+    }[kind]
+
+
+KINDS = ["jsonl", "json", "csv", "tsv", "txt"]
+FORMS = {
+    "clean": lambda text: text,
+    "byte-order mark": lambda text: "\ufeff" + text,
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "blank lines at the end": lambda text: text + "\n\n",
+}
+
+
+@pytest.mark.parametrize("batch_bytes", [7, 2**20])
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_ordinary_form_gives_the_same_documents(read, monkeypatch, kind, form, batch_bytes):
+    monkeypatch.setattr(_limits, "BATCH_BYTES", batch_bytes)
+    path = Path(f"my [1] file.{kind.upper()}")
+    path.write_bytes(FORMS[form](sample(kind)).encode())
+    assert read(path, doc_separator="\n---\n") == TEXTS
+
+
+@pytest.mark.parametrize("kind", KINDS[:4])
+def test_column_case_blank_lines_and_a_missing_last_newline_do_not_matter(read, kind):
+    first, rest = sample(kind, " Text").split("\n", 1)
+    Path(f"a.{kind}").write_text(f"\n{first}\n  \n\n{rest.removesuffix(chr(10))}")
+    assert read(f"a.{kind}") == TEXTS
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_compressed_files_are_read_and_cut_off_ones_refused(read, kind, suffix):
+    data = sample(kind).encode()
+    packed = COMPRESSORS[suffix](data[:50]) + COMPRESSORS[suffix](data[50:])
+    path = Path(f"a.{kind}{suffix}")
+    path.write_bytes(packed)
+    assert read(path, doc_separator="\n---\n") == TEXTS
+    if suffix:
+        path.write_bytes(packed[:-9])
+        with pytest.raises(TokpackError, match=f"{path}.*cut off"):
+            read(path, on_bad_record="skip")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "gb18030"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_another_encoding_is_one_option(read, kind, encoding):
+    Path(f"a.{kind}").write_bytes(sample(kind).encode(encoding))
+    assert read(f"a.{kind}", encoding=encoding, doc_separator="\n---\n", unit_bytes=64) == TEXTS
+
+
+@pytest.mark.parametrize("delimiter", ";|\t")
+def test_the_header_shows_the_delimiter(read, delimiter):
+    Path("a.csv").write_text(table(delimiter, "text"))
+    assert read("a.csv") == TEXTS
+
+
+def test_quotes_that_are_text_need_an_option(read):
+    Path("a.tsv").write_text('text\tid\nfine\t1\n"Go," she said\t2\n')
+    with pytest.raises(TokpackError, match=r"a\.tsv, line 3 .*csv_quotes=False"):
+        read("a.tsv")
+    assert read("a.tsv", csv_quotes=False) == ["fine", '"Go," she said']
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"text": "a"}\n{"text": "b"}',
+        '{\n"text": "a"\n}\n{\n"text": "b"}',
+        '[{"text": "a"}]\n[{"text": "b"}]',
+    ],
+)
+def test_a_json_file_may_hold_lines_or_indented_objects(read, content):
+    Path("a.json").write_text(content)
+    assert read("a.json", unit_bytes=16) == ["a", "b"]
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.feather", "a.arrow"])
+def test_tables_are_read_in_pieces(read, name):
+    texts = prose(200)
+    rows = pa.table({"other": range(200), "TEXT": texts})
+    if name == "a.parquet":
+        write_parquet(name, texts, 150)
+    elif name == "a.feather":
+        pyarrow.feather.write_feather(rows, name, chunksize=30)
+    else:
+        with pa.ipc.new_stream(name, rows.schema) as writer:
+            writer.write_table(rows, 30)
+    assert read(name, unit_bytes=3000) == texts
+    Path(name).write_bytes(Path(name).read_bytes()[:-100])
+    with pytest.raises(TokpackError, match=f"{name}.*cut off"):
+        read(name)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "json", "csv", "txt"])
+def test_a_document_may_be_larger_than_any_buffer(read, kind):
+    text = "word " * 700_000
+    content = {
+        "jsonl": json.dumps({"text": text}),
+        "json": json.dumps([{"text": text}]),
+        "csv": f"text\n{text}",
+        "txt": text,
+    }
+    Path(f"a.{kind}").write_text(content[kind])
+    assert read(f"a.{kind}", unit_bytes=2**19) == [text]
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        (b'{"text": "cut', "is not one JSON record"),
+        (b'{"text": "caf\xe9"}', "is not UTF-8 text. Set encoding"),
+        (b'{"body": "a"}', "has no column 'text'. It has 'body'"),
+        (b'["a"]', "not an object"),
+        (b"[" * 100_000, "nested too deeply"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_line_is_named_in_any_unit_or_skipped(read, line, problem):
+    path = Path(write_jsonl("a.jsonl", prose(50)))
+    path.write_bytes(path.read_bytes() + b"\n" + line + b'\n{"text": "last"}\n')
+    with pytest.raises(TokpackError, match=rf"a\.jsonl, line 52 .*{problem}"):
+        read(path, unit_bytes=3000)
+    assert read(path, on_bad_record="skip") == [*prose(50), "last"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "id,body\n1,a", "has no column 'text'. It has 'id', 'body'. Set text_column"),
+        ("a.csv", "text\nwell, well", "line 2 has 2 cells where the header has 1"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2', "line 4 has 1 cells"),
+        ("a.csv", "Text,TEXT\na,b", "more than once"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2 is not valid JSON"),
+        ("a.json", '[{"text": "a"},\n\n{"text": b}]', "line 3 is not valid JSON"),
+        ("a.jsonl", '[{"text": "a"}]', "set input_format to json"),
+        ("a.docx", "", "does not tell its format"),
+    ],
+)
+def test_an_unclear_file_gets_a_message(read, name, content, message):
+    Path(name).write_text(content)
+    with pytest.raises(TokpackError, match=f"{name}.*{message}"):
+        read(name)

@@ -1,0 +1,120 @@
+import functools
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import datasets
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tokpack
+from tokpack import TokpackError
+
+from support import write_jsonl, write_parquet
+
+
+@pytest.fixture
+def corpus():
+    for name in ("b", "a", "sub/c", ".hidden/d", ".e"):
+        write_jsonl(f"in [v1]/{name}.jsonl", [name])
+    Path("in [v1]/README.md").write_text("About")
+
+
+def test_folders_and_globs_expand_in_sorted_order(read, corpus, caplog):
+    assert read("in [v1]") == ["a", "b", "sub/c"]
+    assert "left out 'README.md'" in caplog.text
+    assert read("in [v1]/*.jsonl") == ["a", "b"]
+    assert read("in [v1]/**/*.jsonl") == ["a", "b", "sub/c"]
+    assert read([Path("in [v1]/b.jsonl"), "in [v1]/s*"]) == ["b", "sub/c"]
+
+
+def test_links_are_followed(read, corpus):
+    Path("links").mkdir()
+    Path("links/a.jsonl").symlink_to("../in [v1]/a.jsonl")
+    Path("links/more").symlink_to("../in [v1]/sub")
+    assert read("links") == read("links/*") == ["a", "sub/c"]
+
+
+def test_an_output_folder_inside_the_input_is_no_input(read):
+    write_jsonl("a.jsonl", ["a"])
+    tokpack.build("packed_text", ".", out="out")
+    assert read(".") == ["a"]
+
+
+def test_a_url_is_read_and_its_query_is_never_published(tmp_path):
+    write_jsonl("a.jsonl", ["Hello"])
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://me:secret@127.0.0.1:{server.server_port}/a.jsonl?key=secret"
+        provenance = tokpack.build("packed_text", url, out="out")
+        server.shutdown()
+    assert provenance["sources"]["train"][0]["name"] == "a.jsonl"
+    assert provenance["splits"]["train"]["ledger"]["text_tokens"] == 1
+    assert (
+        "secret" not in Path("out/provenance.json").read_text() + Path("out/README.md").read_text()
+    )
+
+
+def test_dataset_objects_and_folders_are_sources(read):
+    splits = datasets.DatasetDict(
+        {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train_sft", "test")}
+    )
+    splits.save_to_disk("saved")
+    for dataset in (splits, "saved"):
+        assert read(dataset=dataset, split="test") == ["test"]
+        assert read(dataset=dataset, splits={"train": "train_sft"}) == ["train_sft"]
+    with pytest.raises(TokpackError, match="no split 'train_stf'. Did you mean 'train_sft'"):
+        read(dataset=splits, splits={"train": "train_stf"})
+    with pytest.raises(TokpackError, match="not 'IterableDataset'"):
+        read(dataset=splits["test"].to_iterable_dataset())
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.integers(0, 15), min_size=1, max_size=4),
+    st.integers(1, 300),
+    st.integers(0, 20),
+    st.none() | st.integers(0, 30),
+)
+def test_units_cover_each_split_exactly(read, counts, unit_bytes, held_out, most):
+    files, texts = [], []
+    for number, count in enumerate(counts):
+        part = [f"{number}.{i}" + "x" * (i * 7 % 40) for i in range(count)]
+        files.append(
+            write_parquet(f"{number}.parquet", part, 4)
+            if number % 2
+            else write_jsonl(f"{number}.jsonl", part)
+        )
+        texts += part
+    options = {"unit_bytes": unit_bytes, "validation_docs": held_out, "max_docs": most}
+    if held_out and held_out >= len(texts):
+        with pytest.raises(TokpackError, match="leaves none"):
+            read(files, **options)
+        return
+    assert read(files, **options) == texts[: len(texts) - held_out][:most]
+    if held_out:
+        assert read(files, "validation", **options) == texts[-held_out:][:most]
+
+
+def test_skipped_records_count_towards_validation_docs(read):
+    Path("a.jsonl").write_text('{"text": "a"}\n{"text": "b"}\nbroken\n')
+    assert read("a.jsonl", "validation", validation_docs=2, on_bad_record="skip") == ["b"]
+
+
+def test_max_docs_does_not_open_later_files(read):
+    Path("b.parquet").write_text("broken")
+    assert read([write_jsonl("a.jsonl", ["a", "b"]), "b.parquet"], max_docs=1) == ["a"]
+
+
+def test_validation_docs_never_replaces_a_validation_split(read):
+    path = write_jsonl("a.jsonl", ["a", "b"])
+    with pytest.raises(TokpackError, match="no validation split"):
+        read({"train": path, "validation": path}, validation_docs=1)
+
+
+@pytest.mark.parametrize("name", ["../up", "a-b", "all"])
+def test_a_split_name_must_suit_datasets(read, name):
+    with pytest.raises(TokpackError, match="cannot name a split"):
+        read({name: write_jsonl("a.jsonl", ["a"])})

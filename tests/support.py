@@ -1,0 +1,104 @@
+"""Helpers that tests share."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+ROOT = Path(__file__).parent.parent
+GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BOS, EOS = 98, 99
+
+
+def numbers_tokenizer(template=None, size=100):
+    """Words are ids, so a test shows its tokens. `template` is a post-processor's, as "<s> $A"."""
+    import tokenizers
+    import transformers
+
+    vocab = {str(i): i for i in range(size) if i not in (97, BOS, EOS)}
+    vocab |= {"<unk>": 97, "<s>": BOS, "</s>": EOS}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    if template:
+        roles = [("<s>", BOS), ("</s>", EOS)]
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            template, special_tokens=roles
+        )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
+    )
+
+
+@functools.cache
+def auto_tokenizer(name):
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(name)
+
+
+def words(ids):
+    return " ".join(map(str, ids))
+
+
+def counting_documents(lengths):
+    """Documents of consecutive ids, in which a lost or repeated token shows."""
+    ids = (i % 96 + 1 for i in range(sum(lengths)))
+    return [[next(ids) for _ in range(length)] for length in lengths]
+
+
+def flat(lists):
+    return list(chain.from_iterable(lists))
+
+
+def prose(count):
+    return [f"Document {i} says" + " word" * (i * 7 % 53) + "." for i in range(count)]
+
+
+def write_jsonl(path, records):
+    """A record that is no dict is a value of `text`."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    records = (record if isinstance(record, dict) else {"text": record} for record in records)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return str(path)
+
+
+def write_parquet(path, texts, row_group_size=None, **columns):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table({"text": texts, **columns}), path, row_group_size=row_group_size)
+    return str(path)
+
+
+def vectors(name):
+    lines = (ROOT / "tests/vectors" / f"{name}.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def folder_rows(folder, split="train"):
+    shards = sorted(Path(folder, "data").glob(f"{split}-*"))
+    return flat(pq.read_table(shard).to_pylist() for shard in shards)
+
+
+def folder_files(folder):
+    paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def run_python(*arguments, env=None, check=True):
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=300
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def run_cli(*arguments, **settings):
+    return run_python("-m", "tokpack", *arguments, **settings)

@@ -1,0 +1,47 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokpack._ragged import Ragged, regroup
+
+from support import counting_documents, flat
+
+lists = st.lists(st.integers(0, 5), max_size=12).map(counting_documents)
+
+
+def as_lists(ragged):
+    return [sequence.tolist() for sequence in ragged]
+
+
+@pytest.mark.parametrize("kind", [pa.list_, pa.large_list])
+@given(lists, st.integers(0, 12), st.integers(0, 12))
+def test_sliced_and_chunked_arrow_is_read_from_its_own_start(kind, documents, start, middle):
+    column = pa.array(documents, kind(pa.int32())).slice(min(start, len(documents)))
+    chunked = pa.chunked_array([column[:middle], column[middle:]])
+    assert as_lists(Ragged.from_arrow(column)) == documents[start:]
+    assert Ragged.from_arrow(chunked).to_arrow().to_pylist() == documents[start:]
+
+
+@given(lists, st.data())
+def test_take_and_extend_equal_a_loop_on_a_slice(documents, data):
+    whole = Ragged.from_lists([[7, 7], *documents])
+    ragged, count = whole.cut(whole.offsets[1:]), len(documents)
+    order = data.draw(st.permutations(range(count)))
+    assert as_lists(ragged.take(np.array(order, int))) == [documents[i] for i in order]
+    counts = st.lists(st.integers(0, 2), min_size=count, max_size=count)
+    before, after = data.draw(counts), data.draw(counts)
+    expected = [
+        [-1] * b + ids + [-2] * a for b, ids, a in zip(before, documents, after, strict=True)
+    ]
+    assert as_lists(ragged.extend(before, -1, after, -2)) == expected
+
+
+@given(lists, st.integers(1, 6))
+def test_regroup_keeps_every_row_in_tables_of_one_size(batches, size):
+    tables = regroup((pa.table({"x": pa.array(batch, pa.int32())}) for batch in batches), size)
+    rows = flat(batches)
+    assert [t["x"].to_pylist() for t in tables] == [
+        rows[i : i + size] for i in range(0, len(rows), size)
+    ]
