@@ -2,10 +2,12 @@
 
 from tokpack.builders._builder import RowBuilder
 from tokpack.builders.openwebtext import OpenWebText
+from tokpack.builders.packed_chat import PackedChat
 from tokpack.builders.packed_text import PackedText
+from tokpack.builders.synthetic import Synthetic
 
-__all__ = ["OpenWebText", "PackedText"]
+__all__ = ["OpenWebText", "PackedChat", "PackedText", "Synthetic"]
 
 BY_NAME: dict[str, type[RowBuilder]] = {
-    builder.RECIPE.BUILDER: builder for builder in (OpenWebText, PackedText)
+    builder.RECIPE.BUILDER: builder for builder in (OpenWebText, PackedText, PackedChat, Synthetic)
 }

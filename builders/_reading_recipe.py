@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tokpack._errors import TokpackError
 from tokpack._hashing import digest
 from tokpack._ledger import Ledger
 from tokpack._storage import common_start
 from tokpack.builders._recipe import Recipe
+from tokpack.packing.documents import Documents
 from tokpack.sources.columns import Columns
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.plan import plan_units
@@ -100,6 +102,16 @@ class ReadingRecipe(TokenizerOptions, InputOptions, Recipe):
         if self.encoder.name != self.declared()["tokenizer"].default:
             values["tokenizer"] = self.encoder.name
         return values
+
+
+def refuse_overflow(documents: Documents, room: int, records: Records) -> None:
+    """What `overflow="error"` does."""
+    if (is_long := documents.lengths > room).any():
+        index = int(is_long.argmax())
+        raise TokpackError(
+            f"{records.place(index)} has {documents.lengths[index]:,} tokens, and a row holds "
+            f"{room:,}. Raise seq_len, or choose another overflow."
+        )
 
 
 def _pattern_for(names: list[str]) -> str:

@@ -16,6 +16,7 @@ from tokpack._hashing import digest
 from tokpack._ledger import Ledger
 from tokpack._options import Options, option
 from tokpack._ragged import regroup
+from tokpack.processors._flags import flags_for
 from tokpack.processors._function import MapFunction, as_processors
 from tokpack.processors._processor import Processor, apply_processor, changed_schema
 from tokpack.sources.unit import Unit
@@ -130,7 +131,7 @@ class Recipe(Options, ABC):
         declared = self.declared()
         for name, value in self.flag_values().items():
             words += declared[name].words(value)
-        return [*words, *(w for p in self.processors for w in p._flags() or []), "--out", "OUT"]
+        return [*words, *(flags_for(self.processors) or []), "--out", "OUT"]
 
     def input_words(self) -> list[str]:
         return []
@@ -140,7 +141,8 @@ class Recipe(Options, ABC):
 
     def python_only(self) -> list[str]:
         """What the command leaves out, since it has no flag."""
-        return [processor._name for processor in self.processors if processor._flags() is None]
+        has_flags = flags_for(self.processors) is not None
+        return [] if has_flags else [processor._name for processor in self.processors]
 
     @functools.cached_property
     def _described_steps(self) -> list[dict[str, Any]]:

@@ -39,12 +39,10 @@ class TextRecipe(ReadingRecipe):
             ids = self._checked_ids(column, records)
         else:
             ids = self._encoded(records.values(self.text_column), records, special_text)
-        if not records.live.all():
-            kept = ids.take(np.flatnonzero(records.live)).values
-            ids = Ragged.from_lengths(kept, ids.lengths * records.live)
-        ledger.text_tokens += len(ids.values)
-        ledger.count_lengths(ids.lengths)
-        return Documents(ids)
+        documents = Documents(ids).only(records.live)
+        ledger.text_tokens += documents.tokens
+        ledger.count_lengths(documents.lengths)
+        return documents
 
     def _encoded(self, values: list[Any], records: Records, special_text: bool) -> Ragged:
         kinds = set(map(type, values))

@@ -6,12 +6,15 @@ from typing import Literal
 
 import pyarrow as pa
 
+from tokpack._errors import TokpackError
 from tokpack._ledger import Ledger
 from tokpack._options import option
 from tokpack.builders._builder import RowBuilder
+from tokpack.builders._reading_recipe import refuse_overflow
 from tokpack.builders._text_recipe import TextRecipe
 from tokpack.packing.concat import concatenate
-from tokpack.packing.documents import Documents, delimit
+from tokpack.packing.documents import Documents, Rows, delimit
+from tokpack.packing.whole import best_fit, fit, one_a_row
 from tokpack.sources.unit import Unit
 
 
@@ -19,7 +22,12 @@ from tokpack.sources.unit import Unit
 class _Recipe(TextRecipe):
     BUILDER = "packed_text"
 
-    packing: Literal["concat"] = option("concat", "How documents share rows.")
+    packing: Literal["concat", "best_fit", "none"] = option(
+        "concat", "Join and cut documents, fit whole ones together, or give each a row."
+    )
+    overflow: Literal["split", "truncate", "drop", "error"] = option(
+        "split", "For a document longer than a row, with best_fit or none."
+    )
     short_rows: Literal["pad", "keep", "drop"] = option(
         "pad", "What becomes of a row that is not full."
     )
@@ -28,15 +36,21 @@ class _Recipe(TextRecipe):
     )
     doc_eos: bool = option(True, "End each document with EOS.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.packing == "concat" and self.overflow != "split":
+            raise TokpackError(
+                'packing="concat" always splits. For overflow, set packing="best_fit".'
+            )
+        if self.packing != "concat" and self.short_rows == "drop":
+            raise TokpackError('short_rows="drop" is for packing="concat". Choose "pad" or "keep".')
+
     @property
     def packed_schema(self) -> pa.Schema:
         return pa.schema({"input_ids": pa.list_(pa.int32()), "seq_lengths": pa.list_(pa.int32())})
 
     def pack(self, unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
-        documents = self.documents(unit, ledger)
-        for rows in concatenate(
-            documents, self.seq_len, ledger, drop_short_row=self.short_rows == "drop"
-        ):
+        for rows in self._packed(self.documents(unit, ledger), ledger):
             if self.short_rows == "pad":
                 rows = rows.padded(self.seq_len, self.pad_id, ledger)
             columns = [rows.content.ids.to_arrow(), rows.seq_lengths.to_arrow()]
@@ -49,7 +63,23 @@ class _Recipe(TextRecipe):
         for records in self.records(unit, ledger):
             documents = self.tokenize(records, ledger, special_text=True)
             records.skip(documents.lengths == 0, "empty")
-            yield delimit(documents, records.live, bos_id, eos_id, ledger, unless_present=True)
+            documents = delimit(
+                documents, records.live, bos_id, eos_id, ledger, unless_present=True
+            )
+            if self.overflow == "error":
+                refuse_overflow(documents, self.seq_len, records)
+            yield documents
+
+    def _packed(self, batches: Iterator[Documents], ledger: Ledger) -> Iterator[Rows]:
+        if self.packing == "concat":
+            return concatenate(
+                batches, self.seq_len, ledger, drop_short_row=self.short_rows == "drop"
+            )
+        overflow = "split" if self.overflow == "error" else self.overflow
+        pieces = (fit(documents, self.seq_len, overflow, ledger)[0] for documents in batches)
+        return (
+            best_fit(pieces, self.seq_len) if self.packing == "best_fit" else map(one_a_row, pieces)
+        )
 
 
 class PackedText(RowBuilder):

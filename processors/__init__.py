@@ -1,5 +1,7 @@
 """Processors add or change columns of rows, in a builder's `processors=[...]` or under `.map`."""
 
 from tokpack.processors._processor import Processor
+from tokpack.processors.blocks import Blocks
+from tokpack.processors.positions import Positions
 
-__all__ = ["Processor"]
+__all__ = ["Blocks", "Positions", "Processor"]

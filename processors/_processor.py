@@ -91,9 +91,9 @@ class Processor(ABC):
         """What an output folder must hold for its rows to be understood, by path."""
         return {}
 
-    def _flags(self) -> list[str] | None:
-        """The command-line words that give this processor, if there are any."""
-        return None
+    def _flags(self) -> list[str]:
+        """The command-line words that give this processor, if it is among those that have any."""
+        return []
 
 
 def require_columns(processor: Processor, schema: pa.Schema, *names: str) -> None:

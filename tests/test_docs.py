@@ -23,7 +23,8 @@ BLOCK = re.compile(
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in map(
-        importlib.import_module, ["tokpack", "tokpack.builders", "tokpack.processors"]
+        importlib.import_module,
+        ["tokpack", "tokpack.builders", "tokpack.builders.synthetic", "tokpack.processors"],
     )
     for name in module.__all__
 }
@@ -77,3 +78,11 @@ def test_the_demo_shows_a_row():
         "The first row has 1024 ids: [50256,"
         in run_python(ROOT / "examples/demo.py", "demo").stdout
     )
+
+
+def test_the_training_example_lowers_its_loss():
+    pytest.importorskip("accelerate")
+    first, last = map(
+        float, re.findall(r"loss: ([\d.]+)", run_python(ROOT / "examples/train.py").stdout)
+    )
+    assert last < first - 1

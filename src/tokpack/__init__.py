@@ -11,12 +11,14 @@ from tokpack._errors import TokpackError
 
 if TYPE_CHECKING:
     from tokpack._building import build
+    from tokpack._collator import Collator
     from tokpack._loading import ledger, load_dataset
 
-__all__ = ["TokpackError", "build", "ledger", "load_dataset"]
+__all__ = ["Collator", "TokpackError", "build", "ledger", "load_dataset"]
 
 # Importing `datasets` takes a second, which `tokpack --help` should not pay.
 _HOMES = {
+    "Collator": "_collator",
     "build": "_building",
     "ledger": "_loading",
     "load_dataset": "_loading",

@@ -53,7 +53,7 @@ class Options:
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
-        return _declared_options(cls)
+        return _declared_options(cls)  # type: ignore[arg-type]
 
     @classmethod
     def from_keywords(

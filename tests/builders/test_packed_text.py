@@ -1,3 +1,5 @@
+from itertools import accumulate, pairwise
+
 import datasets
 import pytest
 from hypothesis import given, settings
@@ -161,3 +163,67 @@ def test_a_selection_of_a_dataset_is_read_in_its_own_order(tiny):
         "packed_text", dataset=texts, tokenizer=tiny, doc_eos=False, split="train"
     )
     assert real_tokens(rows) == [4, 2]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize(
+    ("overflow", "rows", "dropped"), [("split", 3, 0), ("truncate", 3, 1), ("drop", 2, 5)]
+)
+def test_best_fit_accounts_for_what_lies_past_the_row(
+    tiny, overflow, rows, dropped, streaming, caplog
+):
+    options = {"packing": "best_fit", "overflow": overflow, "seq_len": 4, "doc_eos": False}
+    found = list(
+        load(counting_documents([5, 2, 3, 1]), tokenizer=tiny, streaming=streaming, **options)
+    )
+    assert len(found) == rows and {len(row["input_ids"]) for row in found} == {4}
+    assert (
+        sorted(real_tokens(found))
+        == {0: [*range(1, 12)], 1: [1, 2, 3, 4, *range(6, 12)], 5: [*range(6, 12)]}[dropped]
+    )
+    assert (f"dropped {dropped} tokens" in caplog.text) == bool(dropped)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.integers(0, 9), max_size=20),
+    st.sampled_from(["best_fit", "none"]),
+    st.sampled_from(["pad", "keep"]),
+)
+def test_whole_documents_all_come_out(tiny, lengths, packing, short_rows):
+    documents = counting_documents(lengths)
+    rows = load(
+        documents, tokenizer=tiny, seq_len=5, packing=packing, short_rows=short_rows, unit_bytes=200
+    )
+    pieces = [
+        [*ids, EOS][start : start + 5]
+        for ids in documents
+        if ids
+        for start in range(0, len(ids) + 1, 5)
+    ]
+    found = [
+        row["input_ids"][a:b]
+        for row in rows
+        for a, b in pairwise([0, *accumulate(row["seq_lengths"])])
+    ]
+    assert (
+        (found == pieces and len(rows) == len(pieces))
+        if packing == "none"
+        else sorted(found) == sorted(pieces)
+    )
+    assert tokpack.ledger(rows)["pad_tokens"] == (short_rows == "pad") * (
+        5 * len(rows) - len(flat(pieces))
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"packing": "none", "overflow": "error"}, "line 2 has 5 tokens, and a row holds 4"),
+        ({"overflow": "drop"}, "always splits"),
+        ({"packing": "best_fit", "short_rows": "drop"}, 'is for packing="concat"'),
+    ],
+)
+def test_overflow_errors_and_contradictions_are_named(tiny, options, message):
+    with pytest.raises(tokpack.TokpackError, match=message):
+        load(["1 2 3", "1 2 3 4"], tokenizer=tiny, seq_len=4, **options)

@@ -20,6 +20,7 @@ def build(
     from tokpack.builders import BY_NAME
     from tokpack.cli.report import print_ledgers
     from tokpack.output.options import OutputOptions
+    from tokpack.processors._flags import ProcessorFlags
     from tokpack.sources.inputs import InputOptions
 
     if builder.startswith("-"):
@@ -33,12 +34,15 @@ def build(
     reads = "data_files" in declared
 
     def action(inputs: list[str], options: dict[str, Any]) -> None:
-        provenance = _building.build(builder, **with_inputs(inputs, options))
+        flags = {name: options.pop(name) for name in ProcessorFlags.declared() if name in options}
+        processors = ProcessorFlags(**flags).processors()
+        provenance = _building.build(builder, processors=processors, **with_inputs(inputs, options))
         print_ledgers(provenance)
 
     panels: dict[str, dict[str, Option]] = {
         "Output": OutputOptions.declared(),
         "Rows": {k: v for k, v in declared.items() if k not in InputOptions.declared()},
+        "Processors": ProcessorFlags.declared(),
         "Input": {k: v for k, v in declared.items() if k in InputOptions.declared()},
     }
     summary = _summary(builder_class)

@@ -11,6 +11,9 @@ from numpy.typing import ArrayLike
 from tokpack._ledger import Ledger
 from tokpack._ragged import Ragged
 
+# The label of a token that is not trained on.
+IGNORED = -100
+
 
 @dataclass(frozen=True)
 class Documents:
@@ -53,6 +56,13 @@ class Documents:
 
     def take(self, order: np.ndarray) -> "Documents":
         return self._moved(lambda column: column.take(order))
+
+    def only(self, wanted: np.ndarray) -> "Documents":
+        """The same documents, with no tokens in those that are not `wanted`."""
+        if not self.lengths[~wanted].any():
+            return self
+        kept, lengths = np.flatnonzero(wanted), self.lengths * wanted
+        return self._moved(lambda column: Ragged.from_lengths(column.take(kept).values, lengths))
 
     def extend(self, before: ArrayLike, first: int, after: ArrayLike, last: int) -> "Documents":
         """Add tokens around each document. None of them is supervised."""

@@ -1,0 +1,39 @@
+"""The command-line flags that stand for processors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokpack._options import Options, option
+from tokpack.processors._processor import Processor
+from tokpack.processors.blocks import Blocks
+from tokpack.processors.positions import Positions
+
+# The order in which flags run their processors.
+_ORDER = (Positions, Blocks)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class ProcessorFlags(Options):
+    positions: bool = option(False, "Add position_ids and labels that keep documents apart.")
+    positions_eos_id: int | None = option(
+        None, "The same for rows with no seq_lengths, whose documents end with this id.", minimum=0
+    )
+    blocks: int | None = option(
+        None, "Add block_idx and turn_idx for blocks of N tokens.", minimum=1
+    )
+
+    def processors(self) -> list[Processor]:
+        chosen: list[Processor] = []
+        if self.positions or self.positions_eos_id is not None:
+            chosen.append(Positions(self.positions_eos_id))
+        if self.blocks:
+            chosen.append(Blocks(self.blocks))
+        return chosen
+
+
+def flags_for(processors: Sequence[Processor]) -> list[str] | None:
+    """The words that give exactly these processors in this order, if there are any."""
+    kinds = [type(processor) for processor in processors]
+    if kinds != [kind for kind in _ORDER if kind in kinds]:
+        return None
+    return [word for processor in processors for word in processor._flags()]

@@ -1,0 +1,53 @@
+"""Block indices for block diffusion on plain rows."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tokpack._options import number
+from tokpack.processors._layout import LAYOUT_COLUMNS, places_in_runs, read_layout
+from tokpack.processors._processor import Processor, require_columns
+
+
+@dataclass(frozen=True)
+class Blocks(Processor):
+    """Adds `block_idx`, which numbers runs of `block_size` supervised tokens, and `turn_idx`.
+
+    Blocks restart at each document and each answer. Where rows have no labels, every token but
+    padding is supervised. Other tokens have the block -1.
+
+    >>> import datasets
+    >>> from tokpack.processors import Blocks
+    >>> rows = datasets.Dataset.from_dict({"input_ids": [[5, 6, 7, 8, 0]], "seq_lengths": [[3, 1]]})
+    >>> row = rows.map(Blocks(2), batched=True)[0]
+    >>> row["block_idx"], row["turn_idx"]
+    ([0, 0, 1, 2, -1], [0, 0, 1, 2, 3])
+    """
+
+    block_size: int
+
+    reads = LAYOUT_COLUMNS
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "block_size", number("block_size", self.block_size, int, 1, 2**31))
+
+    def features(self, schema: pa.Schema) -> dict[str, pa.DataType]:
+        require_columns(self, schema, "input_ids")
+        return {"block_idx": pa.list_(pa.int32()), "turn_idx": pa.list_(pa.int32())}
+
+    def process(self, rows: pa.Table, counts: Counter[str]) -> dict[str, pa.Array]:
+        layout = read_layout(rows)
+        is_supervised = layout.is_supervised
+        restarts = layout.starts_document | np.diff(is_supervised, prepend=~is_supervised[:1])
+        places = places_in_runs(np.flatnonzero(restarts), len(restarts))
+        opened = layout.count_in_rows(is_supervised & (places % self.block_size == 0))
+        block_idx = np.where(is_supervised, opened - 1, np.int32(-1))
+        return {
+            "block_idx": layout.column(block_idx),
+            "turn_idx": layout.column(layout.turn_idx(block_idx)),
+        }
+
+    def _flags(self) -> list[str]:
+        return ["--blocks", str(self.block_size)]

@@ -1,0 +1,54 @@
+"""Positions and labels that keep packed documents apart."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from tokpack._errors import TokpackError
+from tokpack._options import number
+from tokpack.processors._layout import LAYOUT_COLUMNS, has_boundaries, read_layout
+from tokpack.processors._processor import Processor, require_columns
+
+
+@dataclass(frozen=True)
+class Positions(Processor):
+    """Adds `position_ids` that restart at every document, and `labels` that stop at its edges.
+
+    Boundaries come from `seq_lengths`, or from `eos_id` on rows that lack it. Existing labels are
+    kept, but for each document's first and those of padding, which become -100.
+
+    >>> import datasets
+    >>> from tokpack.processors import Positions
+    >>> rows = datasets.Dataset.from_dict({"input_ids": [[5, 6, 7, 8, 0]], "seq_lengths": [[2, 2]]})
+    >>> row = rows.map(Positions(), batched=True)[0]
+    >>> row["position_ids"], row["labels"]
+    ([0, 1, 0, 1, 0], [-100, 6, -100, 8, -100])
+    """
+
+    eos_id: int | None = None
+
+    reads = LAYOUT_COLUMNS
+
+    def __post_init__(self) -> None:
+        if self.eos_id is not None:
+            object.__setattr__(self, "eos_id", number("eos_id", self.eos_id, int, 0))
+
+    def features(self, schema: pa.Schema) -> dict[str, pa.DataType]:
+        require_columns(self, schema, "input_ids")
+        if not has_boundaries(schema.names, self.eos_id):
+            raise TokpackError(
+                "These rows have no seq_lengths to tell where documents end. "
+                "Name the id that ends them: Positions(eos_id=...), or --positions-eos-id."
+            )
+        return {"position_ids": pa.list_(pa.int64()), "labels": pa.list_(pa.int64())}
+
+    def process(self, rows: pa.Table, counts: Counter[str]) -> dict[str, pa.Array]:
+        layout = read_layout(rows, self.eos_id)
+        return {
+            "position_ids": layout.column(layout.position_ids()),
+            "labels": layout.column(layout.causal_labels()),
+        }
+
+    def _flags(self) -> list[str]:
+        return ["--positions"] if self.eos_id is None else ["--positions-eos-id", str(self.eos_id)]

@@ -1,0 +1,1 @@
+"""Records in, rendered text with its answers' spans out. This stage is private."""

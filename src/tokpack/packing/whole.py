@@ -1,0 +1,119 @@
+"""Rows that keep documents whole: one a row, or as many as fit best.
+
+    lengths   5 2 3 1          seq_len 4, overflow="split"
+    pieces    4 1 2 3 1
+    rows      4 | 3 1 | 2 1    longest first, each into the fullest row that still takes it
+
+Best fit is a plan over lengths and then one gather. It costs half a microsecond a document, and
+holds one window of a few million tokens.
+"""
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+import numpy as np
+
+from tokpack._ledger import Ledger
+from tokpack._ragged import Ragged, offsets_of
+from tokpack.packing.documents import Documents, Rows
+
+# Each window leaves about half a row empty. Changing these changes the rows.
+_WINDOW_TOKENS = 2**22
+_WINDOW_ROWS = 256
+_WINDOW_DOCUMENTS = 2**18
+
+
+def fit(
+    documents: Documents,
+    seq_len: int,
+    overflow: Literal["split", "truncate", "drop"],
+    ledger: Ledger,
+) -> tuple[Documents, np.ndarray]:
+    """Pieces of 1 to `seq_len` tokens, and for each the index of its document."""
+    lengths, starts = documents.lengths, documents.offsets[:-1]
+    is_long = lengths > seq_len
+    ledger.counts["overflow_documents"] += int(is_long.sum())
+    if overflow == "split" or not is_long.any():
+        counts = -(-lengths // seq_len)
+        origins = np.repeat(np.arange(len(documents)), counts)
+        numbers = np.arange(len(origins)) - offsets_of(counts)[origins]
+        return documents.cut(
+            np.append(starts[origins] + numbers * seq_len, documents.tokens)
+        ), origins
+    kept = np.where(is_long, seq_len if overflow == "truncate" else 0, lengths)
+    if overflow == "truncate" and documents.loss_mask is not None:
+        # What is left of a sample that lost all its answers would train nothing.
+        supervised = offsets_of(documents.loss_mask.values)
+        kept[supervised[starts + kept] == supervised[starts]] = 0
+    ledger.dropped["overflow"] += int((lengths - kept).sum())
+    heads_and_tails = documents.cut(
+        np.append(np.stack([starts, starts + kept], 1), documents.tokens)
+    )
+    origins = np.flatnonzero(kept)
+    return heads_and_tails.take(2 * origins), origins
+
+
+def one_a_row(pieces: Documents) -> Rows:
+    return Rows(pieces, Ragged(pieces.lengths.astype(np.int32), np.arange(len(pieces) + 1)))
+
+
+def best_fit(batches: Iterable[Documents], seq_len: int) -> Iterator[Rows]:
+    """Pack pieces that each fit a row."""
+    for window in _windows(batches, max(_WINDOW_TOKENS, _WINDOW_ROWS * seq_len)):
+        lengths = window.lengths
+        rows = plan_rows(lengths, seq_len)
+        # Rows open in order of their longest piece, an order that would bias training.
+        rows = _scrambled(int(rows.max()) + 1)[rows]
+        order = np.argsort(rows, kind="stable")
+        seq_lengths = Ragged.from_lengths(lengths[order].astype(np.int32), np.bincount(rows))
+        pieces = window.take(order)
+        yield Rows(pieces.cut(pieces.offsets[seq_lengths.offsets]), seq_lengths)
+
+
+def plan_rows(lengths: np.ndarray, seq_len: int) -> np.ndarray:
+    """The row of each piece, by best-fit decreasing."""
+    order = np.argsort(-lengths, kind="stable")
+    rooms: list[int] = []  # Each amount of room that some open row has left, sorted.
+    rows_with: defaultdict[int, list[int]] = defaultdict(list)
+    chosen, opened = [], 0
+    for length in lengths[order].tolist():
+        index = bisect_left(rooms, length)
+        if index == len(rooms):
+            row, room = opened, seq_len
+            opened += 1
+        else:
+            room = rooms[index]
+            row = rows_with[room].pop()
+            if not rows_with[room]:
+                del rooms[index]
+        chosen.append(row)
+        if room := room - length:
+            if not rows_with[room]:
+                insort(rooms, room)
+            rows_with[room].append(row)
+    rows = np.empty(len(lengths), np.int64)
+    rows[order] = chosen
+    return rows
+
+
+def _scrambled(count: int) -> np.ndarray:
+    """A fixed permutation. NumPy promises the raw bits of a seed, but not its shuffles."""
+    return np.argsort(np.random.PCG64(0).random_raw(count), kind="stable")
+
+
+def _windows(batches: Iterable[Documents], tokens: int) -> Iterator[Documents]:
+    """Close a window at the piece that fills it, wherever the batches end."""
+    held: list[Documents] = []
+    token_room, piece_room = tokens, _WINDOW_DOCUMENTS
+    for batch in batches:
+        while (stop := min(int(batch.offsets.searchsorted(token_room)), piece_room)) <= len(batch):
+            yield Documents.concat([*held, batch.slice(0, stop)])
+            batch, held = batch.slice(stop, len(batch)), []
+            token_room, piece_room = tokens, _WINDOW_DOCUMENTS
+        if len(batch):
+            held.append(batch)
+            token_room, piece_room = token_room - batch.tokens, piece_room - len(batch)
+    if held:
+        yield Documents.concat(held)

@@ -1,0 +1,188 @@
+"""Packed rows in real models and trainers."""
+
+from itertools import accumulate, pairwise
+
+import datasets
+import pytest
+import transformers
+
+import tokpack
+from tokpack.processors import Blocks, Positions
+
+from support import SMOL, auto_tokenizer, counting_documents, run_python, write_jsonl
+
+torch = pytest.importorskip("torch")
+
+DOCUMENTS = [[5, 6, 7], [8, 9], *counting_documents([7, 4, 11, 2, 6])]
+STEPS = {
+    "max_steps": 2,
+    "per_device_train_batch_size": 2,
+    "use_cpu": True,
+    "save_strategy": "no",
+    "report_to": [],
+    "bf16": False,
+}
+
+
+def tiny_llama(vocab_size=100):
+    torch.manual_seed(0)
+    sizes = {
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=vocab_size, initializer_range=0.3, **sizes)
+    )
+
+
+@pytest.fixture
+def packed(tiny):
+    options = {
+        "tokenizer": tiny,
+        "seq_len": 14,
+        "doc_eos": False,
+        "packing": "best_fit",
+        "split": "train",
+    }
+    return lambda **more: tokpack.load_dataset(
+        "packed_text", data_files=write_jsonl("in.jsonl", DOCUMENTS), **options, **more
+    )
+
+
+def pieces(rows):
+    """Each document's row, start and stop."""
+    return [
+        (number, a, b)
+        for number, row in enumerate(rows)
+        for a, b in pairwise([0, *accumulate(row["seq_lengths"])])
+    ]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("way", ["stored", "collated", "collated, unpadded", "flattened"])
+def test_packed_documents_get_the_logits_and_the_loss_that_they_get_alone(packed, way, attention):
+    model = tiny_llama().eval()
+    model.set_attn_implementation(attention)
+    rows = packed(short_rows="keep" if "unpadded" in way else "pad").to_list()
+    if way == "stored":
+        batch = (
+            packed(processors=[Positions()]).remove_columns("seq_lengths").with_format("torch")[:]
+        )
+    else:
+        batch = tokpack.Collator(flatten=way == "flattened")(rows)
+    documents = [torch.tensor([rows[row]["input_ids"][a:b]]) for row, a, b in pieces(rows)]
+    alone = [model(ids, labels=ids) for ids in documents]
+    expected = torch.cat([output.logits[0] for output in alone])
+
+    def real_logits(output):
+        return (
+            output.logits[0]
+            if way == "flattened"
+            else torch.cat([output.logits[row, a:b] for row, a, b in pieces(rows)])
+        )
+
+    output = model(**batch, use_cache=False)
+    assert len(rows) < len(documents) == len(DOCUMENTS)
+    torch.testing.assert_close(real_logits(output), expected, atol=1e-4, rtol=1e-4)
+    weights = torch.tensor([ids.shape[1] - 1.0 for ids in documents])
+    torch.testing.assert_close(
+        output.loss, torch.stack([o.loss for o in alone]) @ weights / weights.sum()
+    )
+
+    leaky = model(**batch, attention_mask=torch.ones_like(batch["input_ids"]), use_cache=False)
+    assert (real_logits(leaky) - expected).abs().max() > 0.1
+
+
+def trained_batches(trainer):
+    """What reached the model's layers, and the labels that it was given."""
+    inputs, labels = [], []
+    trainer.model.model.register_forward_pre_hook(
+        lambda _, args, kwargs: inputs.append(kwargs), with_kwargs=True
+    )
+    compute_loss = trainer.compute_loss
+    trainer.compute_loss = lambda model, batch, **k: (
+        labels.append(batch["labels"].clone()) or compute_loss(model, batch, **k)
+    )
+    before = trainer.model.lm_head.weight.clone()
+    assert trainer.train().global_step == 2 == len(inputs)
+    assert not torch.equal(before, trainer.model.lm_head.weight)
+    return zip(inputs, labels, strict=True)
+
+
+@pytest.mark.parametrize("name", ["Trainer", "Trainer, flattened", "SFTTrainer"])
+def test_trainers_take_steps_with_the_right_boundaries_and_labels(name):
+    pytest.importorskip("trl" if name == "SFTTrainer" else "accelerate")
+    path = write_jsonl(
+        "chat.jsonl", [{"prompt": f"Count to {i}.", "completion": "one " * i} for i in range(1, 12)]
+    )
+    rows = tokpack.load_dataset(
+        "packed_chat", data_files=path, tokenizer=SMOL, seq_len=150, split="train"
+    )
+    samples = {
+        tuple(rows[row]["input_ids"][a:b]): rows[row]["labels"][a:b] for row, a, b in pieces(rows)
+    }
+    model = tiny_llama(49152)
+    if name == "SFTTrainer":
+        import trl
+
+        config = trl.SFTConfig("run", packing=False, padding_free=True, max_length=None, **STEPS)
+        trainer = trl.SFTTrainer(
+            model, config, train_dataset=rows, processing_class=auto_tokenizer(SMOL)
+        )
+    else:
+        arguments = transformers.TrainingArguments("run", remove_unused_columns=False, **STEPS)
+        trainer = transformers.Trainer(
+            model, arguments, tokpack.Collator(flatten="flattened" in name), rows
+        )
+    seen = []
+    for inputs, labels in trained_batches(trainer):
+        assert inputs.get("attention_mask") is None and inputs.get("past_key_values") is None
+        assert not (
+            model.config.use_cache if inputs.get("use_cache") is None else inputs["use_cache"]
+        )
+        ids, labels = inputs["input_ids"].flatten().tolist(), labels.flatten().tolist()
+        starts = (inputs["position_ids"].flatten() == 0).nonzero().flatten().tolist()
+        for a, b in pairwise([*starts, len(ids)]):
+            is_padding = not any(ids[a:b])
+            assert labels[a:b] == ([-100] * (b - a) if is_padding else samples[tuple(ids[a:b])])
+            seen += [] if is_padding else [tuple(ids[a:b])]
+    assert len(rows) == 4 and sorted(seen) == sorted(samples)
+
+
+def test_a_flat_batch_has_flash_attentions_arguments_and_unique_blocks():
+    rows = [
+        {"input_ids": [5, 6, 7, 0], "seq_lengths": [2, 1]},
+        {"input_ids": [8, 9, 1], "seq_lengths": [3]},
+    ]
+    rows = datasets.Dataset.from_list(rows).map(Blocks(2), batched=True).with_format("torch")
+    batch = tokpack.Collator(flatten=True)(list(rows))
+    assert {
+        name: getattr(value, "tolist", lambda v=value: v)() for name, value in batch.items()
+    } == {
+        "input_ids": [[5, 6, 7, 8, 9, 1]],
+        "position_ids": [[0, 1, 0, 0, 1, 2]],
+        "labels": [[-100, 6, -100, -100, 9, 1]],
+        "block_idx": [[0, 0, 1, 2, 2, 3]],
+        "turn_idx": [[0, 0, 1, 3, 3, 4]],
+        "seq_idx": [[0, 0, 1, 2, 2, 2]],
+        "cu_seq_lens_q": [0, 2, 3, 6],
+        "cu_seq_lens_k": [0, 2, 3, 6],
+        "max_length_q": 3,
+        "max_length_k": 3,
+    }
+    assert {batch[name].dtype for name in ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")} == {
+        torch.int32
+    }
+
+
+def test_the_collator_refuses_rows_that_lost_their_boundaries():
+    with pytest.raises(tokpack.TokpackError, match="remove_unused_columns=False"):
+        tokpack.Collator()([{"input_ids": [1, 2]}])
+
+
+def test_numpy_batches_need_no_torch():
+    code = "import sys, tokpack; tokpack.Collator(eos_id=1, return_tensors='np')([{'input_ids': [1]}]); print('torch' in sys.modules)"
+    assert run_python("-c", code).stdout == "False\n"
