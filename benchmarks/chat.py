@@ -24,7 +24,7 @@ from trl import pack_dataset
 import tokpack
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONVERSATIONS, SEQ_LEN, CORES = 20_000, 4096, os.cpu_count()
+CONVERSATIONS, SEQ_LEN, CORES = 20_000, 8192, os.cpu_count()
 
 
 def write_conversations(corpus: Path, path: Path) -> None:

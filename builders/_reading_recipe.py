@@ -61,8 +61,7 @@ class ReadingRecipe(TokenizerOptions, InputOptions, Recipe):
         }
 
     def files(self) -> dict[str, bytes]:
-        own = {f"tokenizer/{name}": data for name, data in self.encoder.files.items()}
-        return own | super().files()
+        return self.encoder.folder_files() | super().files()
 
     def warm_up(self) -> None:
         super().warm_up()

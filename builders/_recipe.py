@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -35,8 +35,19 @@ class Recipe(Options, ABC):
     processors: tuple[Processor, ...] = option(
         (), "Processors to run on the rows.", convert=as_processors, cli="none", recorded=False
     )
+    format: Literal["parquet", "megatron", "nanogpt"] = option(
+        "parquet", "The files to write. The last two hold packed_text's documents, unpacked."
+    )
     # The name and the hash of a user's script that extends the builder.
     script: dict[str, str] | None = field(default=None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.format != "parquet" and (self.BUILDER != "packed_text" or self.processors):
+            raise TokpackError(
+                f"The format {self.format} holds plain documents. "
+                "Build it with packed_text, and with no processors."
+            )
 
     @property
     @abstractmethod
@@ -58,6 +69,10 @@ class Recipe(Options, ABC):
     def row_tokenizer(self) -> Tokenizer | None:
         """The tokenizer whose ids the rows hold."""
         return None
+
+    @property
+    def id_limit(self) -> int | None:
+        return self.row_tokenizer.size if self.row_tokenizer else None
 
     @property
     def steps(self) -> tuple[Processor, ...]:
@@ -100,6 +115,7 @@ class Recipe(Options, ABC):
             "builder": self.BUILDER,
             "script": self.script,
             "recipe": recipe,
+            "processed_columns": self._processed_columns(),
             "command": self.command(),
             "python_only": self.python_only(),
         }
@@ -173,6 +189,16 @@ class Recipe(Options, ABC):
             ledger.counts.update(counts)
             first_row += len(table)
             yield table
+
+    def _processed_columns(self) -> list[str]:
+        """The columns that the user's processors add or change."""
+        _ = self.schema
+        schema, names = self.packed_schema, set[str]()
+        for step in self.steps:
+            if any(step is processor for processor in self.processors):
+                names |= step.features(schema).keys()
+            schema = changed_schema(step, schema)
+        return sorted(names)
 
     def _sample(self, steps: int) -> pa.Table | None:
         """The first rows, after that many processors."""

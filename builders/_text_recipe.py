@@ -11,7 +11,7 @@ from tokpack import _limits
 from tokpack._errors import shorten
 from tokpack._ledger import Ledger
 from tokpack._options import option
-from tokpack._ragged import Ragged, is_list
+from tokpack._ragged import Ragged, holds_integer_lists
 from tokpack.builders._reading_recipe import ReadingRecipe
 from tokpack.packing.documents import Documents
 from tokpack.sources.columns import Columns
@@ -34,7 +34,7 @@ class TextRecipe(ReadingRecipe):
     def tokenize(self, records: Records, ledger: Ledger, *, special_text: bool) -> Documents:
         """A document for each record, which is empty where the record is not live."""
         column = records.columns.get(self.text_column)
-        if isinstance(column, pa.Array) and _holds_ids(column.type):
+        if isinstance(column, pa.Array) and holds_integer_lists(column.type):
             records.skip(column.is_null().to_numpy(zero_copy_only=False), "null")
             ids = self._checked_ids(column, records)
         else:
@@ -87,10 +87,6 @@ class TextRecipe(ReadingRecipe):
                 )
             ids = ids.with_values(np.where(is_known, ids.values, 0))
         return ids.with_values(ids.values.astype(np.int32, copy=False))
-
-
-def _holds_ids(kind: pa.DataType) -> bool:
-    return is_list(kind) and pa.types.is_integer(kind.value_type)
 
 
 def _as_ids(value: Any) -> np.ndarray | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
 
 from tokpack._errors import TokpackError
@@ -16,6 +17,8 @@ from tokpack.packing.concat import concatenate
 from tokpack.packing.documents import Documents, Rows, delimit
 from tokpack.packing.whole import best_fit, fit, one_a_row
 from tokpack.sources.unit import Unit
+
+_PACKING_OPTIONS = {"seq_len", "packing", "overflow", "short_rows"}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -38,6 +41,10 @@ class _Recipe(TextRecipe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.format != "parquet" and (unused := self.changed().keys() & _PACKING_OPTIONS):
+            raise TokpackError(
+                f"The format {self.format} is not packed, so leave out {min(unused)}."
+            )
         if self.packing == "concat" and self.overflow != "split":
             raise TokpackError(
                 'packing="concat" always splits. For overflow, set packing="best_fit".'
@@ -51,7 +58,7 @@ class _Recipe(TextRecipe):
 
     def pack(self, unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
         for rows in self._packed(self.documents(unit, ledger), ledger):
-            if self.short_rows == "pad":
+            if self.short_rows == "pad" and self.format == "parquet":
                 rows = rows.padded(self.seq_len, self.pad_id, ledger)
             columns = [rows.content.ids.to_arrow(), rows.seq_lengths.to_arrow()]
             yield pa.table(columns, schema=self.packed_schema)
@@ -71,6 +78,9 @@ class _Recipe(TextRecipe):
             yield documents
 
     def _packed(self, batches: Iterator[Documents], ledger: Ledger) -> Iterator[Rows]:
+        if self.format != "parquet":
+            # A skipped document has no tokens, so its two offsets are one.
+            return (one_a_row(d.cut(np.unique(d.offsets))) for d in batches)
         if self.packing == "concat":
             return concatenate(
                 batches, self.seq_len, ledger, drop_short_row=self.short_rows == "drop"

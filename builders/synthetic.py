@@ -63,6 +63,10 @@ class _Recipe(Recipe):
         return self.seq_len
 
     @property
+    def id_limit(self) -> int:
+        return self.vocab_size
+
+    @property
     def packed_schema(self) -> pa.Schema:
         ids, mask = pa.list_(pa.int64()), pa.list_(pa.int8())
         return pa.schema(

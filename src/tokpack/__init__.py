@@ -12,12 +12,16 @@ from tokpack._errors import TokpackError
 if TYPE_CHECKING:
     from tokpack._building import build
     from tokpack._collator import Collator
+    from tokpack._exporting import export
     from tokpack._loading import ledger, load_dataset
+    from tokpack._verifying import verify
 
-__all__ = ["Collator", "TokpackError", "build", "ledger", "load_dataset"]
+__all__ = ["Collator", "TokpackError", "build", "export", "ledger", "load_dataset", "verify"]
 
 # Importing `datasets` takes a second, which `tokpack --help` should not pay.
 _HOMES = {
+    "export": "_exporting",
+    "verify": "_verifying",
     "Collator": "_collator",
     "build": "_building",
     "ledger": "_loading",

@@ -7,7 +7,7 @@ from tokpack._errors import TokpackError, suggestion
 from tokpack._scripts import find_builder
 from tokpack.builders import BY_NAME
 from tokpack.builders._builder import RowBuilder
-from tokpack.output.options import OutputOptions
+from tokpack.output.options import part_options
 from tokpack.output.writing import write_folder
 
 
@@ -28,13 +28,8 @@ def build(
     builder_class = row_builder(builder)
     if data_files is not None:
         options["data_files"] = data_files
-    for_recipe = builder_class.RECIPE.declared()
-    output = OutputOptions.from_keywords(
-        {k: v for k, v in options.items() if k in OutputOptions.declared() or k not in for_recipe},
-        also_known=for_recipe,
-    )
-    recipe = builder_class(**{k: v for k, v in options.items() if k in for_recipe}).recipe
-    return write_folder(recipe, output)
+    output, own = part_options(options, builder_class.RECIPE.declared())
+    return write_folder(builder_class(**own).recipe, output)
 
 
 def row_builder(builder: str | os.PathLike[str]) -> type[RowBuilder]:

@@ -61,12 +61,19 @@ class Ledger:
         for exponent, documents in enumerate(np.bincount(exponents).tolist()):
             self.lengths[str(2**exponent)] += documents
 
+    @property
+    def packed_tokens(self) -> int:
+        return self.text_tokens + self.special_tokens + self.pad_tokens - self.dropped.total()
+
+    @property
+    def is_balanced(self) -> bool:
+        return self.packed_tokens == self.row_tokens
+
     def check_balance(self, what: str) -> None:
-        packed = self.text_tokens + self.special_tokens + self.pad_tokens - self.dropped.total()
-        if packed != self.row_tokens:
+        if not self.is_balanced:
             raise TokpackError(
                 f"The ledger of {what} does not balance: its rows hold {self.row_tokens:,} tokens, "
-                f"but {packed:,} were packed. Do not train on these rows."
+                f"but {self.packed_tokens:,} were packed. Do not train on these rows."
             )
 
     def losses(self) -> list[str]:

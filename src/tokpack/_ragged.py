@@ -26,6 +26,10 @@ def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
+def holds_integer_lists(kind: pa.DataType) -> bool:
+    return is_list(kind) and pa.types.is_integer(kind.value_type)
+
+
 @dataclass(frozen=True)
 class Ragged:
     values: np.ndarray

@@ -7,11 +7,13 @@ import sys
 import typer
 
 from tokpack._errors import TokpackError, log
-from tokpack.cli import build
+from tokpack.cli import build, export, verify
 from tokpack.cli.flags import OWN_PARSER
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command(add_help_option=False, context_settings=OWN_PARSER)(build.build)
+app.command()(verify.verify)
+app.command(add_help_option=False, context_settings=OWN_PARSER)(export.export)
 
 
 @app.callback()

@@ -53,13 +53,6 @@ class Folder:
         with self.open(name) as file:
             return file.read()
 
-    def sha256(self, name: str) -> str:
-        checksum = hashlib.sha256()
-        with self.open(name) as file:
-            while data := file.read(8 * _limits.MIB):
-                checksum.update(data)
-        return checksum.hexdigest()
-
     @contextmanager
     def create(self, name: str) -> Iterator["CountedFile"]:
         """A file that appears under `name` whole or not at all."""

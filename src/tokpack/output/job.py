@@ -19,6 +19,13 @@ class Job(Protocol):
         """Covers the inputs' modification times or ETags."""
 
     @property
+    def format(self) -> str: ...
+
+    @property
+    def id_limit(self) -> int | None:
+        """Every id in `input_ids` is below it, where it is known."""
+
+    @property
     def schema(self) -> pa.Schema: ...
 
     @property

@@ -1,11 +1,12 @@
 """Where and how a job is run. None of these options changes a row."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tokpack._errors import TokpackError
-from tokpack._options import Options, option
+from tokpack._options import Option, Options, option
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -21,3 +22,12 @@ class OutputOptions(Options):
         super().__post_init__()
         if not (self.out and isinstance(self.out, str | os.PathLike)):
             raise TokpackError("There is no output folder. Name one with out (--out DIR).")
+
+
+def part_options(
+    keywords: Mapping[str, Any], of_job: Mapping[str, Option]
+) -> tuple[OutputOptions, dict[str, Any]]:
+    """Part keywords into the output's and the job's. `storage_options` goes to both."""
+    ours = {k: v for k, v in keywords.items() if k in OutputOptions.declared() or k not in of_job}
+    output = OutputOptions.from_keywords(ours, also_known=of_job)
+    return output, {name: value for name, value in keywords.items() if name in of_job}

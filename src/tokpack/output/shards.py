@@ -1,7 +1,6 @@
 """One unit's rows as one Parquet shard."""
 
 import json
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from tokpack._ledger import Ledger
 from tokpack._ragged import regroup
 from tokpack.output.folder import CountedFile
 from tokpack.output.job import Job
+from tokpack.sources.unit import Unit
 
 FOOTER_KEY = "tokpack"
 _ROW_GROUP_TOKENS = 2**20
@@ -22,14 +22,22 @@ def row_group_rows(job: Job) -> int:
     return max(1, _ROW_GROUP_TOKENS // job.row_length)
 
 
-def row_sha256(table: pa.Table, index: int) -> str:
-    return sha256(np.asarray(table["input_ids"][index].values, "<i4").tobytes())
+def shard_path(split: str, number: int, shards: int) -> str:
+    # `datasets` reads the files in the order of their names.
+    digits = max(5, len(str(shards)))
+    return f"data/{split}-{number:0{digits}d}-of-{shards:0{digits}d}.parquet"
 
 
-def write_shard(
-    job: Job, tables: Iterable[pa.Table], ledger: Ledger, file: CountedFile
-) -> dict[str, Any]:
-    """Write `tables`, which fill in `ledger` as they come. Return the hashes of the outer rows."""
+def note_outer_rows(hashes: dict[str, Any], table: pa.Table) -> None:
+    """Keep the hashes of the first and the last row of all the tables that are passed."""
+    ids = table["input_ids"]
+    first, last = (sha256(np.asarray(ids[row].values, "<i4").tobytes()) for row in (0, -1))
+    hashes.setdefault("first_row_sha256", first)
+    hashes["last_row_sha256"] = last
+
+
+def write_shard(job: Job, unit: Unit, ledger: Ledger, file: CountedFile) -> dict[str, Any]:
+    """Write the unit's rows, which fill in `ledger`. Return the hashes of the outer rows."""
     hashes: dict[str, Any] = {}
     # The schema holds none of the metadata of `datasets`, which its old versions cannot read.
     # Plain zstd is smaller than a dictionary here, and no slower.
@@ -42,10 +50,10 @@ def write_shard(
         write_batch_size=2**16,
         data_page_size=2**18,
     ) as writer:
-        for group in regroup(tables, row_group_rows(job)):
+        for group in regroup(job.rows(unit, ledger), row_group_rows(job)):
             writer.write_table(group, len(group))
-            hashes.setdefault("first_row_sha256", row_sha256(group, 0))
-            hashes["last_row_sha256"] = row_sha256(group, -1)
-        footer = {"fingerprint": job.fingerprint, "ledger": ledger.as_dict()}
+            note_outer_rows(hashes, group)
+        origin = {"fingerprint": job.fingerprint, "split": unit.split, "unit": unit.index}
+        footer = origin | {"ledger": ledger.as_dict()}
         writer.add_key_value_metadata({FOOTER_KEY: json.dumps(footer)})
     return hashes

@@ -165,8 +165,11 @@ class InputOptions(Options):
         return {name: available[source] for name, source in names.items()}
 
 
-def dataset_splits(dataset: Any) -> dict[str, datasets.Dataset]:
-    """The splits of a `save_to_disk` folder, a `DatasetDict`, or a `Dataset`, which is `train`."""
+def dataset_splits(dataset: Any, *, own_name: bool = False) -> dict[str, datasets.Dataset]:
+    """The splits of a `save_to_disk` folder, a `DatasetDict`, or a `Dataset`.
+
+    A lone `Dataset` is `train`, or with `own_name` the split that it says it is.
+    """
     if isinstance(dataset, str | os.PathLike):
         try:
             dataset = datasets.load_from_disk(os.fspath(dataset))
@@ -175,7 +178,13 @@ def dataset_splits(dataset: Any) -> dict[str, datasets.Dataset]:
                 f"{os.fspath(dataset)} is not a whole save_to_disk folder ({first_line(error)}). "
                 "Plain files go in data_files."
             ) from error
-    splits = dataset if isinstance(dataset, Mapping) else {"train": dataset}
+    # A slice calls itself "train[:100]".
+    own = re.match(r"\w+", str(getattr(dataset, "split", None) or "train"))
+    splits = (
+        dataset
+        if isinstance(dataset, Mapping)
+        else {own[0] if own and own_name else "train": dataset}
+    )
     if not all(isinstance(split, datasets.Dataset) for split in splits.values()):
         kinds = listing({type(split).__name__ for split in splits.values()})
         raise TokpackError(

@@ -57,6 +57,10 @@ class Tokenizer:
             **{f"{role}_id": token_id for role, token_id in self.role_ids.items()},
         }
 
+    def folder_files(self) -> dict[str, bytes]:
+        """Its copy in an output folder, by path."""
+        return {f"tokenizer/{name}": data for name, data in self.files.items()}
+
     def load_backend(self) -> None:
         """Do it before forking, and the workers need not."""
         self.encode([""], special_text=True)

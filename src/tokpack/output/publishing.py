@@ -1,0 +1,142 @@
+"""Turn a job's finished units into a whole folder: its data files, provenance and card."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokpack._errors import TokpackError
+from tokpack._hashing import sha256
+from tokpack._ledger import Ledger
+from tokpack.output import flat
+from tokpack.output.card import CARD, make_card
+from tokpack.output.folder import Folder
+from tokpack.output.job import Job
+from tokpack.output.options import OutputOptions
+from tokpack.output.provenance import (
+    FORMAT_VERSION,
+    PROVENANCE,
+    describe_features,
+    library_versions,
+)
+from tokpack.output.shards import row_group_rows, shard_path
+from tokpack.output.staging import Staging
+from tokpack.sources.unit import Unit
+
+Receipts = Mapping[Unit, Mapping[str, Any]]
+_OF_THE_SHARD = ("bytes", "sha256", "first_row_sha256", "last_row_sha256")
+
+
+def publish(
+    job: Job, staging: Staging, receipts: Receipts, options: OutputOptions
+) -> dict[str, Any]:
+    folder = staging.folder
+    _check_whole(job, staging, receipts)
+    files = job.files()
+    listed = [
+        {"path": path, "bytes": len(data), "sha256": sha256(data)} for path, data in files.items()
+    ]
+    splits = {}
+    parts: dict[str, str] = {}
+    for split, units in job.plan.items():
+        filled = {unit: receipts[unit] for unit in units if receipts[unit]["ledger"]["rows"]}
+        if job.format == "parquet":
+            shards = _parquet_shards(split, filled)
+            parts |= {staging.part(unit): s["path"] for unit, s in zip(filled, shards, strict=True)}
+        else:
+            shards, indices = _joined_files(job, staging, split, filled)
+            listed += indices
+        splits[split] = {
+            "ledger": _total(units, receipts).as_dict(),
+            "ledger_of_rowless_units": _total(
+                [u for u in units if u not in filled], receipts
+            ).as_dict(),
+            "shards": shards,
+        }
+    provenance = {
+        "format_version": FORMAT_VERSION,
+        "format": job.format,
+        "fingerprint": job.fingerprint,
+        "sources_fingerprint": job.stamp,
+        **job.describe(),
+        "versions": library_versions(),
+        "features": describe_features(job.schema),
+        "id_limit": job.id_limit,
+        "row_group_rows": row_group_rows(job),
+        "files": listed,
+        "splits": splits,
+    }
+    for path, data in {**files, CARD: card_for(folder, provenance, options)}.items():
+        folder.write(staging.waiting(path), data)
+    folder.write_json(staging.waiting(PROVENANCE), provenance)
+    staging.publish(parts)
+    return provenance
+
+
+def card_for(folder: Folder, provenance: Mapping[str, Any], options: OutputOptions) -> bytes:
+    existing = folder.read(CARD).decode("utf-8-sig", "replace") if folder.exists(CARD) else ""
+    return make_card(provenance, options.license, options.description, existing).encode()
+
+
+def _check_whole(job: Job, staging: Staging, receipts: Receipts) -> None:
+    job.check_unchanged()
+    sizes = staging.folder.sizes(staging.root)
+    for unit, receipt in receipts.items():
+        if sizes.get(staging.part(unit)) != receipt["bytes"]:
+            raise TokpackError(
+                f"Unit {unit.index} of {unit.split} was built, but is not in {staging.folder.label}. "
+                "Every worker must see the same output folder, and only one build may finish it."
+            )
+    total = _total(list(receipts), receipts)
+    try:
+        if not total.rows:
+            why = "; ".join(total.losses()) or "the input holds no documents"
+            raise TokpackError(f"The build gave no rows: {why}.")
+        for split, units in job.plan.items():
+            job.review(split, _total(units, receipts))
+    except TokpackError:
+        # These units can never be published, and would stand in the way of a mended recipe.
+        staging.folder.remove(staging.root)
+        raise
+
+
+def _parquet_shards(split: str, receipts: Receipts) -> list[dict[str, Any]]:
+    shards, first_row = [], 0
+    for number, (unit, receipt) in enumerate(receipts.items()):
+        path, rows = shard_path(split, number, len(receipts)), receipt["ledger"]["rows"]
+        place = {"path": path, "unit": unit.index, "first_row": first_row, "rows": rows}
+        shards.append(place | {name: receipt[name] for name in _OF_THE_SHARD})
+        first_row += rows
+    return shards
+
+
+def _joined_files(
+    job: Job, staging: Staging, split: str, receipts: Receipts
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The entries of a split's token file and of its index, once they are written."""
+    if not receipts:
+        return [], []
+    kind = flat.token_type(job.format, job.id_limit or 0)
+    parts = {staging.part(unit): receipt["ledger"] for unit, receipt in receipts.items()}
+    entries = []
+    paths = flat.file_names(job.format, job.plan)[split]
+    for path, join in zip(paths, (flat.join_tokens, flat.join_index), strict=False):
+        with staging.folder.create(staging.waiting(path)) as file:
+            join(staging.folder, parts, kind, file)
+        entries.append({"path": path, **file.describe()})
+    in_order = list(receipts.values())
+    entries[0] |= {
+        "first_row": 0,
+        "rows": sum(ledger["rows"] for ledger in parts.values()),
+        "first_row_sha256": in_order[0]["first_row_sha256"],
+        "last_row_sha256": in_order[-1]["last_row_sha256"],
+        "unit_tokens": [
+            [unit.index, receipt["ledger"]["row_tokens"]] for unit, receipt in receipts.items()
+        ],
+    }
+    return entries[:1], entries[1:]
+
+
+def _total(units: list[Unit], receipts: Receipts) -> Ledger:
+    ledgers = [Ledger.from_dict(receipts[unit]["ledger"]) for unit in units]
+    for unit, ledger in zip(units, ledgers, strict=True):
+        ledger.examples = receipts[unit].get("examples", {})
+    return Ledger.total(ledgers)
