@@ -20,7 +20,7 @@ from tokpack.builders.synthetic import build_packed_dataset
 SEQ_LEN = 2048
 
 
-def best_fit() -> None:
+def best_fit(folder: str) -> None:
     rng = np.random.default_rng(0)
     lengths = rng.lognormal(5.3, 0.8, 300_000).clip(4, SEQ_LEN).astype(np.int32)
     ids = rng.integers(0, 50_000, lengths.sum(), np.int32)
@@ -35,11 +35,11 @@ def best_fit() -> None:
     rows = {}
 
     def ours() -> None:
-        with tempfile.TemporaryDirectory() as cache:
-            splits = tokpack.load_dataset(
-                "packed_text", dataset=documents, packing="best_fit", cache_dir=cache, **options
-            )
-            rows["tokpack"] = len(splits["train"])
+        cache = tempfile.mkdtemp(dir=folder)
+        splits = tokpack.load_dataset(
+            "packed_text", dataset=documents, packing="best_fit", cache_dir=cache, **options
+        )
+        rows["tokpack"] = len(splits["train"])
 
     def trl() -> None:
         rows["TRL bfd_split"] = len(pack_dataset(documents, SEQ_LEN, strategy="bfd_split"))
@@ -70,5 +70,6 @@ def synthetic() -> None:
 
 if __name__ == "__main__":
     datasets.disable_progress_bars()
-    best_fit()
+    with tempfile.TemporaryDirectory() as scratch:
+        best_fit(scratch)
     synthetic()

@@ -16,9 +16,11 @@ from tokpack._errors import TokpackError, first_line, suggestion, warn
 from tokpack._hashing import digest, sha256
 from tokpack._ledger import Ledger
 from tokpack._progress import with_progress
+from tokpack._ragged import regroup
 from tokpack._storage import files_under
 from tokpack._workers import run_locally
 from tokpack.builders._recipe import Recipe
+from tokpack.output.shards import row_group_rows
 from tokpack.sources.unit import Unit
 
 _STOCK_ARGUMENTS = {*inspect.signature(datasets.DatasetBuilder.__init__).parameters} - {"self"}
@@ -150,7 +152,8 @@ class RowBuilder(TableBuilder):
     def _cache_unit(self, file_format: str, unit: Unit) -> tuple[tuple[int, int], Ledger]:
         ledger = Ledger()
         try:
-            return self.write_part(_part(unit), self.recipe.rows(unit, ledger), file_format), ledger
+            tables = regroup(self.recipe.rows(unit, ledger), row_group_rows(self.recipe))
+            return self.write_part(_part(unit), tables, file_format), ledger
         except OSError as error:
             raise TokpackError(
                 f"Cannot write the datasets cache: {first_line(error)}. Mend that, or set cache_dir."

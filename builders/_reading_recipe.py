@@ -16,7 +16,8 @@ from tokpack.packing.documents import Documents
 from tokpack.sources.columns import Columns
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.plan import plan_units
-from tokpack.sources.reading import Records, read_unit
+from tokpack.sources.reading import read_unit
+from tokpack.sources.records import Records
 from tokpack.sources.unit import Unit
 from tokpack.tokenizing.options import TokenizerOptions
 from tokpack.tokenizing.tokenizer import Tokenizer
@@ -94,10 +95,15 @@ class ReadingRecipe(TokenizerOptions, InputOptions, Recipe):
                 words += [pattern] if split == "train" else ["--split", f"{split}={pattern}"]
         return words
 
+    def python_only(self) -> list[str]:
+        return super().python_only() + ["filters"] * (len(self.filters) > 1)
+
     def flag_values(self) -> dict[str, Any]:
         values = super().flag_values()
         if self.data_files is not None:
             values.pop("splits", None)
+        if self.filters:
+            values["filters"] = self.filters[0] if len(self.filters) == 1 else ()
         if self.encoder.name != self.declared()["tokenizer"].default:
             values["tokenizer"] = self.encoder.name
         return values

@@ -15,7 +15,7 @@ from tokpack._ragged import Ragged, holds_integer_lists
 from tokpack.builders._reading_recipe import ReadingRecipe
 from tokpack.packing.documents import Documents
 from tokpack.sources.columns import Columns
-from tokpack.sources.reading import Records
+from tokpack.sources.records import Records
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

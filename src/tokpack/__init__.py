@@ -15,11 +15,22 @@ if TYPE_CHECKING:
     from tokpack._exporting import export
     from tokpack._loading import ledger, load_dataset
     from tokpack._verifying import verify
+    from tokpack.output.streaming import stream
 
-__all__ = ["Collator", "TokpackError", "build", "export", "ledger", "load_dataset", "verify"]
+__all__ = [
+    "Collator",
+    "TokpackError",
+    "build",
+    "export",
+    "ledger",
+    "load_dataset",
+    "stream",
+    "verify",
+]
 
 # Importing `datasets` takes a second, which `tokpack --help` should not pay.
 _HOMES = {
+    "stream": "output.streaming",
     "export": "_exporting",
     "verify": "_verifying",
     "Collator": "_collator",

@@ -17,7 +17,7 @@ def build(
     """Write a builder's rows to the folder `out`, and return the provenance.
 
     It takes the builder's options and those of `tokpack build`. Running it again after a failure
-    builds only the units that are missing.
+    builds only the units that are missing. One `rank` of several returns an empty dict.
 
     >>> import datasets, tokpack
     >>> texts = datasets.Dataset.from_dict({"text": ["Hello world", "Bye"]})

@@ -1,7 +1,9 @@
 """Every use that tokpack makes of the private names of `datasets`, from 3.6 to the newest."""
 
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import datasets
@@ -9,12 +11,14 @@ import pyarrow as pa
 from datasets.arrow_reader import ReadInstruction
 from datasets.arrow_writer import ArrowWriter, ParquetWriter
 from datasets.formatting.formatting import LazyBatch
+from datasets.iterable_dataset import ArrowExamplesIterable
 from datasets.naming import filenames_for_dataset_split
 
 from tokpack._errors import TokpackError, first_line
 
 # Version 4 dropped loading scripts, and the argument with them.
 NO_HUB_SCRIPTS = {"trust_remote_code": False} if datasets.__version__.startswith("3.") else {}
+_TABLES_IN_FLIGHT = 8
 
 
 def fingerprint_of(dataset: datasets.Dataset) -> str:
@@ -26,6 +30,38 @@ def table_behind(batch: Mapping[str, Any]) -> pa.Table | None:
     if isinstance(batch, LazyBatch) and batch.keys_to_format == set(batch.keys()):
         return batch.pa_table
     return None
+
+
+def stream_of_tables(
+    tables: Callable[..., Iterator[tuple[str, pa.Table]]],
+    parts: list[range],
+    schema: pa.Schema,
+    split: str,
+) -> datasets.IterableDataset:
+    """`tables(parts=[...])` gives keyed tables, and each range of rows is a shard of the stream."""
+    info = datasets.DatasetInfo(features=datasets.Features.from_arrow_schema(schema))
+    return datasets.IterableDataset(
+        _SizedParts(tables, {"parts": parts}), info, datasets.Split(split)
+    )
+
+
+class _SizedParts(ArrowExamplesIterable):
+    """The stock class reads a part again only to find that a checkpoint lies at its end."""
+
+    def _iter_arrow(self) -> Iterator[tuple[str, pa.Table]]:
+        state, parts = self._state_dict, self.kwargs["parts"]
+        current = parts[state["shard_idx"] :][:1] if state else []
+        if current and state["shard_example_idx"] == len(current[0]):
+            state |= {"shard_idx": state["shard_idx"] + 1, "shard_example_idx": 0}
+        yield from super()._iter_arrow()
+
+    def shard_data_sources(self, *args: Any, **kwargs: Any) -> "_SizedParts":
+        return _SizedParts(
+            self.generate_tables_fn, super().shard_data_sources(*args, **kwargs).kwargs
+        )
+
+    def shuffle_data_sources(self, generator: Any) -> "_SizedParts":
+        return _SizedParts(self.generate_tables_fn, super().shuffle_data_sources(generator).kwargs)
 
 
 class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
@@ -41,6 +77,10 @@ class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
                 f"{cls.__name__} overrides _generate_examples, which a tokpack builder does not "
                 "call. Override documents(self, path) and yield the documents instead."
             )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The stock method imports the builder's script, which another machine does not have.
+        self.__dict__ = state
 
     def _download_and_prepare(self, dl_manager: Any, verification_mode: Any, **kwargs: Any) -> None:
         datasets.DatasetBuilder._download_and_prepare(self, dl_manager, verification_mode, **kwargs)
@@ -70,13 +110,22 @@ class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     ) -> tuple[int, int]:
         """Write tables into the cache under a working name. Return their rows and bytes."""
         writer_class = ParquetWriter if file_format == "parquet" else ArrowWriter
-        path, options = posixpath.join(self._output_dir, name), self._fs.storage_options
-        with writer_class(
-            features=self.info.features, path=path, storage_options=options
-        ) as writer:
+        path = posixpath.join(self._output_dir, name)
+        # Arrow writes to its own kind of file without the interpreter's lock, so one table is
+        # written while the next is made.
+        with (
+            self._fs.open(path, "wb") if "://" in path else pa.OSFile(path, "wb") as file,
+            writer_class(features=self.info.features, stream=file) as writer,
+            ThreadPoolExecutor(1) as background,
+        ):
+            writing: deque[Future[None]] = deque()
             for table in tables:
-                writer.write_table(table)
-            return writer.finalize()
+                writing.append(background.submit(writer.write_table, table))
+                if len(writing) > _TABLES_IN_FLIGHT:
+                    writing.popleft().result()
+            for write in writing:
+                write.result()
+            return writer.finalize(close_stream=False)
 
     def gather_parts(
         self, split: datasets.SplitGenerator, parts: Mapping[str, tuple[int, int]], file_format: str

@@ -22,6 +22,14 @@ def offsets_of(lengths: ArrayLike) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
+def cut_runs(sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut runs into pieces of at most `most`: each piece's run, its start in it, and its size."""
+    counts = -(-sizes // most)
+    origins = np.repeat(np.arange(len(sizes)), counts)
+    starts = (np.arange(len(origins)) - offsets_of(counts)[origins]) * most
+    return origins, starts, np.minimum(sizes[origins] - starts, most)
+
+
 def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 

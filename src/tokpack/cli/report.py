@@ -22,4 +22,5 @@ def ledger_table(provenance: Mapping[str, Any]) -> Table:
 
 
 def print_ledgers(provenance: Mapping[str, Any]) -> None:
-    Console().print(ledger_table(provenance))
+    if provenance:  # One rank of several has none.
+        Console().print(ledger_table(provenance))

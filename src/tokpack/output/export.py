@@ -49,7 +49,7 @@ class Export(Options):
             splits = dataset_splits(self.cache, own_name=True)
         for name in splits:
             check_split_name(name)
-        return {name: rows.with_format("arrow") for name, rows in splits.items()}
+        return splits
 
     @functools.cached_property
     def schema(self) -> pa.Schema:
@@ -101,7 +101,7 @@ class Export(Options):
     @functools.cached_property
     def row_length(self) -> int:
         _ = self.schema
-        sample = next(rows for rows in self.splits.values() if len(rows))[:1000]
+        sample = next(rows for rows in self._tables.values() if len(rows))[:1000]
         return max(1, len(pc.list_flatten(sample["input_ids"])) // len(sample))
 
     @property
@@ -117,7 +117,7 @@ class Export(Options):
     def rows(self, unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
         stop, step = unit.skip + (unit.records or 0), row_group_rows(self)
         for start in range(unit.skip, stop, step):
-            table = self.splits[unit.split][start : min(start + step, stop)]
+            table = self._tables[unit.split][start : min(start + step, stop)]
             self._count(
                 table, f"Rows {start:,} to {start + len(table) - 1:,} of {unit.split}", ledger
             )
@@ -125,7 +125,7 @@ class Export(Options):
         ledger.check_balance(f"unit {unit.index} of {unit.split}")
 
     def check_shard(self, unit: Unit, written: BinaryIO) -> None:
-        file, rows, count = pq.ParquetFile(written), self.splits[unit.split], unit.records or 0
+        file, rows, count = pq.ParquetFile(written), self._tables[unit.split], unit.records or 0
         first, last = (file.read_row_group(group) for group in (0, file.num_row_groups - 1))
         found = [first.slice(0, 1), last.slice(len(last) - 1)]
         expected = [rows[unit.skip], rows[unit.skip + count - 1]]
@@ -160,6 +160,11 @@ class Export(Options):
 
     def files(self) -> dict[str, bytes]:
         return self._encoder.folder_files() if self._encoder else {}
+
+    @functools.cached_property
+    def _tables(self) -> dict[str, datasets.Dataset]:
+        """A format changes a dataset's fingerprint, so `splits` keeps the cache's own."""
+        return {name: rows.with_format("arrow") for name, rows in self.splits.items()}
 
     @functools.cached_property
     def _inputs(self) -> Inputs:

@@ -35,6 +35,7 @@ class Folder:
 
     def exists(self, name: str) -> bool:
         filesystem, path = self._locate(name)
+        filesystem.invalidate_cache()
         return filesystem.exists(path)
 
     def sizes(self, name: str = "") -> dict[str, int]:

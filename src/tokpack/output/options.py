@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from tokpack._errors import TokpackError
 from tokpack._options import Option, Options, option
@@ -13,6 +13,9 @@ from tokpack._options import Option, Options, option
 class OutputOptions(Options):
     out: Any = option(None, "The folder or URL to write. Required.", cli="text")
     workers: int | None = option(None, "Processes to use. Default: all cores.", minimum=1)
+    engine: Literal["local", "ray"] = option("local", "Run on this machine, or on a Ray cluster.")
+    rank: int | None = option(None, "Build only this rank's share of the units.", minimum=0)
+    world_size: int | None = option(None, "The number of ranks.", minimum=1)
     overwrite: bool = option(False, "Replace what tokpack wrote there before.")
     license: str | None = option(None, "The licence id for the card, such as cc0-1.0.")
     description: str | None = option(None, "A paragraph for the top of the card.")
@@ -22,6 +25,10 @@ class OutputOptions(Options):
         super().__post_init__()
         if not (self.out and isinstance(self.out, str | os.PathLike)):
             raise TokpackError("There is no output folder. Name one with out (--out DIR).")
+        if (self.rank is None) != (self.world_size is None) or (self.rank or 0) >= (
+            self.world_size or 1
+        ):
+            raise TokpackError("Give both rank and world_size, with rank from 0 to world_size - 1.")
 
 
 def part_options(

@@ -8,6 +8,7 @@ from tokpack._errors import TokpackError, first_line, log
 from tokpack._hashing import digest
 from tokpack._ledger import Ledger
 from tokpack._progress import with_progress
+from tokpack._ray import run_on_ray
 from tokpack._workers import available_cores, run_locally
 from tokpack.output import flat
 from tokpack.output.card import CARD
@@ -32,7 +33,13 @@ def write_folder(
     try:
         provenance = claim(staging, job, [*_data_names(job), *job.files()], options.overwrite)
         if provenance is None:
-            return publish(job, staging, _build_missing(job, staging, options, check), options)
+            receipts = _build_missing(job, staging, options, check)
+            if options.rank is None:
+                return publish(job, staging, receipts, options)
+            log.info(
+                "This rank's %d units are built. When all are, run without a rank.", len(receipts)
+            )
+            return {}
         log.info("%s already holds these rows.", folder.label)
         if options.license or options.description or not folder.exists(CARD):
             folder.write(CARD, card_for(folder, provenance, options))
@@ -57,13 +64,19 @@ def _build_missing(
     job: Job, staging: Staging, options: OutputOptions, check: ShardCheck | None
 ) -> Receipts:
     units = [unit for split in job.plan.values() for unit in split]
+    units = units[options.rank :: options.world_size]
     receipts = staging.receipts(units)
     if receipts:
         log.info("Resuming: %d of %d units are finished.", len(receipts), len(units))
     missing = [unit for unit in units if unit not in receipts]
     job.warm_up()
     work = functools.partial(_build_unit, job, staging, check)
-    with run_locally(work, missing, options.workers or available_cores()) as finished:
+    engine = (
+        run_on_ray(work, missing, options.workers)
+        if options.engine == "ray" and missing
+        else run_locally(work, missing, options.workers or available_cores())
+    )
+    with engine as finished:
         return receipts | dict(with_progress(finished, missing, "Building"))
 
 

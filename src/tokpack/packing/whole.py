@@ -9,20 +9,20 @@ holds one window of a few million tokens.
 """
 
 from bisect import bisect_left, insort
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
 import numpy as np
 
 from tokpack._ledger import Ledger
-from tokpack._ragged import Ragged, offsets_of
+from tokpack._ragged import Ragged, cut_runs, offsets_of
+from tokpack._shuffling import permutation
 from tokpack.packing.documents import Documents, Rows
 
 # Each window leaves about half a row empty. Changing these changes the rows.
 _WINDOW_TOKENS = 2**22
 _WINDOW_ROWS = 256
-_WINDOW_DOCUMENTS = 2**18
+_WINDOW_DOCUMENTS = 2**16
 
 
 def fit(
@@ -36,12 +36,8 @@ def fit(
     is_long = lengths > seq_len
     ledger.counts["overflow_documents"] += int(is_long.sum())
     if overflow == "split" or not is_long.any():
-        counts = -(-lengths // seq_len)
-        origins = np.repeat(np.arange(len(documents)), counts)
-        numbers = np.arange(len(origins)) - offsets_of(counts)[origins]
-        return documents.cut(
-            np.append(starts[origins] + numbers * seq_len, documents.tokens)
-        ), origins
+        origins, firsts, _ = cut_runs(lengths, seq_len)
+        return documents.cut(np.append(starts[origins] + firsts, documents.tokens)), origins
     kept = np.where(is_long, seq_len if overflow == "truncate" else 0, lengths)
     if overflow == "truncate" and documents.loss_mask is not None:
         # What is left of a sample that lost all its answers would train nothing.
@@ -65,7 +61,7 @@ def best_fit(batches: Iterable[Documents], seq_len: int) -> Iterator[Rows]:
         lengths = window.lengths
         rows = plan_rows(lengths, seq_len)
         # Rows open in order of their longest piece, an order that would bias training.
-        rows = _scrambled(int(rows.max()) + 1)[rows]
+        rows = permutation(int(rows.max()) + 1, 0)[rows]
         order = np.argsort(rows, kind="stable")
         seq_lengths = Ragged.from_lengths(lengths[order].astype(np.int32), np.bincount(rows))
         pieces = window.take(order)
@@ -75,32 +71,22 @@ def best_fit(batches: Iterable[Documents], seq_len: int) -> Iterator[Rows]:
 def plan_rows(lengths: np.ndarray, seq_len: int) -> np.ndarray:
     """The row of each piece, by best-fit decreasing."""
     order = np.argsort(-lengths, kind="stable")
-    rooms: list[int] = []  # Each amount of room that some open row has left, sorted.
-    rows_with: defaultdict[int, list[int]] = defaultdict(list)
+    # Each open row as one sorted number: its room in the high bits, and its own number in the low.
+    open_rows: list[int] = []
     chosen, opened = [], 0
-    for length in lengths[order].tolist():
-        index = bisect_left(rooms, length)
-        if index == len(rooms):
-            row, room = opened, seq_len
-            opened += 1
+    for need in (lengths[order] << 32).tolist():
+        index = bisect_left(open_rows, need)
+        if index < len(open_rows):
+            row = open_rows.pop(index) - need
         else:
-            room = rooms[index]
-            row = rows_with[room].pop()
-            if not rows_with[room]:
-                del rooms[index]
+            row = (seq_len << 32 | opened) - need
+            opened += 1
         chosen.append(row)
-        if room := room - length:
-            if not rows_with[room]:
-                insort(rooms, room)
-            rows_with[room].append(row)
+        if row >> 32:
+            insort(open_rows, row)
     rows = np.empty(len(lengths), np.int64)
-    rows[order] = chosen
+    rows[order] = np.array(chosen, np.int64) & 0xFFFFFFFF
     return rows
-
-
-def _scrambled(count: int) -> np.ndarray:
-    """A fixed permutation. NumPy promises the raw bits of a seed, but not its shuffles."""
-    return np.argsort(np.random.PCG64(0).random_raw(count), kind="stable")
 
 
 def _windows(batches: Iterable[Documents], tokens: int) -> Iterator[Documents]:

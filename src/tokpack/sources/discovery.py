@@ -75,6 +75,7 @@ class FileFinder:
 
     def _expand(self, pattern: str) -> list[tuple[str, Mapping[str, Any]]]:
         filesystem, path = locate(pattern, self.storage_options)
+        filesystem.invalidate_cache()  # An old listing would hide a changed input.
         try:
             paths = self._matches(filesystem, path, pattern)
             if not paths:

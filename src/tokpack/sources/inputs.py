@@ -15,6 +15,7 @@ from tokpack._errors import TokpackError, first_line, listing, shorten, suggesti
 from tokpack._options import Options, option, pairs
 from tokpack.sources.discovery import FileFinder
 from tokpack.sources.files import TextSettings, encoding_name
+from tokpack.sources.filters import Filters, as_filters
 from tokpack.sources.hub import hub_files
 from tokpack.sources.source import Source
 from tokpack.sources.supplied import SuppliedSource, Supplier
@@ -88,6 +89,13 @@ class InputOptions(Options):
         convert=pairs,
         cli="repeated",
         flag="--split",
+    )
+    filters: Filters = option(
+        (),
+        "Keep only records that meet a condition, such as 'score>=0.9'.",
+        convert=as_filters,
+        cli="repeated",
+        flag="--filter",
     )
     max_docs: int | None = option(None, "Read only the first N documents of a split.", minimum=0)
     validation_docs: int | None = option(

@@ -1,13 +1,13 @@
-"""Read a unit as batches of records, each of which is used, skipped or refused by name."""
+"""Read a unit as batches of records."""
 
+import dataclasses
 import lzma
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from tokpack import _limits
@@ -15,6 +15,7 @@ from tokpack._errors import TokpackError, first_line, shorten
 from tokpack._ledger import Ledger
 from tokpack.sources.columns import Columns, MissingColumn
 from tokpack.sources.inputs import InputOptions
+from tokpack.sources.records import Records
 from tokpack.sources.source import BadRecord, Block, Source
 from tokpack.sources.unit import Unit
 
@@ -35,65 +36,33 @@ def reading(source: Source) -> Iterator[Source]:
         ) from error
 
 
-class Records:
-    """A batch of records. Those that are no longer `live` have been counted as skipped."""
-
-    def __init__(
-        self, size: int, place: Callable[[int], str], ledger: Ledger, skip_bad: bool
-    ) -> None:
-        self.columns: dict[str, list[Any] | pa.Array] = {}
-        self.live = np.ones(size, bool)
-        self.place = place
-        self._ledger, self._skip_bad = ledger, skip_bad
-        ledger.documents += size
-
-    def __len__(self) -> int:
-        return len(self.live)
-
-    def values(self, name: str) -> list[Any]:
-        """A column as Python objects, with None where a record lacks it."""
-        column = self.columns.get(name, [None] * len(self))
-        if isinstance(column, list):
-            return column
-        try:
-            return column.to_pylist()
-        except UnicodeDecodeError:
-            return [self._decoded(column, index) for index in range(len(self))]
-
-    def skip(self, which: np.ndarray, reason: str) -> None:
-        self._ledger.skipped[reason] += int((which & self.live).sum())
-        self.live &= ~which
-
-    def reject(self, index: int, problem: str) -> None:
-        """Refuse or skip a bad record. `problem` continues a sentence that starts with its place."""
-        if not self.live[index]:
-            return
-        if not self._skip_bad:
-            raise TokpackError(
-                f'{self.place(index)} {problem}\nTo skip and count such records, set on_bad_record="skip".'
-            )
-        self.note("bad_record", index, problem)
-        self._ledger.skipped["bad_record"] += 1
-        self.live[index] = False
-
-    def note(self, name: str, index: int, problem: str) -> None:
-        """Keep the first case of something that the ledger counts, for its warning."""
-        if name not in self._ledger.examples:
-            self._ledger.examples[name] = f"{self.place(index)} {problem}"
-
-    def _decoded(self, column: pa.Array, index: int) -> Any:
-        try:
-            return column[index].as_py()
-        except UnicodeDecodeError:
-            self.reject(index, "holds a string that is not UTF-8. Mend it.")
-            return None
-
-
 def read_unit(
     options: InputOptions, unit: Unit, columns: Columns, ledger: Ledger
 ) -> Iterator[Records]:
-    for blocks in _batches(_blocks(options, unit, columns)):
-        yield _records(blocks, columns, ledger, options.on_bad_record == "skip")
+    filtered = [condition.column for group in options.filters for condition in group]
+    nested = [(name, name.partition(".")[0]) for name in filtered if "." in name]
+    columns = dataclasses.replace(
+        columns,
+        extra=(*columns.extra, *(name for name in filtered if "." not in name)),
+        optional=(*columns.optional, *chain.from_iterable(nested)),
+    )
+    for number, blocks in enumerate(_batches(_blocks(options, unit, columns))):
+        records = _records(blocks, columns, ledger, options.on_bad_record == "skip")
+        if options.filters:
+            if unit.index == number == 0:
+                _require_filter_columns(records, filtered)
+            records.filter(options.filters)
+        yield records
+
+
+def _require_filter_columns(records: Records, names: list[str]) -> None:
+    """Any JSON record may lack a column, but if all the first ones do, its name is mistyped."""
+    for name in names:
+        if records.columns.keys().isdisjoint([name, name.partition(".")[0]]) and records.live.any():
+            raise TokpackError(
+                f"The records from {records.place(0)} on have no column {name!r} to filter by. "
+                "Check its name."
+            )
 
 
 def _blocks(options: InputOptions, unit: Unit, columns: Columns) -> Iterator[Block]:

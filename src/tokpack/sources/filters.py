@@ -1,0 +1,140 @@
+"""Keep records by their other columns, with conditions in the tuple form of `datasets` and pyarrow."""
+
+import datetime
+import json
+import operator
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from tokpack._errors import TokpackError, listing, shorten
+from tokpack.sources.source import BadRecord
+
+_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<=": operator.le,
+    ">=": operator.ge,
+    "<": operator.lt,
+    ">": operator.gt,
+    "in": lambda value, choices: value in choices,
+    "not in": lambda value, choices: value not in choices,
+}
+_AS_TEXT = re.compile(r"\s*(.+?)\s*(==|!=|<=|>=|<|>|=|\snot in\s|\sin\s)\s*(.+?)\s*", re.DOTALL)
+
+
+class Condition(NamedTuple):
+    column: str
+    operator: str
+    operand: Any
+
+    def __str__(self) -> str:
+        return f"{self.column} {self.operator} {json.dumps(self.operand, ensure_ascii=False)}"
+
+    def holds(self, value: Any) -> bool:
+        """As in pyarrow, a null fails every comparison, and is in no list that lacks it."""
+        is_list = self.operator.endswith("in")
+        choices = self.operand if is_list else [self.operand]
+        value = self._like(value, next((c for c in choices if c is not None), None))
+        return (is_list or value is not None) and _OPERATORS[self.operator](value, self.operand)
+
+    def _like(self, value: Any, operand: Any) -> Any:
+        """`value` as the operand's kind. CSV has only text, and dates compare as ISO text."""
+        if value is None or operand is None:
+            return value
+        like = value.isoformat() if isinstance(value, datetime.date) else value
+        if isinstance(like, str) and not isinstance(operand, str):
+            with suppress(ValueError):
+                text = like.strip().lower()
+                like = (
+                    {"": None, "true": True, "false": False}[text]
+                    if text in ("", "true", "false")
+                    else _number(text)
+                )
+        if like is not None and not isinstance(
+            like, str if isinstance(operand, str) else int | float
+        ):
+            raise BadRecord(
+                f"has {shorten(value, 40)} in {self.column!r}, which cannot be compared with "
+                f"{shorten(operand)}. Mend the record or the filter."
+            )
+        return like
+
+
+# A record is kept if it meets every condition of some group.
+Filters = tuple[tuple[Condition, ...], ...]
+
+
+def as_filters(value: Any) -> Filters:
+    value = () if value is None else value
+    if _is_condition(value):
+        value = [value]
+    if not isinstance(value, list | tuple):
+        raise _unreadable(value)
+    groups = [value] if all(map(_is_condition, value)) else value
+    for group in groups:
+        if not isinstance(group, list | tuple) or not all(map(_is_condition, group)):
+            raise _unreadable(group)
+    return tuple(tuple(map(_condition, group)) for group in groups if group)
+
+
+def _is_condition(value: Any) -> bool:
+    is_triple = isinstance(value, list | tuple) and len(value) == 3
+    is_named = is_triple and isinstance(value[0], str) and isinstance(value[1], str)
+    return isinstance(value, str) or (is_named and value[1] in (*_OPERATORS, "="))
+
+
+def _condition(given: Any) -> Condition:
+    if isinstance(given, str):
+        if not (match := _AS_TEXT.fullmatch(given)):
+            raise _unreadable(given)
+        column, symbol = match[1], match[2].strip()
+        operand = _listed(match[3]) if symbol.endswith("in") else _literal(match[3])
+    else:
+        column, symbol, operand = given
+    if not symbol.endswith("in"):
+        if operand is None:
+            raise TokpackError(
+                f"No value of {column!r} compares with null. Use `in [null]` for that."
+            )
+        return Condition(column, "==" if symbol == "=" else symbol, _plain(operand))
+    if not isinstance(operand, list | tuple | set | frozenset):
+        raise _unreadable(given)
+    return Condition(column, symbol, tuple(sorted(map(_plain, operand), key=repr)))
+
+
+def _plain(operand: Any) -> Any:
+    operand = operand.item() if hasattr(operand, "item") else operand
+    if isinstance(operand, datetime.date):
+        return operand.isoformat()
+    if not isinstance(operand, str | int | float | None):
+        raise _unreadable(operand)
+    return operand
+
+
+def _number(text: str) -> float:
+    return int(text) if text.lstrip("+-").isdecimal() else float(text)
+
+
+def _literal(text: str) -> Any:
+    """A number, true, false, null, a quoted string, or else the text as it stands."""
+    with suppress(ValueError):
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    with suppress(ValueError):
+        return _number(text) if "." in text else text.strip("'")
+    return text.strip("'")
+
+
+def _listed(text: str) -> Any:
+    parsed = _literal(text)
+    if isinstance(parsed, list):
+        return parsed
+    return [_literal(item.strip()) for item in text.strip("[]()").split(",")]
+
+
+def _unreadable(value: Any) -> TokpackError:
+    return TokpackError(
+        f"Cannot read the filter {shorten(value)}. Write (column, operator, value) or "
+        f"'score>=0.9', with one of {listing(_OPERATORS)}."
+    )

@@ -1,0 +1,88 @@
+"""A batch of records, each of which is used, skipped and counted, or refused by its place."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokpack._errors import TokpackError
+from tokpack._ledger import Ledger
+from tokpack.sources.filters import Filters
+from tokpack.sources.source import BadRecord
+
+
+class Records:
+    """A batch of records. Those that are no longer `live` have been counted as skipped."""
+
+    def __init__(
+        self, size: int, place: Callable[[int], str], ledger: Ledger, skip_bad: bool
+    ) -> None:
+        self.columns: dict[str, list[Any] | pa.Array] = {}
+        self.live = np.ones(size, bool)
+        self.place = place
+        self._ledger, self._skip_bad = ledger, skip_bad
+        ledger.documents += size
+
+    def __len__(self) -> int:
+        return len(self.live)
+
+    def values(self, name: str) -> list[Any]:
+        """A column as Python objects, with None where a record lacks it."""
+        column = self.columns.get(name, [None] * len(self))
+        if isinstance(column, list):
+            return column
+        try:
+            return column.to_pylist()
+        except UnicodeDecodeError:
+            return [self._decoded(column, index) for index in range(len(self))]
+
+    def skip(self, which: np.ndarray, reason: str) -> None:
+        self._ledger.skipped[reason] += int((which & self.live).sum())
+        self.live &= ~which
+
+    def filter(self, filters: Filters) -> None:
+        """Skip the records that meet no group of conditions."""
+        values = {c.column: self._nested(c.column) for group in filters for c in group}
+        fails = np.zeros(len(self), bool)
+        for index in np.flatnonzero(self.live).tolist():
+            try:
+                fails[index] = not any(
+                    all(condition.holds(values[condition.column][index]) for condition in group)
+                    for group in filters
+                )
+            except BadRecord as error:
+                self.reject(index, str(error))
+        self.skip(fails, "filtered")
+
+    def reject(self, index: int, problem: str) -> None:
+        """Refuse or skip a bad record. `problem` continues a sentence that starts with its place."""
+        if not self.live[index]:
+            return
+        if not self._skip_bad:
+            raise TokpackError(
+                f'{self.place(index)} {problem}\nTo skip and count such records, set on_bad_record="skip".'
+            )
+        self.note("bad_record", index, problem)
+        self._ledger.skipped["bad_record"] += 1
+        self.live[index] = False
+
+    def note(self, name: str, index: int, problem: str) -> None:
+        """Keep the first case of something that the ledger counts, for its warning."""
+        if name not in self._ledger.examples:
+            self._ledger.examples[name] = f"{self.place(index)} {problem}"
+
+    def _nested(self, path: str) -> list[Any]:
+        """A column, or where none has this name, the field that its dots lead to."""
+        name, *keys = [path] if path in self.columns else path.split(".")
+        values = self.values(name)
+        for key in keys:
+            values = [value.get(key) if isinstance(value, dict) else None for value in values]
+        return values
+
+    def _decoded(self, column: pa.Array, index: int) -> Any:
+        try:
+            return column[index].as_py()
+        except UnicodeDecodeError:
+            self.reject(index, "holds a string that is not UTF-8. Mend it.")
+            return None

@@ -1,0 +1,84 @@
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tokpack
+from tokpack import TokpackError
+from tokpack.processors import Positions
+
+from support import EOS, counting_documents, flat, numbers_tokenizer, write_jsonl
+
+
+def read_megatron(prefix):
+    index = Path(f"{prefix}.idx").read_bytes()
+    magic, version, code, count, entries = struct.unpack_from("<9sQBQQ", index)
+    assert (magic, version, entries) == (b"MMIDIDX\0\0", 1, count + 1)
+    lengths = np.frombuffer(index, "<i4", count, 34).tolist()
+    offsets, numbers = np.split(np.frombuffer(index, "<i8", offset=34 + 4 * count), [count])
+    assert numbers.tolist() == list(range(count + 1))
+    data, kind = Path(f"{prefix}.bin").read_bytes(), {8: "<u2", 4: "<i4"}[code]
+    return [
+        np.frombuffer(data, kind, n, at).tolist() for n, at in zip(lengths, offsets, strict=True)
+    ]
+
+
+def test_megatron_lengths_include_the_eos(tiny):
+    tokpack.build(
+        "packed_text",
+        write_jsonl("a.jsonl", ["1 2", "3"]),
+        tokenizer=tiny,
+        format="megatron",
+        out="out",
+    )
+    index = Path("out/train.idx").read_bytes()
+    assert (Path("out/train.bin").stat().st_size, len(index)) == (10, 82)
+    assert struct.unpack_from("<2i2q", index, 34) == (3, 2, 0, 6)
+
+
+@pytest.mark.parametrize("format", ["megatron", "nanogpt"])
+def test_units_are_joined_into_whole_documents(tiny, format):
+    documents = counting_documents([i * 37 % 11 for i in range(300)] + [3000, 2])
+    options = {"tokenizer": tiny, "validation_docs": 2, "unit_bytes": 900, "workers": 2}
+    tokpack.build(
+        "packed_text", write_jsonl("a.jsonl", documents), format=format, out="out", **options
+    )
+    expected = [[*ids, EOS] for ids in documents if ids]
+    if format == "megatron":
+        assert (read_megatron("out/train"), read_megatron("out/validation")) == (
+            expected[:-2],
+            expected[-2:],
+        )
+    else:
+        assert np.memmap("out/train.bin", np.uint16, "r").tolist() == flat(expected[:-2])
+        assert np.memmap("out/val.bin", np.uint16, "r").tolist() == flat(expected[-2:])
+    assert tokpack.verify("out")["splits"]["train"]["ledger"]["rows"] == len(expected) - 2
+    assert "data_files" not in Path("out/README.md").read_text()
+    Path("out/train.bin").write_bytes(Path("out/train.bin").read_bytes()[::-1])
+    with pytest.raises(TokpackError, match="train.bin does not have the listed checksum"):
+        tokpack.verify("out")
+
+
+def test_ids_never_wrap():
+    options = {
+        "data_files": write_jsonl("a.jsonl", ["65535 65536 151643"]),
+        "tokenizer": numbers_tokenizer(size=151_644),
+    }
+    tokpack.build("packed_text", format="megatron", out="wide", **options)
+    assert read_megatron("wide/train") == [[65535, 65536, 151643, EOS]]
+    with pytest.raises(TokpackError, match="151,643 does not fit"):
+        tokpack.build("packed_text", format="nanogpt", out="narrow", **options)
+
+
+@pytest.mark.parametrize(
+    ("builder", "options", "message"),
+    [
+        ("openwebtext", {}, "Build it with packed_text"),
+        ("packed_text", {"processors": [Positions()]}, "no processors"),
+        ("packed_text", {"seq_len": 8}, "leave out seq_len"),
+    ],
+)
+def test_flat_formats_hold_nothing_but_documents(builder, options, message):
+    with pytest.raises(TokpackError, match=message):
+        tokpack.build(builder, "a.jsonl", format="megatron", out="out", **options)

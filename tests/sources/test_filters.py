@@ -1,0 +1,109 @@
+import csv
+import datetime
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+import tokpack
+from tokpack import TokpackError
+
+from support import folder_files, run_cli, write_jsonl, write_parquet
+
+COLUMNS = {
+    "score": [0.95, 0.5, None, 1.0, 0.9],
+    "lang": ["en", "zh-CN", "no", "de", "en"],
+    "safe": [True, False, True, None, False],
+}
+TEXTS = list("abcde")
+RECORDS = [
+    {"text": text} | {name: values[i] for name, values in COLUMNS.items() if values[i] is not None}
+    for i, text in enumerate(TEXTS)
+]
+
+
+@pytest.mark.parametrize(
+    "filters",
+    [
+        [("score", ">=", 0.9)],
+        [("score", "!=", 0.5), ("lang", "=", "en")],
+        [[("score", "<", 0.9)], [("lang", "in", {"de", "no"}), ("safe", "==", True)]],
+        [("score", "not in", [0.5, 1.0])],
+    ],
+)
+def test_every_format_keeps_what_pyarrow_keeps(read, filters):
+    expected = pq.read_table(write_parquet("a.parquet", TEXTS, **COLUMNS), filters=filters)[
+        "text"
+    ].to_pylist()
+    with Path("a.csv").open("w") as file:
+        writer = csv.DictWriter(file, ["text", *COLUMNS])
+        writer.writeheader()
+        writer.writerows(RECORDS)
+    assert 0 < len(expected) < 5
+    for path in ("a.parquet", "a.csv", write_jsonl("a.jsonl", RECORDS)):
+        assert read(path, filters=filters) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ("score>=0.9", "ade"),
+        ("score < .9", "b"),
+        ("lang=zh-CN", "b"),
+        ("lang == 'no'", "c"),
+        ("lang in en,de", "ade"),
+        ('lang not in ["en"]', "bcd"),
+        ("safe=true", "ac"),
+        ("score in [null]", "c"),
+    ],
+)
+def test_a_condition_may_be_text(read, text, kept):
+    assert "".join(read(write_jsonl("a.jsonl", RECORDS), filters=[text])) == kept
+
+
+def test_nested_fields_and_dates(read):
+    days = [datetime.date(2020 + i, 1, 1) for i in range(5)]
+    path = write_parquet(
+        "a.parquet", TEXTS, meta=[{"score": score} for score in COLUMNS["score"]], day=days
+    )
+    assert read(path, filters=["meta.score>=0.9", ("day", ">", days[0])]) == ["d", "e"]
+
+
+def test_filtered_records_are_counted_and_the_flag_is_in_the_card():
+    path = write_jsonl("a.jsonl", RECORDS)
+    run_cli(
+        "build",
+        "packed_text",
+        path,
+        "--filter",
+        "score>=0.9",
+        "--filter",
+        "lang=en",
+        "--out",
+        "cli",
+    )
+    tokpack.build(
+        "packed_text", path, filters=[("score", ">=", 0.9), ("lang", "==", "en")], out="python"
+    )
+    assert folder_files("cli") == folder_files("python")
+    assert tokpack.ledger("cli")["train"]["skipped_by_reason"] == {"filtered": 3}
+    assert (
+        """--filter 'score >= 0.9' --filter 'lang == "en"'""" in Path("cli/README.md").read_text()
+    )
+    tokpack.verify("cli", against=path)
+
+
+@pytest.mark.parametrize(
+    ("path", "filters", "message"),
+    [
+        ("a.parquet", ["scroe>1"], "has no column 'scroe'. It has 'text', 'score'"),
+        ("a.jsonl", ["scroe>1"], "have no column 'scroe'"),
+        ("a.jsonl", ["lang>1"], "line 1 has 'en' in 'lang', which cannot be compared with 1"),
+        ("a.jsonl", ["score"], "Cannot read the filter"),
+        ("a.jsonl", [("score", "~", 1)], "Cannot read the filter"),
+    ],
+)
+def test_a_filter_that_cannot_work_is_refused(read, path, filters, message):
+    write_parquet("a.parquet", TEXTS, **COLUMNS), write_jsonl("a.jsonl", RECORDS)
+    with pytest.raises(TokpackError, match=message):
+        read(path, filters=filters)
