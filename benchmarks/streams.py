@@ -62,9 +62,12 @@ def main(corpus: Path, work: Path) -> None:
             "out": work / str(number),
         }
         run = run_call(functools.partial(tokpack.build, "packed_text", first, **options))
-        print(
-            f"| {used['tokenizer']['name']} | {used['tokenizer']['backend']} | {size / run.seconds / 1e6:.1f} |"
-        )
+        cells = [
+            used["tokenizer"]["name"],
+            used["tokenizer"]["backend"],
+            f"{size / run.seconds / 1e6:.1f}",
+        ]
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from support import (
 
 OPTIONS = {"seq_len": 64, "unit_bytes": 4000, "validation_docs": 30}
 FLAGS = ["--seq-len", 64, "--unit-bytes", 4000, "--validation-docs", 30]
-# The worker that first reads 3.jsonl dies half way through it.
+# Units wait until both nodes have one. The worker that first reads 3.jsonl dies half way through it.
 DYING_SCRIPT = """
 import json, os, pathlib, signal, time
 from tokpack.builders import PackedText
@@ -33,7 +33,7 @@ from tokpack.builders import PackedText
 class Dying(PackedText):
     def documents(self, path):
         folder = pathlib.Path(path).parent.parent
-        if "RAY_JOB_ID" in os.environ or "RAY_RAYLET_PID" in os.environ:
+        if (folder / "on-ray").exists():
             import ray
             (folder / f"node-{ray.get_runtime_context().get_node_id()}").touch()
             deadline = time.time() + 60
@@ -101,6 +101,7 @@ def test_two_ray_nodes_give_the_local_folder_even_when_a_worker_is_killed(corpus
     Path("dying.py").write_text(DYING_SCRIPT)
     tokpack.build("dying.py", "in", out="local", seq_len=64, unit_bytes=4000)
     Path("doomed").touch()
+    Path("on-ray").touch()
     on_ray(2, "dying.py", "in", *FLAGS[:4], "--out", "ray")
     assert not Path("doomed").exists() and len(list(Path().glob("node-*"))) == 2
     assert folder_files("ray") == folder_files("local")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, TextIO
 
+import numpy as np
 import pyarrow as pa
 
 from tokpack import _limits
@@ -39,6 +40,11 @@ def split_compression(name: str) -> tuple[str, str | None]:
     stem, dot, suffix = name.lower().rpartition(".")
     compression = COMPRESSIONS.get(dot + suffix)
     return (stem if compression else name.lower()), compression
+
+
+def read_more(text: TextIO, held: int) -> str:
+    """As much again as is `held`, which keeps the time for a long document linear, up to the limit."""
+    return text.read(min(max(held, _limits.BATCH_BYTES), _limits.DOCUMENT_BYTES - held))
 
 
 def too_long(place: str, what: str, remedy: str) -> TokpackError:
@@ -89,7 +95,8 @@ class FileSource(Source):
                 stream = pa.transcoding_input_stream(
                     pa.PythonFile(stream, "r"), self.settings.encoding, "utf-8"
                 )
-            yield io.BufferedReader(_Metered(stream, stored, self.label), 2**16)
+            meter = _Meter(stored, self.label) if self.compression else None
+            yield io.BufferedReader(_Raw(stream, meter), 2**16)
 
     @contextmanager
     def open_text(self) -> Iterator[TextIO]:
@@ -98,26 +105,43 @@ class FileSource(Source):
             yield io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
 
 
-class _Metered(io.RawIOBase):
-    """Refuses a stream that expands far more than text does."""
+class _Raw(io.RawIOBase):
+    """Lets Python buffer any library's stream, so that lines can be read up to a limit."""
 
-    def __init__(self, stream: Any, stored: BinaryIO, label: str) -> None:
-        self._stream, self._stored, self._label = stream, stored, label
-        self._produced = 0
+    def __init__(self, stream: Any, meter: "_Meter | None") -> None:
+        self._stream, self._meter = stream, meter
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         count = self._stream.readinto(buffer)
-        self._produced += count
-        excess = self._produced - _limits.DOCUMENT_BYTES
-        if excess > 0 and excess > _limits.EXPANSION * self._stored.tell():
-            raise TokpackError(
-                f"{self._label} expands to over {_limits.EXPANSION} times its size, which text "
-                "does not. If it is what you want, decompress it first."
-            )
+        if self._meter:
+            self._meter.add(np.frombuffer(buffer, np.uint8, count))
         return count
+
+
+class _Meter:
+    """Refuses an archive that expands far more than text does."""
+
+    def __init__(self, stored: BinaryIO, label: str) -> None:
+        self._stored, self._label = stored, label
+        self._produced = self._lines = 0
+
+    def add(self, data: np.ndarray) -> None:
+        self._produced += len(data)
+        self._lines += int(np.count_nonzero(data == ord("\n")))
+        stored = self._stored.tell()
+        # Lines cost more time than bytes do, so they are allowed less.
+        has_too_many_lines = self._lines > _limits.FREE_LINES + _limits.LINES_A_BYTE * stored
+        if (
+            has_too_many_lines
+            or self._produced > _limits.DOCUMENT_BYTES + _limits.EXPANSION * stored
+        ):
+            raise TokpackError(
+                f"{self._label} expands far more than text does. "
+                "If it is what you want, decompress it first."
+            )
 
 
 def encoding_name(encoding: str) -> str:

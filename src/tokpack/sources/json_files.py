@@ -12,7 +12,7 @@ import orjson
 from tokpack import _limits
 from tokpack._errors import TokpackError
 from tokpack.sources.columns import Columns
-from tokpack.sources.files import FileSource, too_long
+from tokpack.sources.files import FileSource, read_more, too_long
 from tokpack.sources.source import BadRecord, Block, Segment, in_blocks
 
 NOT_UTF8 = "is not UTF-8 text. Set encoding, for example to cp1252 or utf-16."
@@ -162,8 +162,7 @@ class _Values:
         held = len(self._buffer) - self._position
         if held >= _limits.DOCUMENT_BYTES:
             raise too_long(f"{self._label}, line {self._line}", "this record", "Split it.")
-        # Doubling keeps the repeated attempts on a long record linear.
-        more = self._text.read(max(held, _limits.BATCH_BYTES))
+        more = read_more(self._text, held)
         if more:
             self._buffer, self._position = self._buffer[self._position :] + more, 0
         return bool(more)

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from tokpack import _limits
 from tokpack._errors import TokpackError
 from tokpack.sources.columns import Columns, spellings
-from tokpack.sources.files import FileSource, too_long
+from tokpack.sources.files import FileSource, read_more, too_long
 from tokpack.sources.json_files import NOT_UTF8
 from tokpack.sources.source import BadRecord, Block, in_blocks
 
@@ -30,8 +30,7 @@ class TextFile(FileSource):
     def _documents(self, text: TextIO) -> Iterator[tuple[str, int, int]]:
         separator = self.settings.doc_separator
         held, line = "", 1
-        # Doubling keeps the time for a long document linear.
-        while more := text.read(max(len(held), _limits.BATCH_BYTES)):
+        while more := read_more(text, len(held)):
             held += more
             if separator:
                 *documents, held = held.split(separator)
