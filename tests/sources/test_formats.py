@@ -74,7 +74,7 @@ def test_every_ordinary_form_gives_the_same_documents(read, monkeypatch, kind, f
 
 @pytest.mark.parametrize("kind", KINDS[:4])
 def test_column_case_blank_lines_and_a_missing_last_newline_do_not_matter(read, kind):
-    first, rest = sample(kind, " Text").split("\n", 1)
+    first, rest = sample(kind, "Text ").split("\n", 1)
     Path(f"a.{kind}").write_text(f"\n{first}\n  \n\n{rest.removesuffix(chr(10))}")
     assert read(f"a.{kind}") == TEXTS
 
@@ -104,6 +104,19 @@ def test_another_encoding_is_one_option(read, kind, encoding):
 def test_the_header_shows_the_delimiter(read, delimiter):
     Path("a.csv").write_text(table(delimiter, "text"))
     assert read("a.csv") == TEXTS
+
+
+def test_spaces_after_delimiters_are_dropped_only_where_the_header_has_them(read):
+    Path("spaced.csv").write_text('id, text\n1, "a, b"\n2, c\n')
+    Path("tight.csv").write_text("id,text\n1, c\n")
+    assert read(["spaced.csv", "tight.csv"]) == ["a, b", "c", " c"]
+
+
+@pytest.mark.parametrize("content", ["a\nb", "a\nb\n", "\na\n\n\nb\n\n"])
+def test_blank_lines_part_no_documents_but_a_whole_file_is_kept_whole(read, content):
+    Path("a.txt").write_text(content)
+    assert read("a.txt", doc_separator="\n") == ["a", "b"]
+    assert read("a.txt") == [content]
 
 
 def test_quotes_that_are_text_need_an_option(read):
@@ -185,6 +198,8 @@ def test_a_bad_line_is_named_in_any_unit_or_skipped(read, line, problem):
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2 is not valid JSON"),
         ("a.json", '[{"text": "a"},\n\n{"text": b}]', "line 3 is not valid JSON"),
         ("a.jsonl", '[{"text": "a"}]', "set input_format to json"),
+        ("a.jsonl", '{"text": "a"}\r{"text": "b"}', "bare CRs"),
+        ("a.csv", "\nMy report\nid,text\n1,a", "\nIf line 2 is not the header"),
         ("a.docx", "", "does not tell its format"),
     ],
 )

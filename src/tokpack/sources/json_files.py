@@ -77,6 +77,8 @@ def _parse_line(line: bytes) -> Any:
     except UnicodeDecodeError:
         raise BadRecord(NOT_UTF8) from None
     except json.JSONDecodeError as error:
+        if b"}\r{" in line:
+            raise BadRecord("holds records parted by bare CRs. Save it with LF or CRLF.") from None
         problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise BadRecord(f"is not one JSON record ({problem}). Mend the line.") from None
     except (RecursionError, ValueError):

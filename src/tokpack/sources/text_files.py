@@ -35,12 +35,13 @@ class TextFile(FileSource):
             if separator:
                 *documents, held = held.split(separator)
                 for document in documents:
-                    yield document, len(document), line
+                    if document.strip("\n"):
+                        yield document, len(document), line
                     line += document.count("\n") + separator.count("\n")
             if len(held) >= _limits.DOCUMENT_BYTES:
                 raise too_long(f"{self.label}, line {line}", "this document", "Set doc_separator.")
-        # What follows the last separator is no document if it is only the file's last line break.
-        if held.strip("\n") or not separator:
+        # In a file of many documents, the line breaks at its end are no part of the last one.
+        if not separator or (held := held.rstrip("\n")):
             yield held, len(held), line
 
 
@@ -60,7 +61,12 @@ class CsvFile(FileSource):
             header = first[0]
             if _UNDECODED.search("".join(header)):
                 raise TokpackError(f"{self.label} {NOT_UTF8}")
-            found = columns.in_header(header, self.label)
+            try:
+                found = columns.in_header(header, self.label)
+            except TokpackError as error:
+                raise TokpackError(
+                    f"{error}\nIf line {first[2]} is not the header, remove it."
+                ) from None
             places = {name: header.index(spelling) for name, spelling in found.items()}
             parse = functools.partial(_parse_row, places, len(header))
             yield from in_blocks(rows, f"{self.label}, line", parse)
@@ -68,11 +74,16 @@ class CsvFile(FileSource):
     def _rows(self, text: TextIO, columns: Columns) -> Iterator[tuple[list[str], int, int]]:
         lines = self._lines(text)
         line, first = next(((n, s) for n, s in enumerate(lines, 1) if s.strip(",; \t\n")), (0, ""))
-        quoting: Any = csv.QUOTE_MINIMAL if self.settings.csv_quotes else csv.QUOTE_NONE
+        quoting = csv.QUOTE_MINIMAL if self.settings.csv_quotes else csv.QUOTE_NONE
         delimiter = self.settings.delimiter or self._delimiter_of(first, columns)
-        reader = csv.reader(
-            itertools.chain([first], lines), delimiter=delimiter, quoting=quoting, strict=True
-        )
+        # Where the header has a space after every delimiter, those spaces are no part of the cells.
+        is_spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")
+        style: dict[str, Any] = {
+            "delimiter": delimiter,
+            "quoting": quoting,
+            "skipinitialspace": is_spaced,
+        }
+        reader = csv.reader(itertools.chain([first], lines), strict=True, **style)
         first_line = line
         try:
             for row in reader:
