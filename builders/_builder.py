@@ -54,7 +54,8 @@ class RowBuilder(TableBuilder):
         if stock["data_dir"] is not None:
             stock["data_files"] = files_under(stock["data_dir"], stock["data_files"] or "")
         for name in ("data_files", "token", "storage_options"):
-            if stock[name] is not None:
+            # A builder that reads nothing has no use for credentials, but files are a mistake.
+            if stock[name] is not None and (name == "data_files" or name in self.RECIPE.declared()):
                 arguments[name] = stock[name]
         also_known = ["split", "streaming", "num_proc", "cache_dir"]
         self.recipe = self.RECIPE.from_keywords(arguments, also_known, **self._extensions())

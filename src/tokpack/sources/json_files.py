@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+import numpy as np
 import orjson
 
 from tokpack import _limits
@@ -28,6 +29,21 @@ class JsonLinesFile(FileSource):
         return [Segment(edges[i], edges[i + 1], edges[i + 1] - edges[i]) for i in range(pieces)]
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
+        return (self._block(data, position) for data, position in self._whole_lines(start, stop))
+
+    def counts(self, start: int, stop: int, columns: Columns) -> Iterator[int]:
+        for data, position in self._whole_lines(start, stop):
+            # Where every line opens an object, none is blank, and none need be cut out to be counted.
+            text = np.frombuffer(data, np.uint8)
+            firsts = text[np.append(0, np.flatnonzero(text[:-1] == ord("\n")) + 1)]
+            yield (
+                len(firsts)
+                if (firsts == ord("{")).all()
+                else len(self._block(data, position).items)
+            )
+
+    def _whole_lines(self, start: int, stop: int) -> Iterator[tuple[bytes, int]]:
+        """Runs of lines, each with its offset."""
         position = max(start - 1, 0)
         end = stop if self.is_plain_utf8 else 2**63
         with self.open_bytes(position) as stream:
@@ -43,7 +59,7 @@ class JsonLinesFile(FileSource):
                         raise too_long(place, "this line", "Write one record a line.")
                     data += rest
                 if not data.isspace():
-                    yield self._block(data, position)
+                    yield data, position
                 position += len(data)
 
     def _block(self, data: bytes, position: int) -> Block:
@@ -99,6 +115,10 @@ class JsonFile(JsonLinesFile):
         else:
             with self.open_text() as text:
                 yield from in_blocks(_Values(text, self.label), f"{self.label}, line")
+
+    def counts(self, start: int, stop: int, columns: Columns) -> Iterator[int]:
+        counts = JsonLinesFile.counts if self._has_a_record_a_line else FileSource.counts
+        return counts(self, start, stop, columns)
 
     @functools.cached_property
     def _has_a_record_a_line(self) -> bool:

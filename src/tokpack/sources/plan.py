@@ -85,8 +85,8 @@ class _Layout:
                 return entry
             records = 0
             with reading(self._sources[index]) as source:
-                for block in source.read(segment.start, segment.stop, columns):
-                    records += len(block.items)
+                for count in source.counts(segment.start, segment.stop, columns):
+                    records += count
                     if enough is not None and records >= enough:
                         break
             return index, segment._replace(records=records)
@@ -145,7 +145,7 @@ class _Layout:
             yield from ((index, segment) for segment in found)
 
     def _map(self, work: Callable[[T], U], items: Iterator[T], lazily: bool) -> Iterator[U]:
-        """Threads overlap the waits for downloads and decompression; elsewhere they only cost."""
+        """Threads overlap downloads, decompression and long reads; elsewhere they only cost."""
         if lazily or not any(source.is_slow_to_read for source in self._sources):
             yield from map(work, items)
         else:

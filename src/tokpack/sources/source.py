@@ -52,6 +52,10 @@ class Source(ABC):
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
         """The records of consecutive segments."""
 
+    def counts(self, start: int, stop: int, columns: Columns) -> Iterator[int]:
+        """How many records `read` gives, block by block."""
+        return (len(block.items) for block in self.read(start, stop, columns))
+
     def is_unchanged(self) -> bool:
         return True
 
