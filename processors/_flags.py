@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokpack._options import Options, option
+from tokpack._errors import TokpackError
+from tokpack._options import Options, option, strings
 from tokpack.processors._processor import Processor
 from tokpack.processors.blocks import Blocks
 from tokpack.processors.positions import Positions
+from tokpack.processors.vocab._reduce import COLUMNS, Missing, ReduceVocab
 
 # The order in which flags run their processors.
-_ORDER = (Positions, Blocks)
+_ORDER = (Positions, Blocks, ReduceVocab)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -21,6 +23,18 @@ class ProcessorFlags(Options):
     blocks: int | None = option(
         None, "Add block_idx and turn_idx for blocks of N tokens.", minimum=1
     )
+    reduce_vocab: str | None = option(None, "Turn ids into the reduced ids of the map in DIR.")
+    reduce_columns: tuple[str, ...] = option(
+        (),
+        "A column to reduce. Default: input_ids and labels.",
+        convert=strings,
+        cli="repeated",
+        flag="--reduce-column",
+    )
+    reduce_missing: Missing = option("error", "What becomes of an id that the map lacks.")
+    reduce_unk_id: int | None = option(
+        None, "The original id to put for a missing one, if not the unknown token's.", minimum=0
+    )
 
     def processors(self) -> list[Processor]:
         chosen: list[Processor] = []
@@ -28,6 +42,11 @@ class ProcessorFlags(Options):
             chosen.append(Positions(self.positions_eos_id))
         if self.blocks:
             chosen.append(Blocks(self.blocks))
+        details = self.reduce_columns or COLUMNS, self.reduce_missing, self.reduce_unk_id
+        if self.reduce_vocab is not None:
+            chosen.append(ReduceVocab(self.reduce_vocab, *details))
+        elif any(name.startswith("reduce_") for name in self.changed()):
+            raise TokpackError("The --reduce flags need a map. Name it with --reduce-vocab DIR.")
         return chosen
 
 
