@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -89,15 +89,19 @@ def _is_built(folder: Folder) -> bool:
         return False
 
 
-def documents_in_rows(ids: Ragged, records: Records, tokenizer: Tokenizer) -> Ragged:
-    """The supervised tokens of each document or piece. With no labels, all but the padding."""
+def documents_in_rows(
+    ids: Ragged, records: Records, names: Sequence[str], tokenizer: Tokenizer
+) -> Ragged:
+    """The supervised tokens of each document or piece. With no labels, all but the padding.
+
+    `names` are the columns of the layout to heed, where the records have them.
+    """
     columns = {"input_ids": ids.to_arrow()}
     try:
-        for name in records.columns.keys() - columns.keys():
-            column = records.columns[name]
-            columns[name] = (column if isinstance(column, pa.Array) else pa.array(column)).cast(
-                pa.list_(pa.int64())
-            )
+        for name in (records.columns.keys() & names) - columns.keys():
+            given = records.columns[name]
+            column = given if isinstance(given, pa.Array) else pa.array(given)
+            columns[name] = column.cast(pa.list_(pa.int64()))
         layout = read_layout(pa.table(columns).filter(records.live))
         is_counted = layout.is_supervised
         values = (layout.ids.values if layout.labels is None else layout.labels)[is_counted]

@@ -191,8 +191,8 @@ class _UnitCounter:
         (recipe,) = self._recipes
         ids = recipe.tokenize(records, ledger, special_text=True).ids
         records.skip(ids.lengths == 0, "empty")
-        if self.columns.optional:
-            return documents_in_rows(ids, records, self.options.encoder), None
+        if layout := self.columns.optional:
+            return documents_in_rows(ids, records, layout, self.options.encoder), None
         return ids, None
 
     def _pairs(self, records: Records, ledger: Ledger) -> list[Documents]:
