@@ -3,5 +3,6 @@
 from tokpack.processors._processor import Processor
 from tokpack.processors.blocks import Blocks
 from tokpack.processors.positions import Positions
+from tokpack.processors.vocab import ReduceVocab
 
-__all__ = ["Blocks", "Positions", "Processor"]
+__all__ = ["Blocks", "Positions", "Processor", "ReduceVocab"]

@@ -14,22 +14,28 @@ if TYPE_CHECKING:
     from tokpack._collator import Collator
     from tokpack._exporting import export
     from tokpack._loading import ledger, load_dataset
+    from tokpack._selecting import select_vocab
     from tokpack._verifying import verify
     from tokpack.output.streaming import stream
+    from tokpack.processors.vocab import VocabMap
 
 __all__ = [
     "Collator",
     "TokpackError",
+    "VocabMap",
     "build",
     "export",
     "ledger",
     "load_dataset",
+    "select_vocab",
     "stream",
     "verify",
 ]
 
 # Importing `datasets` takes a second, which `tokpack --help` should not pay.
 _HOMES = {
+    "VocabMap": "processors.vocab",
+    "select_vocab": "_selecting",
     "stream": "output.streaming",
     "export": "_exporting",
     "verify": "_verifying",

@@ -7,13 +7,14 @@ import sys
 import typer
 
 from tokpack._errors import TokpackError, log
-from tokpack.cli import build, export, verify
+from tokpack.cli import build, export, verify, vocab
 from tokpack.cli.flags import OWN_PARSER
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command(add_help_option=False, context_settings=OWN_PARSER)(build.build)
 app.command()(verify.verify)
 app.command(add_help_option=False, context_settings=OWN_PARSER)(export.export)
+app.command(add_help_option=False, context_settings=OWN_PARSER)(vocab.vocab)
 
 
 @app.callback()
