@@ -72,6 +72,12 @@ class Recipe(Options, ABC):
 
     @property
     def id_limit(self) -> int | None:
+        sizes = [step.settings()["size"] for step in self.steps if step._reduces_input_ids]
+        return sizes[0] if sizes else self.full_size
+
+    @property
+    def full_size(self) -> int | None:
+        """The number of ids before any is reduced."""
         return self.row_tokenizer.size if self.row_tokenizer else None
 
     @property
@@ -92,6 +98,7 @@ class Recipe(Options, ABC):
         schema = self.packed_schema
         for position, step in enumerate(self.steps):
             step._check_context(self.row_tokenizer, self.steps[:position])
+            step._check_later(self.steps[position + 1 :])
             if isinstance(step, MapFunction) and (sample := self._sample(position)) is not None:
                 step.learn_features(sample)
             schema = changed_schema(step, schema)

@@ -63,7 +63,7 @@ class _Recipe(Recipe):
         return self.seq_len
 
     @property
-    def id_limit(self) -> int:
+    def full_size(self) -> int:
         return self.vocab_size
 
     @property

@@ -55,6 +55,8 @@ class Processor(ABC):
         """Run on a batch of `.map(batched=True)`, and return the changed columns as NumPy rows."""
         if isinstance(batch, pa.Table):
             return apply_processor(self, batch, Counter())
+        if hasattr(batch, "assign"):  # Under the pandas format, a whole frame must come back.
+            return batch.assign(**self({name: batch[name].tolist() for name in batch}))
         rows = table_behind(batch)
         if rows is None:
             if any(np.ndim(first) == 0 for first in batch.get("input_ids", [])[:1]):
@@ -71,6 +73,8 @@ class Processor(ABC):
 
     # What follows is for tokpack's own builders and processors.
 
+    _reduces_input_ids = False
+
     @property
     def _name(self) -> str:
         return type(self).__name__
@@ -86,6 +90,9 @@ class Processor(ABC):
 
     def _check_context(self, tokenizer: Tokenizer | None, earlier: Sequence["Processor"]) -> None:  # noqa: B027
         """Refuse a builder's tokenizer, or a processor before this one, that it cannot work with."""
+
+    def _check_later(self, later: Sequence["Processor"]) -> None:  # noqa: B027
+        """Refuse a processor after this one that would misread its rows."""
 
     def _files(self) -> dict[str, bytes]:
         """What an output folder must hold for its rows to be understood, by path."""

@@ -1,11 +1,8 @@
 """Built rows as a corpus: an output folder, and the documents that lie in its rows."""
 
-import dataclasses
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -14,11 +11,10 @@ import pyarrow as pa
 from tokpack._errors import TokpackError, first_line
 from tokpack._ragged import Ragged, offsets_of
 from tokpack.output.folder import Folder
-from tokpack.output.provenance import PROVENANCE, listed_files, read_provenance
+from tokpack.output.provenance import PROVENANCE, read_provenance
 from tokpack.processors._layout import read_layout
 from tokpack.processors.vocab._options import VocabOptions
-from tokpack.sources.reading import Records
-from tokpack.tokenizing.loading import load_tokenizer
+from tokpack.sources.records import Records
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 
@@ -61,24 +57,6 @@ class BuiltFolder:
             for name, split in self.provenance["splits"].items()
             if split["shards"]
         }
-
-    def tokenizer(self, changes: Mapping[str, Any]) -> Tokenizer | None:
-        paths = [path for path in listed_files(self.provenance) if path.startswith("tokenizer/")]
-        if not paths:
-            return None
-        with tempfile.TemporaryDirectory() as name:
-            copy = Folder.at(name)
-            try:
-                for path in paths:
-                    copy.write(path, self.folder.read(path))
-            except OSError as error:
-                raise TokpackError(
-                    f"Cannot read the tokenizer of {self.folder.label}: {first_line(error)}. "
-                    "Build the folder again."
-                ) from error
-            loaded = load_tokenizer(Path(name, "tokenizer"), **changes)
-        recorded = self.provenance.get("tokenizer") or {}
-        return dataclasses.replace(loaded, name=recorded.get("name", loaded.name))
 
 
 def _is_built(folder: Folder) -> bool:

@@ -17,6 +17,7 @@ from tokpack._ragged import Ragged
 from tokpack._workers import available_cores, run_locally
 from tokpack.builders import PackedText
 from tokpack.builders._text_recipe import TextRecipe
+from tokpack.output.stored_tokenizer import stored_tokenizer
 from tokpack.packing.documents import Documents
 from tokpack.processors._layout import LAYOUT_COLUMNS
 from tokpack.processors.vocab._choosing import Chooser, Rules
@@ -31,7 +32,8 @@ from tokpack.processors.vocab._tally import Tally
 from tokpack.processors.vocab._tokens import tokens_fingerprint, tokens_of
 from tokpack.sources.columns import Columns
 from tokpack.sources.plan import plan_units
-from tokpack.sources.reading import Records, read_unit
+from tokpack.sources.reading import read_unit
+from tokpack.sources.records import Records
 from tokpack.sources.unit import Unit
 from tokpack.tokenizing.loading import DEFAULT_TOKENIZER, load_tokenizer
 from tokpack.tokenizing.tokenizer import Tokenizer
@@ -90,7 +92,7 @@ def _with_source(source: Any, options: dict[str, Any]) -> dict[str, Any]:
 def _resolved(options: VocabOptions, model: Model | None) -> VocabOptions:
     """The same options, with an output folder as its shards, and the tokenizer settled."""
     built, changes = BuiltFolder.named_by(options), options.tokenizer_changes()
-    own = built.tokenizer(changes) if built else None
+    own = stored_tokenizer(built.folder, built.provenance, **changes) if built else None
     named = options.tokenizer
     if named is None:
         named = own or (model.tokenizer if model else DEFAULT_TOKENIZER)

@@ -11,7 +11,7 @@ import pytest
 
 import tokpack
 from tokpack import TokpackError
-from tokpack.processors import Positions
+from tokpack.processors import Positions, ReduceVocab
 
 from support import ROOT, SMOL, folder_rows, prose, run_cli, write_jsonl
 
@@ -208,3 +208,12 @@ def test_a_stored_format_1_folder_opens_and_verifies():
     ]
     assert rows["validation"][:] == {"input_ids": [[10, 11, 99, 99]], "seq_lengths": [[3]]}
     tokpack.verify(folder, against=ROOT / "tests/fixtures/format-1.jsonl", sample=None)
+
+
+def test_reduced_ids_are_checked_against_the_map_and_the_input(tiny):
+    reduce = ReduceVocab(tokpack.VocabMap([1, 5, 97, 99]), missing="unk", unk_id=97)
+    path = write_jsonl("a.jsonl", ["1 5 7"])
+    tokpack.build("packed_text", path, tokenizer=tiny, processors=[Positions(), reduce], out="out")
+    assert tokpack.verify("out", against=path)["id_limit"] == 4
+    with pytest.raises(TokpackError, match="differs"):
+        tokpack.verify("out", against=write_jsonl("a.jsonl", ["1 1 7"]))

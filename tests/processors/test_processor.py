@@ -47,7 +47,7 @@ def test_a_processor_adds_its_columns_and_its_counts(load):
     assert load(Shift(20))[0]["shifted"] == [21, 22, 23]
 
 
-@pytest.mark.parametrize("form", [None, "numpy", "arrow"])
+@pytest.mark.parametrize("form", [None, "numpy", "arrow", "pandas"])
 def test_map_gives_the_same_values_and_types_in_any_format(load, form):
     mapped = load().with_format(form).map(Shift(10), batched=True).with_format(None)
     assert mapped.to_list() == load(Shift(10)).to_list()

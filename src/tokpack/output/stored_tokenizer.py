@@ -1,0 +1,32 @@
+"""The tokenizer that a built dataset carries."""
+
+import dataclasses
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokpack._errors import TokpackError, first_line
+from tokpack.output.folder import Folder
+from tokpack.output.provenance import listed_files
+from tokpack.tokenizing.loading import load_tokenizer
+from tokpack.tokenizing.tokenizer import Tokenizer
+
+
+def stored_tokenizer(
+    folder: Folder, provenance: Mapping[str, Any], **changes: Any
+) -> Tokenizer | None:
+    if not provenance.get("tokenizer"):
+        return None
+    # transformers reads only from a local folder.
+    with tempfile.TemporaryDirectory() as name:
+        try:
+            for path in listed_files(provenance):
+                if path.startswith("tokenizer/"):
+                    Folder.at(name).write(path, folder.read(path))
+        except OSError as error:
+            raise TokpackError(
+                f"Cannot read the tokenizer of {folder.label}: {first_line(error)}. Build the folder again."
+            ) from error
+        loaded = load_tokenizer(Path(name, "tokenizer"), **changes)
+    return dataclasses.replace(loaded, name=provenance["tokenizer"]["name"])
