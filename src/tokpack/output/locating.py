@@ -8,20 +8,20 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
-from tokpack._errors import TokpackError, first_line
+from tokpack._errors import TokpackError, listing
 from tokpack._storage import Location
 from tokpack.output.folder import Folder
+from tokpack.output.provenance import PROVENANCE
+from tokpack.sources.hub import hub_problem
+
+OWN_FOLDERS = ("data", "tokenizer", "vocab")
 
 
 def config_prefix(config: str | None) -> str:
     """Where a config's files lie in a repository. The default one has the root."""
     if config in (None, "default"):
         return ""
-    if not re.fullmatch(r"[A-Za-z0-9][\w-]*", str(config)) or config in (
-        "data",
-        "tokenizer",
-        "vocab",
-    ):
+    if not re.fullmatch(r"[A-Za-z0-9][\w-]*", str(config)) or config in OWN_FOLDERS:
         raise TokpackError(
             f"{config!r} cannot name a config. Use letters, digits, - and _, and none of the "
             "folder names data, tokenizer and vocab."
@@ -45,11 +45,22 @@ def open_dataset(
             f"{name.rstrip('/')}/{prefix}".rstrip("/") if prefix else name, storage_options
         )
     try:
-        commit = HfApi(token=token).dataset_info(name, revision=revision).sha
+        info = HfApi(token=token).dataset_info(name, revision=revision)
     except Exception as error:  # The client and its HTTP library share no error type.
         raise TokpackError(
-            f"{name} is no folder, and the Hub did not give it ({first_line(error)}). "
+            f"{name} is no folder, and the Hub did not give it: {hub_problem(error)}. "
             "Check the name, and run `hf auth login` if it is private."
         ) from error
-    url = f"hf://datasets/{name}@{commit}/{prefix}".rstrip("/")
-    return Folder(url, f"{name}/{prefix}".rstrip("/"), {"token": token})
+    paths = [file.rfilename.rpartition("/") for file in info.siblings or []]
+    configs = [parent or "default" for parent, _, base in paths if base == PROVENANCE]
+    if configs and (config or "default") not in configs:
+        raise TokpackError(
+            f"{name} has no tokpack config {config or 'default'!r}. "
+            f"Name one with config (--config): {listing(configs)}."
+        )
+    return repository_folder(name, str(info.sha), prefix, token)
+
+
+def repository_folder(repo_id: str, commit: str, prefix: str, token: str | bool | None) -> Folder:
+    url = f"hf://datasets/{repo_id}@{commit}/{prefix}".rstrip("/")
+    return Folder(url, f"{repo_id}/{prefix}".rstrip("/"), {"token": token})

@@ -1,0 +1,130 @@
+"""Fixtures that run the real clients in a subprocess, against the test Hub and nothing else.
+
+The clients read HF_ENDPOINT on import, hence the subprocess. What they would send elsewhere is off:
+telemetry, download counts (S3), Xet, and the dataset viewer, whose host is derived from the
+endpoint. An audit hook refuses any other host before it is looked up, and fails the test.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hub_server import WRITE_TOKEN, Hub
+
+from tokpack import TokpackError
+
+_GUARD = """
+import sys
+
+def guard(event, arguments):
+    if event == "socket.connect":
+        address = arguments[1]
+    elif event == "socket.getaddrinfo":
+        address = arguments[:2]
+    else:
+        return
+    if isinstance(address, tuple) and address != ("127.0.0.1", {port}):
+        with open({strays!r}, "a") as strays:
+            print(address, file=strays)
+        raise OSError(f"a test may not reach {{address}}")
+
+sys.addaudithook(guard)
+"""
+_EVALUATE = """
+import json, os, sys, traceback
+answers = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
+import datasets
+datasets.config.USE_PARQUET_EXPORT = False
+import tokpack
+for line in sys.stdin:
+    folder, expression, names = json.loads(line)
+    os.chdir(folder)
+    try:
+        answer = {"value": eval(expression, {"datasets": datasets, "tokpack": tokpack, **names})}
+    except tokpack.TokpackError as error:
+        answer = {"refusal": str(error)}
+    except Exception:
+        answer = {"crash": traceback.format_exc()}
+    print(json.dumps(answer, default=repr), file=answers, flush=True)
+"""
+
+
+class Client:
+    """One process serves a module's tests, as starting one takes seconds."""
+
+    def __init__(self, hub, home):
+        self.strays = home / "strays"
+        self.strays.touch()
+        guard = _GUARD.format(port=hub.server_port, strays=str(self.strays))
+        (home / "sitecustomize.py").write_text(guard)
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("HF_", "HUGGING")) and not name.lower().endswith("_proxy")
+        }
+        self.env = inherited | {
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(home), os.getenv("PYTHONPATH")])),
+            "HF_ENDPOINT": hub.url,
+            "HF_HOME": str(home / "hf"),
+            "HF_TOKEN": WRITE_TOKEN,
+            "HF_HUB_DISABLE_XET": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", _EVALUATE],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=self.env,
+            text=True,
+        )
+
+    def __call__(self, expression, **names):
+        """The value of a Python expression over `datasets`, `tokpack` and `names`."""
+        print(json.dumps([str(Path.cwd()), expression, names]), file=self.process.stdin, flush=True)
+        answer = json.loads(self.process.stdout.readline())
+        if "refusal" in answer:
+            raise TokpackError(answer["refusal"])
+        assert "crash" not in answer, answer["crash"]
+        return answer["value"]
+
+    def shell(self, command, check=True, **env):
+        result = subprocess.run(
+            ["bash", "-euc", command],
+            capture_output=True,
+            text=True,
+            env=self.env | env,
+            timeout=300,
+        )
+        assert not check or result.returncode == 0, result.stdout + result.stderr
+        return result
+
+
+@pytest.fixture(scope="module")
+def hub_and_client(tmp_path_factory):
+    with Hub() as hub:
+        client = Client(hub, tmp_path_factory.mktemp("client"))
+        with client.process:
+            yield hub, client
+
+
+@pytest.fixture
+def hub(hub_and_client):
+    hub_and_client[0].forget()
+    return hub_and_client[0]
+
+
+@pytest.fixture
+def client(hub_and_client):
+    yield hub_and_client[1]
+    strays = hub_and_client[1].strays.read_text()
+    hub_and_client[1].strays.write_text("")
+    assert not strays, f"The client tried to reach {strays}"
