@@ -24,6 +24,8 @@ _BLOCK = re.compile(
     r"^<!-- tokpack (\w+) -->\n(.*?)^<!-- /tokpack -->\n?", re.DOTALL | re.MULTILINE
 )
 _BYTES_A_VALUE = {"bool": 1, "int8": 1, "int64": 8, "float64": 8}
+# What a user may add to a config. Its other keys say how to read files, and go with those files.
+_USERS = ("default", "description", "citation", "homepage", "license")
 
 
 def make_card(
@@ -35,7 +37,10 @@ def make_card(
         "tags": ["tokpack", "pretokenized"],
     } | metadata
     metadata |= {"license": license} if license else {}
-    metadata |= _layout(provenance)
+    if provenance["format"] == "parquet":
+        metadata = with_config(metadata, provenance)
+    else:  # `datasets` cannot read a flat format, so the card promises it nothing.
+        metadata = {k: v for k, v in metadata.items() if k not in ("configs", "dataset_info")}
     template = _TEMPLATES.get_template(f"{provenance['builder']}.md.jinja")
     block = template.render(**provenance, description=description, figure_table=figure_table)
     return join_card(metadata, _with_block(text, block))
@@ -57,18 +62,50 @@ def join_card(metadata: Mapping[str, Any], text: str) -> str:
     return f"---\n{DatasetCardData(**metadata).to_yaml(line_break=chr(10))}\n---\n{text}"
 
 
+def generated_block(text: str) -> str:
+    """The block with its two comments, unless it is missing or edited."""
+    block = _BLOCK.search(text)
+    return block[0] if block and block[1] == digest(block[2])[:12] else ""
+
+
 def _with_block(text: str, block: str) -> str:
     marked = f"<!-- tokpack {digest(block)[:12]} -->\n{block}<!-- /tokpack -->\n"
-    old = _BLOCK.search(text)
-    if old and old[1] == digest(old[2])[:12]:
-        return text[: old.start()] + marked + text[old.end() :]
+    if old := generated_block(text):
+        return text.replace(old, marked, 1)
     if text.strip():
         warn(f"{CARD} was edited, so its text is kept. Check its figures, or delete it and rerun.")
         return text
     return marked
 
 
-def _layout(provenance: Mapping[str, Any]) -> dict[str, Any]:
+def by_config(metadata: Mapping[str, Any], key: str) -> dict[str, dict[str, Any]]:
+    """The entries of `configs` or `dataset_info`. A lone one may lack its list and its name."""
+    entries = metadata.get(key) or []
+    entries = entries if isinstance(entries, list) else [entries]
+    if not all(isinstance(entry, dict) for entry in entries):
+        raise TokpackError(f"In the YAML of {CARD}, {key} is not a list of configs. Mend it.")
+    return {str(entry.get("config_name", "default")): entry for entry in entries}
+
+
+def with_config(
+    metadata: Mapping[str, Any],
+    provenance: Mapping[str, Any],
+    config: str = "default",
+    prefix: str = "",
+) -> dict[str, Any]:
+    """The YAML with one config's files and sizes up to date, and the other configs as they were."""
+    metadata = dict(metadata)
+    for key, layout in _layout(provenance, prefix).items():
+        entries = by_config(metadata, key)
+        kept = {name: value for name, value in entries.get(config, {}).items() if name in _USERS}
+        entries[config] = layout | kept
+        named = [{"config_name": name} | entry for name, entry in entries.items()]
+        is_lone = key == "dataset_info" and list(entries) == ["default"]
+        metadata[key] = entries[config] if is_lone else named
+    return metadata
+
+
+def _layout(provenance: Mapping[str, Any], prefix: str) -> dict[str, dict[str, Any]]:
     """What `datasets` reads: the files, columns and size of each split that has rows."""
     splits = {name: split for name, split in provenance["splits"].items() if split["shards"]}
     # An estimate, which `datasets` uses only to check for free disk space.
@@ -85,9 +122,9 @@ def _layout(provenance: Mapping[str, Any]) -> dict[str, Any]:
         }
         for name, split in splits.items()
     ]
-    files = [{"split": name, "path": f"data/{name}-*"} for name in splits]
+    files = [{"split": name, "path": f"{prefix}data/{name}-*"} for name in splits]
     return {
-        "configs": [{"config_name": "default", "data_files": files}],
+        "configs": {"data_files": files},
         "dataset_info": {
             "features": provenance["features"],
             "splits": sizes,
