@@ -1,0 +1,85 @@
+"""The text of each token of a row, by the folder's own tokenizer."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+from tokpack._errors import TokpackError, first_line
+from tokpack.output.folder import Folder
+
+_TOKENIZER = "tokenizer/tokenizer.json"
+_VOCAB_MAP = "vocab/vocab_map.safetensors"
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+# Tokens that end inside a character this many times in a row are not text. It keeps time linear.
+_MOST_PENDING = 64
+
+
+class Decoder:
+    def __init__(self, folder: Folder, provenance: Mapping[str, Any]) -> None:
+        self._tokenizer: tokenizers.Tokenizer | None = None
+        self.special_ids: set[int] = set()
+        self._reduced = {
+            column
+            for processor in (provenance.get("recipe") or {}).get("processors", [])
+            if processor["name"] == "ReduceVocab"
+            for column in processor["settings"]["columns"]
+        }
+        path = _TOKENIZER
+        try:
+            if provenance.get("tokenizer"):
+                definition = folder.read(path).decode()
+                self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+                self.special_ids = {token["id"] for token in json.loads(definition)["added_tokens"]}
+            if self._reduced:
+                path = _VOCAB_MAP
+                self._map = safetensors.numpy.load(folder.read(path))["vocab_map"]
+        except Exception as error:  # Both libraries raise plain exceptions.
+            raise TokpackError(
+                f"Cannot read {folder.label}/{path}: {first_line(error)}. Run `tokpack verify`."
+            ) from error
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
+    def original(self, column: str, ids: np.ndarray) -> np.ndarray:
+        """The tokenizer's ids for a column's. What the map lacks, such as -100, stays."""
+        if column not in self._reduced:
+            return ids
+        is_mapped = (ids >= 0) & (ids < len(self._map))
+        return np.where(is_mapped, self._map[np.where(is_mapped, ids, 0)], ids)
+
+    def texts(self, ids: list[int]) -> list[str]:
+        """A character that is split over tokens goes, whole, to the one that completes it."""
+        tokenizer = self._tokenizer
+        if tokenizer is None:
+            return [f"{token} " for token in ids]
+        texts: list[str] = []
+        # Decoders treat a first token apart, so each is decoded after the last whole characters.
+        context: list[int] = []
+        pending: list[int] = []
+        text, shown = "", 0
+        is_known = [0 <= id_ < 2**32 and tokenizer.id_to_token(id_) is not None for id_ in ids]
+        is_plain = [k and id_ not in self.special_ids for k, id_ in zip(is_known, ids, strict=True)]
+        for place, token in enumerate(ids):
+            if not is_plain[place]:
+                texts.append(tokenizer.id_to_token(token) if is_known[place] else f"<id {token}>")
+                continue
+            pending.append(token)
+            before, text = text, tokenizer.decode(context + pending)
+            # Where loose bytes have just joined, the mark of a broken character is the text's own.
+            is_whole = not text.endswith(_BROKEN) or len(text) < len(before)
+            may_go_on = is_plain[place + 1 : place + 2] == [True] and len(pending) < _MOST_PENDING
+            if may_go_on and not is_whole:
+                texts.append(text.rstrip(_BROKEN)[shown:])
+                shown += len(texts[-1])
+            else:
+                texts.append(text[shown:])
+                context, pending = pending if is_whole else [], []
+                text = tokenizer.decode(context)
+                shown = len(text)
+        return texts

@@ -1,0 +1,196 @@
+"""One row as documents, and each document as spans of text that the masks treat alike."""
+
+from collections import Counter
+from dataclasses import dataclass
+from enum import Enum
+from itertools import groupby, pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from tokpack._errors import TokpackError, printable
+from tokpack.inspection.decoding import Decoder
+from tokpack.packing.documents import IGNORED
+from tokpack.processors._layout import Layout, read_layout
+
+_PER_TOKEN = ("labels", "attention_mask", "position_ids", "scaffold_mask", "block_idx")
+COLUMNS = ("input_ids", *_PER_TOKEN, "seq_lengths", "block_section")
+# From this many on, repeats of padding or of a special token are shown once, with their count.
+_REPEATS = 3
+
+
+class Role(Enum):
+    """What the masks make of a token. The values are the legend's words."""
+
+    TEXT = "text"
+    SUPERVISED = "supervised"
+    IGNORED = "not supervised"
+    SCAFFOLD = "scaffold"
+    PADDING = "padding"
+    FAULT = "supervised padding"
+
+
+@dataclass(frozen=True)
+class Span:
+    tokens: list[str]  # Printable, but for line feeds.
+    role: Role
+    is_special: bool
+    in_odd_block: bool
+    block_label: str  # Where a block starts or ends.
+
+
+@dataclass(frozen=True)
+class Part:
+    """A document, or a run of padding."""
+
+    title: str
+    start: int
+    stop: int
+    spans: list[Span]
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int
+    parts: list[Part]
+    roles: list[Role]
+    warnings: list[str]
+
+    @property
+    def summary(self) -> str:
+        documents = sum(part.title != Role.PADDING.value for part in self.parts)
+        counts = Counter(self.roles)
+        words = [_counted(len(self.roles), "token"), _counted(documents, "document")]
+        words += [f"{counts[r]:,} {r.value}" for r in Role if counts[r] and r is not Role.TEXT]
+        return ", ".join(words)
+
+    @property
+    def runs(self) -> list[list[tuple[Role, int]]]:
+        """For each part, its runs of one role with their lengths."""
+        return [
+            [(role, len(list(run))) for role, run in groupby(self.roles[part.start : part.stop])]
+            for part in self.parts
+        ]
+
+
+def mark_row(number: int, row: pa.Table, decoder: Decoder, frame_eos: int | None = None) -> Row:
+    """`frame_eos` ends documents in rows that have no column for their boundaries."""
+    ids = decoder.original("input_ids", np.array(row["input_ids"][0].as_py() or [], np.int64))
+    columns, warnings = _per_token(row, len(ids))
+    if "labels" in columns:
+        columns["labels"] = decoder.original("labels", columns["labels"].astype(np.int64))
+    layout = _layout(row, ids, columns, frame_eos, warnings)
+    is_real = layout.is_real & (columns.get("attention_mask", 1) != 0)
+
+    roles = np.where(is_real, np.array(Role.TEXT), np.array(Role.PADDING))
+    if (labels := columns.get("labels")) is not None:
+        roles[is_real] = Role.IGNORED
+        roles[is_real & (labels != IGNORED)] = Role.SUPERVISED
+        roles[~is_real & (labels != IGNORED)] = Role.FAULT
+    if "scaffold_mask" in columns:
+        roles[is_real & (columns["scaffold_mask"] != 0)] = Role.SCAFFOLD
+    warnings += _doubts(ids, columns, is_real, layout.starts_document)
+
+    sections = row["block_section"][0].as_py() if "block_section" in row.column_names else None
+    blocks = columns.get("block_idx", np.full(len(ids), -1)).astype(int).tolist()
+    is_special = [token in decoder.special_ids for token in ids.tolist()]
+    texts = [
+        printable(text.replace("\t", "\N{RIGHTWARDS ARROW TO BAR}"))
+        for text in decoder.texts(ids.tolist())
+    ]
+    looks = list(zip(roles.tolist(), is_special, blocks, strict=True))
+    parts, documents = [], 0
+    for start, stop in pairwise([*layout.run_starts().tolist(), len(ids)]):
+        documents += bool(layout.is_real[start])
+        title = f"document {documents}" if layout.is_real[start] else Role.PADDING.value
+        spans = _spans(texts[start:stop], looks[start:stop], sections or [])
+        parts.append(Part(title, start, stop, spans))
+    return Row(number, parts, roles.tolist(), warnings)
+
+
+def _per_token(row: pa.Table, size: int) -> tuple[dict[str, np.ndarray], list[str]]:
+    """An export or a user's processor may give a column of a known name another meaning."""
+    columns, warnings = {}, []
+    for name in (name for name in _PER_TOKEN if name in row.column_names):
+        value = row[name][0].as_py()
+        is_fit = isinstance(value, list) and len(value) == size
+        if is_fit and all(isinstance(item, int | float) for item in value):
+            columns[name] = np.array(value)
+        else:
+            warnings.append(f"{name} does not hold a number for each token, so it is not shown.")
+    return columns, warnings
+
+
+def _layout(
+    row: pa.Table,
+    ids: np.ndarray,
+    columns: dict[str, np.ndarray],
+    frame_eos: int | None,
+    warnings: list[str],
+) -> Layout:
+    table = pa.table({name: [values] for name, values in {"input_ids": ids, **columns}.items()})
+    if "seq_lengths" in row.column_names:
+        try:
+            return read_layout(table.append_column("seq_lengths", row["seq_lengths"]))
+        except TokpackError:
+            warnings.append("seq_lengths does not fit the row, so it is not shown.")
+    if frame_eos is None or "position_ids" in columns:
+        return read_layout(table)
+    layout = read_layout(table, frame_eos)
+    # The frame's two tokens are not documents of their own.
+    if (real := int(layout.is_real.sum())) > 1:
+        layout.starts_document[[1, real - 1]] = False
+    return layout
+
+
+def _doubts(
+    ids: np.ndarray, columns: dict[str, np.ndarray], is_real: np.ndarray, starts: np.ndarray
+) -> list[str]:
+    """What is seldom meant, and hard to see by eye."""
+    doubts = []
+    if (labels := columns.get("labels")) is not None:
+        is_labelled = labels != IGNORED
+        if not is_labelled.any():
+            doubts.append("No token is supervised.")
+        if count := int((is_labelled & ~is_real).sum()):
+            doubts.append(f"The loss falls on {_counted(count, 'token')} of padding.")
+        if count := int((is_labelled & is_real & (labels != ids)).sum()):
+            doubts.append(f"labels differs from input_ids at {_counted(count, 'token')}.")
+    if "position_ids" in columns and (count := int((columns["position_ids"][starts] != 0).sum())):
+        doubts.append(f"position_ids does not start at 0 in {_counted(count, 'document')}.")
+    return doubts
+
+
+def _spans(
+    texts: list[str], looks: list[tuple[Role, bool, int]], sections: list[str]
+) -> list[Span]:
+    spans: list[Span] = []
+    last_block, last_section = -1, ""
+    for (role, is_special, block), run in groupby(zip(looks, texts, strict=True), lambda t: t[0]):
+        tokens = [text for _, text in run]
+        if is_special or role in (Role.PADDING, Role.FAULT):
+            tokens = _without_repeats(tokens)
+        label = ""
+        if block >= 0 and block != last_block:
+            section = " ".join(str(sections[block]).split()) if block < len(sections) else ""
+            label = printable(f"{block} {section if section != last_section else ''}".strip())
+            last_section = section
+        elif block < 0 <= last_block and role is spans[-1].role:
+            label = "no block"
+        # A mask that changes inside a character must still show.
+        tokens = [text for text in tokens if text] or ["\N{MIDDLE DOT}"]
+        spans.append(Span(tokens, role, is_special, block >= 0 and block % 2 == 1, label))
+        last_block = block
+    return spans
+
+
+def _without_repeats(tokens: list[str]) -> list[str]:
+    shown = []
+    for text, run in groupby(tokens):
+        count = len(list(run))
+        shown += [f"{text.rstrip(' ')} ×{count:,} "] if count >= _REPEATS else [text] * count
+    return shown
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,109 @@
+"""All that `inspect` shows, gathered once for the terminal and the page alike."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokpack._errors import TokpackError, printable, suggestion
+from tokpack.inspection.decoding import Decoder
+from tokpack.inspection.marking import COLUMNS, Role, Row, mark_row
+from tokpack.inspection.picking import read_rows, row_numbers
+from tokpack.output.folder import Folder
+from tokpack.output.provenance import read_provenance
+
+
+@dataclass(frozen=True)
+class Survey:
+    name: str
+    provenance: Mapping[str, Any]
+    split: str
+    rows: list[Row]
+    notes: list[str]
+
+    @property
+    def ledger(self) -> Mapping[str, Any]:
+        return self.provenance["splits"][self.split]["ledger"]
+
+    @property
+    def description(self) -> str:
+        tokenizer = (self.provenance.get("tokenizer") or {}).get("name")
+        processors = (self.provenance.get("recipe") or {}).get("processors", [])
+        words = [
+            self.provenance.get("builder"),
+            self._seq_len and f"rows of {self._seq_len:,} tokens",
+            tokenizer and f"tokenizer {tokenizer}",
+            *(processor["name"] for processor in processors),
+        ]
+        return printable(", ".join(str(word) for word in words if word))
+
+    @property
+    def fill_rate(self) -> str | None:
+        """The share of the rows' room that holds tokens other than padding."""
+        ledger = self.ledger
+        room = max(ledger["row_tokens"], ledger["rows"] * (self._seq_len or 0))
+        if not (room and _has_rows(self.provenance)):
+            return None
+        # Rounded down, so that only full rows read 100%.
+        return f"{(ledger['row_tokens'] - ledger['pad_tokens']) * 10_000 // room / 100:.2f}%"
+
+    @property
+    def histogram(self) -> list[tuple[str, int, float]]:
+        """Each range of lengths, its documents, and their share of the fullest range's."""
+        counts = {int(top): count for top, count in self.ledger["documents_by_length"].items()}
+        if not counts:
+            return []
+        tops = [2**bit for bit in range(min(counts).bit_length() - 1, max(counts).bit_length())]
+        return [
+            (
+                f"{top // 2 + 1:,}-{top:,}" if top > 2 else str(top),
+                counts.get(top, 0),
+                counts.get(top, 0) / max(counts.values()),
+            )
+            for top in tops
+        ]
+
+    @property
+    def legend(self) -> list[Role]:
+        shown = {role for row in self.rows for role in row.roles}
+        return [role for role in Role if role in shown]
+
+    @property
+    def has_blocks(self) -> bool:
+        return any(s.block_label for row in self.rows for part in row.parts for s in part.spans)
+
+    @property
+    def _seq_len(self) -> int | None:
+        recipe = self.provenance.get("recipe") or {}
+        return recipe.get("seq_len") if _has_rows(self.provenance) else None
+
+
+def survey(folder: Folder, split: str | None = None, rows: str | None = None) -> Survey:
+    provenance = read_provenance(folder)
+    splits = provenance["splits"]
+    if split is None:
+        split = max(splits, key=lambda name: bool(splits[name]["ledger"]["rows"]), default="train")
+    if split not in splits:
+        raise TokpackError(f"{folder.label} has no split {split!r}. {suggestion(split, splits)}")
+    name = printable(folder.label)
+    if not _has_rows(provenance):
+        note = f"The format {provenance.get('format')} holds a token stream, with no rows to show."
+        return Survey(name, provenance, split, [], [printable(note)])
+    numbers = row_numbers(rows, splits[split]["ledger"]["rows"], split)
+    if not numbers:
+        return Survey(name, provenance, split, [], [])
+
+    decoder = Decoder(folder, provenance)
+    tables = read_rows(folder, splits[split]["shards"], numbers, COLUMNS)
+    eos_id = None
+    if provenance.get("builder") == "openwebtext":
+        eos = provenance["tokenizer"].get("eos_id")
+        eos_id = eos if provenance["recipe"].get("doc_eos") else None
+    marked = [mark_row(n, table, decoder, eos_id) for n, table in zip(numbers, tables, strict=True)]
+    notes = [] if decoder.has_tokenizer else ["There is no tokenizer, so ids are shown."]
+    if not any(feature["name"] == "labels" for feature in provenance["features"]):
+        notes.append("There is no labels column, so no token is marked as supervised.")
+    return Survey(name, provenance, split, marked, notes)
+
+
+def _has_rows(provenance: Mapping[str, Any]) -> bool:
+    return provenance.get("format") == "parquet"
