@@ -1,3 +1,4 @@
+import json
 import os
 import re
 from pathlib import Path
@@ -164,6 +165,21 @@ def test_stock_push_to_hub_works_and_a_push_replaces_its_shards(
     build(seq_len=8), push(config=config)
     assert load(config) == {"train": folder_rows("out")} and load("kept") == stock
     assert sum(path.endswith(".parquet") for path in hub.repositories[repo].files()) == 3 + 1
+
+
+def test_a_processors_file_at_the_root_comes_and_goes_with_its_config(hub, repo, build, push):
+    build()
+    provenance = json.loads(Path("out/provenance.json").read_text())
+    provenance["files"].append({"path": "schema.json", "bytes": 2, "sha256": sha256(b"{}")})
+    Path("out/provenance.json").write_text(json.dumps(provenance))
+    Path("out/schema.json").write_text("{}")
+    repository = hub.create(repo, {"schema.json": b"mine"})
+    with pytest.raises(TokpackError, match="not this config's .*schema.json"):
+        push()
+    repository.commit({"schema.json": None})
+    assert push() == push() and repository.files()["schema.json"] == b"{}"
+    build("plain"), push("plain")
+    assert shown(repository.files()) == folder_files("plain")
 
 
 def test_a_push_outlasts_a_429_a_500_and_a_dropped_connection(hub, repo, build, push):

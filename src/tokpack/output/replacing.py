@@ -28,7 +28,13 @@ def stale_files(
     own_patterns = _patterns(configs.pop(config, {}))
     other_patterns = [pattern for entry in configs.values() for pattern in _patterns(entry)]
     listed = listed_files(before) if before else {}
-    own = {prefix + path for path in listed if path.partition("/")[0] in OWN_FOLDERS} & {*paths}
+    # Whatever a provenance lists, the card and other configs' folders are not this config's.
+    places = {
+        path: path.partition("/")[0] if "/" in path else "" for path in listed if path != CARD
+    }
+    own = {prefix + path for path, place in places.items() if place in ("", *OWN_FOLDERS)} & {
+        *paths
+    }
     # Shards with no provenance, from `push_to_hub`, are this config's unless another reads them.
     own |= {
         path
@@ -42,7 +48,7 @@ def stale_files(
     foreign = sorted({*paths} - own)
     # Beside the config's files, these would be read as its rows or make `verify` fail.
     folders = tuple({f"{prefix}{path.partition('/')[0]}/" for path in listed_files(after)})
-    if in_the_way := [path for path in foreign if path.startswith(folders) and "/." not in path]:
+    if in_the_way := [p for p in foreign if p in new or (p.startswith(folders) and "/." not in p)]:
         raise TokpackError(
             f"{repo_id} holds files that are not this config's where its own would go: "
             f"{listing(in_the_way, 3)}. Move them, or push under another name with --config."
