@@ -182,6 +182,13 @@ def test_a_processors_file_at_the_root_comes_and_goes_with_its_config(hub, repo,
     assert shown(repository.files()) == folder_files("plain")
 
 
+def test_shards_sent_in_several_calls_arrive_in_one_commit(hub, repo, build, push):
+    assert len(build(documents=40, unit_bytes=1)) > 32
+    push()
+    assert len(hub.repositories[repo].commits) == 2
+    assert shown(hub.repositories[repo].files()) == folder_files("out")
+
+
 def test_a_push_outlasts_a_429_a_500_and_a_dropped_connection(hub, repo, build, push):
     shards = build()
     answers = zip(shards, [429, 500, DROP], strict=True)
