@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 import psutil
 
+# Otherwise `datasets` reports each use of its Parquet loader, and waits for the answer.
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+
 
 class Run(NamedTuple):
     seconds: float

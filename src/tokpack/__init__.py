@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tokpack._loading import ledger, load_dataset
     from tokpack._selecting import select_vocab
     from tokpack._verifying import verify
+    from tokpack.output.pushing import push
     from tokpack.output.streaming import stream
     from tokpack.processors.vocab import VocabMap
 
@@ -27,6 +28,7 @@ __all__ = [
     "export",
     "ledger",
     "load_dataset",
+    "push",
     "select_vocab",
     "stream",
     "verify",
@@ -34,6 +36,7 @@ __all__ = [
 
 # Importing `datasets` takes a second, which `tokpack --help` should not pay.
 _HOMES = {
+    "push": "output.pushing",
     "VocabMap": "processors.vocab",
     "select_vocab": "_selecting",
     "stream": "output.streaming",

@@ -7,7 +7,7 @@ import sys
 import typer
 
 from tokpack._errors import TokpackError, log
-from tokpack.cli import build, export, verify, vocab
+from tokpack.cli import build, export, inspect, push, verify, vocab
 from tokpack.cli.flags import OWN_PARSER
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -15,6 +15,8 @@ app.command(add_help_option=False, context_settings=OWN_PARSER)(build.build)
 app.command()(verify.verify)
 app.command(add_help_option=False, context_settings=OWN_PARSER)(export.export)
 app.command(add_help_option=False, context_settings=OWN_PARSER)(vocab.vocab)
+app.command()(push.push)
+app.command()(inspect.inspect)
 
 
 @app.callback()

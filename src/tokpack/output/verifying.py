@@ -77,10 +77,10 @@ class _Verifier:
             size, expected = sizes[path], entry["bytes"]
             self._require(size == expected, path, f"has {size:,} bytes, not {expected:,}")
         folders = tuple({path.partition("/")[0] + "/" for path in listed})
+        is_flat = self._provenance["format"] != "parquet"
         for path in sorted(sizes.keys() - listed.keys()):
-            is_data = path.startswith(folders) or (
-                "/" not in path and path.endswith((".bin", ".idx"))
-            )
+            is_token_file = is_flat and "/" not in path and path.endswith((".bin", ".idx"))
+            is_data = path.startswith(folders) or is_token_file
             self._require(not is_data or "/." in path, path, f"is not listed in {PROVENANCE}")
 
     def _check_figures(self, name: str, split: Entry) -> None:
