@@ -35,6 +35,12 @@ class Layout:
         starts[self.row_starts()] = True
         return np.flatnonzero(starts)
 
+    def answers(self) -> tuple[np.ndarray, np.ndarray]:
+        """The indices of the supervised tokens, and the edges that cut those into answers."""
+        places = np.flatnonzero(self.is_supervised)
+        opens = (np.diff(places, prepend=-2) > 1) | self.starts_document[places]
+        return places, np.append(np.flatnonzero(opens), len(places))
+
     def position_ids(self) -> np.ndarray:
         return places_in_runs(self.run_starts(), len(self.is_real))
 

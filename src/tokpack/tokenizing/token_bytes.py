@@ -1,29 +1,81 @@
 """The bytes of text that each token stands for."""
 
 import functools
+import re
+from collections.abc import Callable
 
 import numpy as np
 import orjson
 
+from tokpack._errors import TokpackError
 from tokpack._ragged import Ragged
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 # Byte-level BPE spells a visible byte as itself, and the others as the characters from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNSPELL = {0x100 + i: byte for i, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
+_SPACE = "\u2581"  # How SentencePiece spells one.
+_FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 
-@functools.lru_cache(maxsize=4)
 def byte_level_table(tokenizer: Tokenizer) -> Ragged | None:
     """Each id's bytes, or None where the tokenizer is not byte-level BPE."""
-    settings = orjson.loads(tokenizer.definition)
-    steps = settings["pre_tokenizer"] or {}
-    kinds = [step.get("type") for step in steps.get("pretokenizers", [steps])]
-    if settings["model"]["type"] != "BPE" or "ByteLevel" not in kinds:
-        return None
-    table = [b""] * tokenizer.size
-    for token, token_id in settings["model"]["vocab"].items():
-        table[token_id] = token.translate(_UNSPELL).encode("latin-1", "replace")
-    for token, token_id in tokenizer.added_ids.items():
-        table[token_id] = token.encode()
+    return _table(tokenizer.definition, tokenizer.size, sentencepiece=False)
+
+
+def token_table(tokenizer: Tokenizer) -> Ragged:
+    """Each id's bytes, for SentencePiece-style tokenizers too.
+
+    Those spell the text as their normaliser left it, with any space that they put before it.
+    """
+    for sentencepiece in (False, True):
+        table = _table(tokenizer.definition, tokenizer.size, sentencepiece=sentencepiece)
+        if table is not None:
+            return table
+    raise TokpackError(
+        f"The tokens of {tokenizer.name} do not spell out the text with its spaces. "
+        "Use a byte-level BPE or a SentencePiece-style tokenizer."
+    )
+
+
+def adds_space(tokenizer: Tokenizer, after: str = "") -> bool:
+    """Whether it puts a space before a text, or before text that follows this added token."""
+    ids = tokenizer.encode([f"{after}a"], special_text=False).values
+    return token_table(tokenizer).take(ids).values.tobytes().endswith(b" a")
+
+
+# By definition, since a tokenizer that a worker has unpickled is a new object each time.
+@functools.lru_cache(maxsize=8)
+def _table(definition: str, size: int, *, sentencepiece: bool) -> Ragged | None:
+    settings = orjson.loads(definition)
+    model = settings["model"]
+    spell: Callable[[str], bytes]
+    if sentencepiece:
+        steps = orjson.dumps([settings["normalizer"], settings["pre_tokenizer"]]).decode()
+        if model["type"] not in ("BPE", "Unigram") or _SPACE not in steps:
+            return None
+        spell = functools.partial(_piece_bytes, model.get("byte_fallback", False))
+    else:
+        first = settings["pre_tokenizer"] or {}
+        kinds = [step.get("type") for step in first.get("pretokenizers", [first])]
+        if model["type"] != "BPE" or "ByteLevel" not in kinds:
+            return None
+        spell = _byte_level_bytes
+    vocab = model["vocab"]
+    # Unigram lists its pieces with their scores.
+    ids = vocab.items() if isinstance(vocab, dict) else ((p, i) for i, (p, _) in enumerate(vocab))
+    table = [b""] * size
+    for token, token_id in ids:
+        table[token_id] = spell(token)
+    for added in settings["added_tokens"]:
+        table[added["id"]] = added["content"].encode()
     return Ragged.from_lengths(np.frombuffer(b"".join(table), np.uint8), [*map(len, table)])
+
+
+def _byte_level_bytes(token: str) -> bytes:
+    return token.translate(_UNSPELL).encode("latin-1", "replace")
+
+
+def _piece_bytes(has_fallback: bool, piece: str) -> bytes:
+    byte = _FALLBACK_BYTE.fullmatch(piece) if has_fallback else None
+    return bytes.fromhex(byte[1]) if byte else piece.replace(_SPACE, " ").encode()

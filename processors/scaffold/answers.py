@@ -1,0 +1,163 @@
+"""Pad an answer's values to their slots, and take the padding off again.
+
+    {"item": "tea ", "price": 2.5}   <->   {"item": "tea~~~", "price": 2.5~}      ~ is the fill token
+
+A bare value's fill tokens stand outside any string, so such an answer is JSON once they are removed.
+"""
+
+import functools
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from tokpack._errors import first_line, shorten
+from tokpack.processors.scaffold.outline import NUMBER, InvalidAnswer, Outliner
+from tokpack.processors.scaffold.schema import Node, Schema, unique_keys
+from tokpack.tokenizing.token_bytes import adds_space
+from tokpack.tokenizing.tokenizer import Tokenizer
+
+# Is told how a value exceeds its slots.
+OnOverrun = Callable[[str], None]
+
+_UNDECLARED: Node = {"kind": None}
+_NUMBER = re.compile(f"({NUMBER})")
+_PUNCTUATION = re.compile(r"[\s\[\],]*")
+_OUTLINER = Outliner()
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
+
+
+class Normalizer:
+    def __init__(self, schema: Schema, tokenizer: Tokenizer, block_size: int) -> None:
+        self._schema, self._tokenizer, self._block_size = schema, tokenizer, block_size
+        self._adds_space = adds_space(tokenizer)
+
+    def without_markers(self, text: str) -> str:
+        for marker in (*self._schema.remove, self._schema.fill_token):
+            text = text.replace(marker, "")
+        return text
+
+    def normalize(self, text: str, on_overrun: OnOverrun) -> str:
+        """What lies around the object is kept."""
+        before, answer, after = parse(self.without_markers(text))
+        return before + self.write(answer, self._schema.root, on_overrun) + after
+
+    def write(
+        self, value: Any, node: Node, on_overrun: OnOverrun, name: str = "", space: str = " "
+    ) -> str:
+        """A value of another type than its node's is written unpadded. `space` precedes it."""
+        if isinstance(value, dict):
+            fields = node.get("fields", {})
+            members = (
+                f"{_to_json(key)}: {self.write(item, fields.get(key, _UNDECLARED), on_overrun, key)}"
+                for key, item in value.items()
+            )
+            return "{" + ", ".join(members) + "}"
+        if isinstance(value, list):
+            inner, room = node.get("items", _UNDECLARED), node.get("length", len(value))
+            if len(value) > room:
+                on_overrun(f"{len(value):,} items in {shorten(name)}, which has room for {room:,}")
+            items = (
+                self.write(item, inner, on_overrun, name, " " if index else "")
+                for index, item in enumerate(value + [blank(inner)] * (room - len(value)))
+            )
+            return "[" + ", ".join(items) + "]"
+        kind, is_string = node["kind"], isinstance(value, str)
+        if is_string and kind == "numbers":
+            return _to_json(_formatted(value.strip(), node, on_overrun, name))
+        text = _to_json(value.strip() if is_string else value)
+        if is_string and kind in ("text", "short"):
+            length = self._length(' "', text[1:-1])
+            return f'{text[:-1]}{self._padding(length, node, on_overrun, name)}"'
+        if not is_string and kind in ("number", "boolean"):
+            length = self._length('":' if space else " [", space + text)
+            return text + self._padding(length, node, on_overrun, name)
+        return text
+
+    def _padding(self, length: int, node: Node, on_overrun: OnOverrun, name: str) -> str:
+        slots = size = node["slots"]
+        if node["kind"] == "text" and length >= slots:
+            # Free text always ends in a fill token, which is how a model says that it is done.
+            size = (length // self._block_size + 1) * self._block_size
+        if max(length, size) > slots:
+            on_overrun(f"{length:,} tokens in {shorten(name)}, which has {slots:,} slots")
+        return self._schema.fill_token * (size - length)
+
+    def _length(self, lead: str, text: str) -> int:
+        """Its tokens when alone. Where that would gain a space, they are counted after `lead`."""
+        count = _count_short if len(text) < 64 else _count
+        if not self._adds_space:
+            return count(self._tokenizer, text)
+        return count(self._tokenizer, lead + text) - _count_short(self._tokenizer, lead)
+
+
+def parse(text: str) -> tuple[str, dict[str, Any], str]:
+    """What precedes the object in an answer without fill tokens, the object, and what follows."""
+    try:
+        data = text.encode()
+        outline = _OUTLINER.find(data)
+        answer = json.loads(data[outline.start : outline.stop], object_pairs_hook=unique_keys)
+    except ValueError as error:
+        raise InvalidAnswer(f"is not valid JSON ({first_line(error)})") from None
+    return data[: outline.start].decode(), answer, data[outline.stop :].decode()
+
+
+def blank(node: Node) -> Any:
+    """The value that stands in an array's unused places, and in the template."""
+    if node["kind"] == "object":
+        return {key: blank(child) for key, child in node["fields"].items()}
+    if node["kind"] == "numbers":
+        text = spell_number("0", node["format"])
+        for depth, size in enumerate(reversed(node["shape"])):
+            text = "[" + (", " if depth else ",").join([text] * size) + "]"
+        return text
+    return {"array": [], "text": "", "short": ""}.get(node["kind"])
+
+
+def unpadded(value: Any, node: Node) -> Any:
+    """`value` with its strings stripped, and without the blank items that end its arrays."""
+    if isinstance(value, dict):
+        fields = node.get("fields", {})
+        return {key: unpadded(item, fields.get(key, _UNDECLARED)) for key, item in value.items()}
+    if isinstance(value, list):
+        items = [unpadded(item, node.get("items", _UNDECLARED)) for item in value]
+        if "items" in node:
+            unused = blank(node["items"])
+            while items and items[-1] == unused:
+                items.pop()
+        return items
+    return value.strip() if isinstance(value, str) else value
+
+
+def spell_number(text: str, form: str) -> str:
+    size = abs(float(text))
+    if math.isinf(size):
+        raise InvalidAnswer(f"holds {shorten(text, 20)}, which is too large a number")
+    return f" {'-' if text[0] == '-' else '+'}{size:{form}}"
+
+
+def _formatted(text: str, node: Node, on_overrun: OnOverrun, name: str) -> str:
+    pieces = _NUMBER.split(text)
+    numbers = [spell_number(piece, node["format"]) for piece in pieces[1::2]]
+    room, width = math.prod(node["shape"]), len(spell_number("0", node["format"]))
+    if len(numbers) > room:
+        on_overrun(f"{len(numbers):,} numbers in {shorten(name)}, which has room for {room:,}")
+    elif max(map(len, numbers), default=0) > width:
+        on_overrun(f"a number in {shorten(name)} that is too wide for {node['format']}")
+    pieces[1::2] = numbers
+    pieces[0::2] = [
+        "".join(piece.split()).replace(",[", ", [")
+        if _PUNCTUATION.fullmatch(piece)
+        else piece.rstrip()
+        for piece in pieces[0::2]
+    ]
+    return "".join(pieces)
+
+
+def _count(tokenizer: Tokenizer, text: str) -> int:
+    return len(tokenizer.encode([text], special_text=False).values)
+
+
+# Short values repeat from answer to answer.
+_count_short = functools.lru_cache(maxsize=2**14)(_count)

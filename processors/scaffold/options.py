@@ -1,0 +1,43 @@
+"""The settings of `Scaffold`, which are also options of `packed_chat`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tokpack._errors import TokpackError
+from tokpack._options import Options, number, option, pairs
+from tokpack.processors.scaffold.schema import MAX_SLOTS, load_schema
+
+Straddle = Literal["scaffold", "value"]
+OnInvalid = Literal["error", "blocks"]
+
+
+def _slot_counts(value: Any) -> dict[str, int] | None:
+    counts = {
+        name: int(count) if isinstance(count, str) and count.isdecimal() else count
+        for name, count in pairs(value).items()
+    }
+    return {
+        name: number(f"slots[{name!r}]", counts[name], int, 1, MAX_SLOTS) for name in sorted(counts)
+    } or None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class ScaffoldOptions(Options):
+    schema: Any = option(
+        None,
+        "Pad JSON answers and add a scaffold, by this schema: a JSON file or a preset's name.",
+        convert=load_schema,
+        cli="text",
+        recorded=False,
+    )
+    block_size: int = option(32, "With a schema, value tokens a block.", minimum=1, maximum=2**16)
+    straddle: Straddle = option("scaffold", "What a token is that holds structure and content.")
+    on_invalid: OnInvalid = option("error", "For an answer with no complete JSON object.")
+    slots: dict[str, int] | None = option(
+        None, "LEAF=N gives a leaf of the schema N slots.", convert=_slot_counts, cli="repeated"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.slots and self.schema is None:
+            raise TokpackError("slots changes the budgets of a schema. Set schema.")

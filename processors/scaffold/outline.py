@@ -1,0 +1,141 @@
+"""Find an answer's JSON object, its sections and its value spans, as places in bytes.
+
+    Sure: {"city": "Oslo", "at": [59.9, true]}
+          ^start                              ^stop
+          ^section         ^section
+                    ----          ---- -----    spans
+
+One pass takes a key with its value at each step, and orjson then checks the grammar.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+MAX_DEPTH = 64
+# A number inside a string of numbers, without the space before it.
+NUMBER = r"[+-]?+(?:[0-9]++(?:\.[0-9]++)?+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?+"
+# Where strings of numbers lie: True at such a string, a mapping by key above it, and the key None
+# for an array's items.
+NumberPaths = Mapping[str | None, Any]
+
+_STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+_OPENING = re.compile(rb"\{\s*+%b\s*+:" % _STRING, re.DOTALL)
+_EMPTY_OBJECT = re.compile(rb"\{\s*+\}")
+_NUMBER_OR_ESCAPE = re.compile(rb"( ?%b)|\\u....|\\." % NUMBER.encode())
+_KEY, _TEXT, _BARE, _OPEN, _CLOSE = 1, 2, 3, 4, 5
+
+
+class InvalidAnswer(Exception):
+    """Its text continues a sentence that starts with "the answer"."""
+
+
+@dataclass(slots=True)
+class Outline:
+    start: int
+    stop: int
+    names: list[str] = field(default_factory=list)
+    # For each section, its key's opening quote (for the first, the object's brace) and its colon.
+    section_starts: list[int] = field(default_factory=list)
+    colons: list[int] = field(default_factory=list)
+    span_edges: list[int] = field(default_factory=list)  # A start, a stop, a start, ...
+    has_rival: bool = False  # Another object follows this one.
+
+    @classmethod
+    def plain(cls, start: int, stop: int) -> "Outline":
+        """One nameless section, all of which is value."""
+        return cls(start, stop, [""], [start], [start], [start, stop])
+
+
+class Outliner:
+    """`fill` may follow a bare value. With `spaced_fill`, a space after it is not the text's own."""
+
+    def __init__(
+        self, numbers: NumberPaths | None = None, fill: str = "", spaced_fill: bool = False
+    ) -> None:
+        self._numbers = numbers or None
+        self._fill = fill.encode()
+        self._spaced_fill = self._fill + b" " if spaced_fill else b""
+        escaped = re.escape(self._fill) or b"(?!)"
+        bare = rb"(?:[-0-9][-+.0-9eE]*+|true|false|null)(?:%b)*+" % escaped
+        # The last, empty choice keeps the search from skipping ahead over what is not JSON.
+        self._step = re.compile(
+            rb"[\s,]*+(?:(%b)\s*+:\s*+)?+(?:(%b)|(%b)|([{\[])|([}\]])|())"
+            % (_STRING, _STRING, bare),
+            re.DOTALL,
+        )
+
+    def find(self, text: bytes, start: int = 0, stop: int | None = None) -> Outline:
+        """The first object in `text[start:stop]`. Braces in the prose before it are passed over."""
+        stop = len(text) if stop is None else stop
+        opening = _OPENING.search(text, start, stop) or _EMPTY_OBJECT.search(text, start, stop)
+        if not opening:
+            raise InvalidAnswer("holds no JSON object")
+        outline = self._scan(text, opening.start(), stop)
+        whole = text[outline.start : outline.stop]
+        try:
+            orjson.loads(whole.replace(self._fill, b"") if self._fill else whole)
+        except orjson.JSONDecodeError as error:
+            raise InvalidAnswer(f"is not valid JSON ({error.msg})") from None
+        if outline.start > start:
+            before, after = text[start : outline.start], text[outline.stop : stop]
+            if before.count(b"{") > before.count(b"}") and after.count(b"}") > after.count(b"{"):
+                raise InvalidAnswer("is not valid JSON (its outer braces hold no quoted key)")
+        outline.has_rival = bool(_OPENING.search(text, outline.stop, stop))
+        return outline
+
+    def _scan(self, text: bytes, start: int, stop: int) -> Outline:
+        outline = Outline(start, stop)
+        edges, spaced_fill = outline.span_edges, self._spaced_fill
+        parents: list[Any] = []
+        paths: Any = self._numbers
+        for step in self._step.finditer(text, start + 1, stop):
+            kind, below = step.lastindex, None
+            if paths or not parents:
+                key = _key_name(step[_KEY]) if step[_KEY] else None
+                below = paths.get(key) if paths else None
+                if key is not None and not parents:
+                    outline.section_starts.append(step.start(_KEY) if outline.names else start)
+                    outline.colons.append(text.index(b":", step.end(_KEY)))
+                    outline.names.append(key)
+            if kind == _TEXT:
+                first, last = step.span(_TEXT)
+                if below is True:
+                    for number in _NUMBER_OR_ESCAPE.finditer(text, first, last):
+                        if number.lastindex:
+                            edges += number.span()
+                elif last - first > 2:
+                    if spaced_fill and text.endswith(spaced_fill, first, last - 1):
+                        last -= 1
+                    edges += (first + 1, last - 1)
+            elif kind == _BARE:
+                first, last = step.span(_BARE)
+                edges += (first - (text[first - 1] == ord(" ")), last)
+            elif kind == _OPEN:
+                parents.append(paths)
+                paths = None if below is True else below
+                if len(parents) >= MAX_DEPTH:
+                    raise InvalidAnswer(f"is nested past the limit of {MAX_DEPTH} levels")
+            elif kind != _CLOSE:
+                found = text[step.end() : min(step.end() + 20, stop)].decode(errors="replace")
+                if found[:1] in ('"', ""):
+                    break
+                raise InvalidAnswer(f"is cut off, or is not valid JSON, at {found!r}")
+            elif parents:
+                paths = parents.pop()
+            else:
+                outline.stop = step.end()
+                if not outline.names:
+                    return Outline(start, outline.stop, [""], [start], [start])
+                return outline
+        raise InvalidAnswer("is cut off before its JSON object closes")
+
+
+def _key_name(quoted: bytes) -> str:
+    try:
+        return orjson.loads(quoted)
+    except orjson.JSONDecodeError as error:
+        raise InvalidAnswer(f"is not valid JSON ({error.msg})") from None

@@ -1,0 +1,284 @@
+"""The `Scaffold` processor. It spells out each answer's tokens, and works from places in that text."""
+
+import copy
+import dataclasses
+import functools
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokpack._errors import TokpackError, listing, shorten
+from tokpack._hashing import sha256
+from tokpack._options import strings
+from tokpack._ragged import Ragged
+from tokpack.processors._layout import LAYOUT_COLUMNS, read_layout
+from tokpack.processors._processor import Processor, require_columns
+from tokpack.processors.scaffold.answers import Normalizer, OnOverrun, parse, unpadded
+from tokpack.processors.scaffold.options import OnInvalid, ScaffoldOptions, Straddle
+from tokpack.processors.scaffold.outline import InvalidAnswer, Outline, Outliner
+from tokpack.processors.scaffold.schema import Schema
+from tokpack.processors.scaffold.sections import find_sections
+from tokpack.processors.scaffold.template import NoTemplate, make_template
+from tokpack.tokenizing.loading import load_tokenizer
+from tokpack.tokenizing.token_bytes import adds_space, token_table
+from tokpack.tokenizing.tokenizer import Tokenizer
+
+SCHEMA_FILE = "schema.json"
+INVALID_REMEDY = 'Mend it, or set on_invalid="blocks" to give such answers plain blocks.'
+_PLAIN_SETTINGS = ("block_size", "straddle", "on_invalid")
+
+
+class Scaffold(Processor):
+    """Adds `scaffold_mask`, `block_idx`, `turn_idx` and `block_section` for answers in JSON.
+
+    Each run of labels other than -100 is an answer. Its structure is frozen, and its value tokens form
+    blocks of `block_size` that never cross a section, which is a top-level key. A `schema` (a file, a
+    dict or a preset's name) gives each value a number of slots, for `normalize` and `template`.
+
+    >>> import datasets
+    >>> from tokpack.processors import Scaffold
+    >>> ids = [4895, 64, 1298, 352, 11, 366, 65, 1298, 362, 92]  # {" a ": 1 , " b ": 2 }
+    >>> rows = datasets.Dataset.from_dict({"input_ids": [ids], "labels": [ids]})
+    >>> row = rows.map(Scaffold("openai-community/gpt2"), batched=True)[0]
+    >>> [int(is_frozen) for is_frozen in row["scaffold_mask"]]
+    [1, 1, 1, 0, 1, 1, 1, 1, 0, 1]
+    >>> row["block_idx"], row["block_section"]
+    ([0, 0, 0, 0, 0, 1, 1, 1, 1, 1], ['a', 'b'])
+    """
+
+    reads = LAYOUT_COLUMNS
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        schema: Any = None,
+        block_size: int = 32,
+        *,
+        straddle: Straddle = "scaffold",
+        on_invalid: OnInvalid = "error",
+        slots: Mapping[str, int] | None = None,
+        add_tokens: str | Sequence[str] = (),
+    ) -> None:
+        given = {"block_size": block_size, "straddle": straddle, "on_invalid": on_invalid}
+        self._options = ScaffoldOptions.from_keywords(given | {"schema": schema, "slots": slots})
+        self._schema: Schema | None = self._options.schema and self._options.schema.with_slots(
+            self._options.slots or {}
+        )
+        self._tokenizer = load_tokenizer(tokenizer, add_tokens=strings(add_tokens))
+        self._table = token_table(self._tokenizer)
+        needed = [self._schema.mask_token, self._schema.fill_token] if self._schema else []
+        if missing := [token for token in needed if token not in self._tokenizer.added_ids]:
+            raise TokpackError(
+                f"The tokenizer {self._tokenizer.name} lacks {listing(missing)}, which the schema uses "
+                f"to mask or fill. Set add_tokens={missing} (--add-tokens for each), and resize the "
+                "model's embeddings."
+            )
+
+    @property
+    def sections(self) -> dict[str, dict[str, Any]]:
+        """For each section of the schema, its `loss_weight`, its Beta `noise` and its `steps`."""
+        return self._schema.training() if self._schema else {}
+
+    @property
+    def mask_id(self) -> int:
+        """The id of the schema's mask token."""
+        return self._tokenizer.added_ids[self._needed_schema("mask_id").mask_token]
+
+    def normalize(self, text: str) -> str:
+        """An answer with its values stripped, its numbers formatted and its slots filled."""
+        self._needed_schema("normalize")
+        if not isinstance(text, str):
+            raise TokpackError(f"normalize takes an answer's text, not {type(text).__name__}.")
+        try:
+            return self._normalize(text, lambda _: None)
+        except InvalidAnswer as error:
+            raise TokpackError(
+                f"The answer {shorten(text, 40)} {error}. {INVALID_REMEDY}"
+            ) from None
+
+    def template(self) -> dict[str, Any]:
+        """What a model fills in at inference.
+
+        It has `tokens`, with the mask id in each slot, `scaffold_mask`, `block_idx`, `block_section`
+        and `section_ranges`, which run from after each section's key to the next key.
+        """
+        return copy.deepcopy(self._template)
+
+    def decode(self, tokens: Any) -> dict[str, Any]:
+        """The object in a filled template, or in any answer's ids, without its padding."""
+        ids = np.asarray(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise TokpackError(f"decode takes the ids of one answer, not {shorten(tokens, 40)}.")
+        text = self._spell(ids).values.tobytes().decode(errors="replace")
+        if self._schema and (masks := np.count_nonzero(ids == self.mask_id)):
+            raise TokpackError(f"{masks:,} slots still hold the mask token. Fill them first.")
+        text = self._normalizer.without_markers(text) if self._schema else text
+        try:
+            _, answer, _ = parse(text)
+        except InvalidAnswer as error:
+            raise TokpackError(
+                f"The answer {shorten(text, 40)} {error}. Sample it again."
+            ) from None
+        return unpadded(answer, self._schema.root) if self._schema else answer
+
+    def features(self, schema: pa.Schema) -> dict[str, pa.DataType]:
+        require_columns(self, schema, "input_ids", "labels")
+        return {
+            "scaffold_mask": pa.list_(pa.bool_()),
+            "block_idx": pa.list_(pa.int32()),
+            "turn_idx": pa.list_(pa.int32()),
+            "block_section": pa.list_(pa.string()),
+        }
+
+    def process(self, rows: pa.Table, counts: Counter[str]) -> dict[str, pa.Array]:
+        layout = read_layout(rows)
+        places, edges = layout.answers()
+        ids = layout.ids.values[places]
+        answer_rows = layout.ids.offsets.searchsorted(places[edges[:-1]], "right") - 1
+        spelled = self._spell(ids)
+        texts = Ragged(spelled.values, spelled.offsets[edges])
+        outlines = self._outlines(texts, answer_rows, counts)
+        sections = find_sections(
+            outlines, spelled.offsets, overlap=self._options.straddle == "value"
+        )
+        counts["merged_values"] += sections.merged_values
+        if self._template_layout:
+            counts["answers_off_template"] += sections.count_unlike(ids, *self._template_layout)
+
+        tokens, blocks, first_blocks = sections.blocks(self._options.block_size)
+        first_answers = answer_rows.searchsorted(np.arange(len(rows) + 1))
+        row_blocks = first_blocks[sections.by_answer[first_answers]]
+        in_rows = places[tokens]
+        row_tokens = np.diff(in_rows.searchsorted(layout.ids.offsets))
+        block_idx = np.full(len(layout.ids.values), -1, np.int32)
+        block_idx[in_rows] = blocks - np.repeat(row_blocks[:-1], row_tokens)
+        scaffold_mask = np.zeros(len(block_idx), bool)
+        scaffold_mask[in_rows] = ~sections.is_value[tokens]
+        owners = np.repeat(np.arange(len(sections.names)), np.diff(first_blocks))
+        names = pa.array(sections.names, pa.string()).take(owners)
+        return {
+            "scaffold_mask": layout.column(scaffold_mask),
+            "block_idx": layout.column(block_idx),
+            "turn_idx": layout.column(layout.turn_idx(block_idx)),
+            "block_section": pa.ListArray.from_arrays(pa.array(row_blocks, pa.int32()), names),
+        }
+
+    def settings(self) -> dict[str, Any]:
+        settings = {name: getattr(self._options, name) for name in _PLAIN_SETTINGS}
+        settings["tokenizer_sha256"] = self._tokenizer.fingerprint
+        if self._schema is None:
+            return settings
+        return settings | {
+            "schema": self._schema.name,
+            "schema_sha256": sha256(self._schema.to_json().encode()),
+            "mask_id": self.mask_id,
+            "sections": self.sections,
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`datasets` hashes this, so it holds no cache and none of the tokenizer's files."""
+        return {
+            "tokenizer": dataclasses.replace(self._tokenizer, files={}),
+            "schema": self._schema
+            and self._schema.to_json(),  # As a dict its order would not count.
+            **{name: getattr(self._options, name) for name in _PLAIN_SETTINGS},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Scaffold.__init__(self, **state | {"schema": json.loads(state["schema"] or "null")})
+
+    def _check_context(self, tokenizer: Tokenizer | None, earlier: Sequence[Processor]) -> None:
+        for step in earlier:
+            if getattr(step, "_reduces_input_ids", False):
+                raise TokpackError(
+                    f"Scaffold reads the tokenizer's own ids, which {step._name} has replaced. "
+                    "Put Scaffold first."
+                )
+        if tokenizer and tokenizer.definition != self._tokenizer.definition:
+            raise TokpackError(
+                f"Scaffold has the tokenizer {self._tokenizer.name} ({self._tokenizer.size:,} ids), and "
+                f"the builder {tokenizer.name} ({tokenizer.size:,} ids). Give both the same tokenizer "
+                "and add_tokens."
+            )
+
+    def _files(self) -> dict[str, bytes]:
+        return {SCHEMA_FILE: self._schema.to_json().encode()} if self._schema else {}
+
+    def _normalize(self, text: str, on_overrun: OnOverrun) -> str:
+        try:
+            return self._normalizer.normalize(text, on_overrun)
+        except InvalidAnswer:
+            if self._options.on_invalid == "error":
+                raise
+            return self._normalizer.without_markers(text)
+
+    def _spell(self, ids: np.ndarray) -> Ragged:
+        """The bytes of each token."""
+        ids = ids.astype(np.int64)
+        is_known = (ids >= 0) & (ids < len(self._table))
+        if is_known.all():
+            spelled = self._table.take(ids)
+            is_known = spelled.lengths > 0
+        if not is_known.all():
+            raise TokpackError(
+                f"An answer holds the id {ids[is_known.argmin()]}, which {self._tokenizer.name} lacks. "
+                "Give Scaffold the tokenizer and add_tokens that made it."
+            )
+        return spelled
+
+    def _outlines(self, answers: Ragged, rows: np.ndarray, counts: Counter[str]) -> list[Outline]:
+        text, outlines, invalid = answers.values.tobytes(), [], 0
+        for index, (start, stop) in enumerate(pairwise(answers.offsets.tolist())):
+            try:
+                outlines.append(self._outliner.find(text, start, stop))
+            except InvalidAnswer as error:
+                if self._options.on_invalid == "error":
+                    shown = shorten(text[start:stop].decode(errors="replace"), 40)
+                    raise TokpackError(
+                        f"Row {rows[index]} of the batch has the answer {shown}, which {error}. "
+                        f"{INVALID_REMEDY}"
+                    ) from None
+                outlines.append(Outline.plain(start, stop))
+                invalid += 1
+        counts["answers"] += len(outlines)
+        counts["invalid_answers"] += invalid
+        counts["answers_with_more_objects"] += sum(outline.has_rival for outline in outlines)
+        return outlines
+
+    def _needed_schema(self, use: str) -> Schema:
+        if self._schema is None:
+            raise TokpackError(f"{use} needs a schema. Give Scaffold one.")
+        return self._schema
+
+    @functools.cached_property
+    def _outliner(self) -> Outliner:
+        if self._schema is None:
+            return Outliner()
+        fill = self._schema.fill_token
+        return Outliner(self._schema.number_paths(), fill, adds_space(self._tokenizer, after=fill))
+
+    @functools.cached_property
+    def _normalizer(self) -> Normalizer:
+        schema = self._needed_schema("normalize")
+        return Normalizer(schema, self._tokenizer, self._options.block_size)
+
+    @functools.cached_property
+    def _template(self) -> dict[str, Any]:
+        schema = self._needed_schema("template")
+        return make_template(schema, self._tokenizer, self._outliner, self._options.block_size)
+
+    @functools.cached_property
+    def _template_layout(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The template's ids and slots, if there is one."""
+        if self._schema:
+            with suppress(NoTemplate):
+                return np.array(self._template["tokens"]), ~np.array(
+                    self._template["scaffold_mask"]
+                )
+        return None

@@ -1,0 +1,83 @@
+"""Turn the outlines of a batch's answers into value tokens and blocks, with no loop over tokens.
+
+token     {"   a    ":   ␣"   x    ␣y   ␣z   ",   ␣"   b    ":   ␣7   }
+is value  .    .    .    .    x    x    x    .    .    .    .    x    .
+block     0    0    0    0    0    0    1    1    2    2    2    2    2      block_size=2
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from tokpack._ragged import offsets_of
+from tokpack.processors.scaffold.outline import Outline
+
+
+@dataclass(frozen=True)
+class Sections:
+    """The sections of many answers. Places count the answers' tokens, laid end to end."""
+
+    names: list[str]
+    starts: np.ndarray
+    stops: np.ndarray
+    by_answer: np.ndarray  # Answer i has the sections from by_answer[i] to by_answer[i + 1].
+    is_value: np.ndarray  # For each token.
+    merged_values: int  # Spans that share a token with what lies around them.
+
+    def blocks(self, block_size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The tokens that touch an object, the block of each, and each section's first block.
+
+        Blocks count on through all the answers, and the last "first block" is their number.
+        """
+        values_before = offsets_of(self.is_value)
+        values = values_before[self.stops] - values_before[self.starts]
+        first_blocks = offsets_of(np.maximum(-(-values // block_size), 1))
+        lengths = self.stops - self.starts
+        tokens = np.repeat(self.starts - offsets_of(lengths)[:-1], lengths)
+        tokens += np.arange(len(tokens))
+        seen = values_before[tokens + 1] - np.repeat(values_before[self.starts], lengths)
+        blocks = np.repeat(first_blocks[:-1], lengths) + np.maximum(seen - 1, 0) // block_size
+        return tokens, blocks, first_blocks
+
+    def count_unlike(self, ids: np.ndarray, template: np.ndarray, is_slot: np.ndarray) -> int:
+        """How many of the objects differ from a template in more than their values."""
+        starts, stops = self.starts[self.by_answer[:-1]], self.stops[self.by_answer[1:] - 1]
+        # The first token is left out: a space may or may not be part of it, as the header has it.
+        places = starts[stops - starts == len(template), None] + np.arange(1, len(template))
+        expected = np.where(is_slot, -1, template)[1:]
+        is_alike = (np.where(self.is_value, -1, ids)[places] == expected).all(axis=1)
+        return len(starts) - int(is_alike.sum())
+
+
+def find_sections(outlines: Sequence[Outline], bounds: np.ndarray, *, overlap: bool) -> Sections:
+    """`bounds` are the tokens' edges in bytes. With `overlap`, touching a span makes a value."""
+    edges = np.fromiter(chain.from_iterable(o.span_edges for o in outlines), np.int64)
+    at_or_before = token_at(bounds, edges)
+    is_inside_token = bounds[at_or_before] != edges
+    at_or_after = at_or_before + is_inside_token
+    if overlap:
+        firsts, lasts = at_or_before[0::2], at_or_after[1::2]
+    else:
+        firsts, lasts = at_or_after[0::2], np.maximum(at_or_before[1::2], at_or_after[0::2])
+    changes = np.bincount(firsts, minlength=len(bounds)) - np.bincount(lasts, minlength=len(bounds))
+
+    by_answer = offsets_of([len(outline.names) for outline in outlines])
+    quotes = np.fromiter(chain.from_iterable(o.section_starts for o in outlines), np.int64)
+    starts = token_at(bounds, quotes)
+    stops = np.roll(starts, -1)
+    stops[by_answer[1:] - 1] = bounds.searchsorted([outline.stop for outline in outlines])
+    return Sections(
+        names=[name for outline in outlines for name in outline.names],
+        starts=starts,
+        stops=stops,
+        by_answer=by_answer,
+        is_value=np.cumsum(changes[:-1]) > 0,
+        merged_values=int((is_inside_token[0::2] | is_inside_token[1::2]).sum()),
+    )
+
+
+def token_at(bounds: np.ndarray, places: np.ndarray | Sequence[int]) -> np.ndarray:
+    """The token that holds each of these bytes."""
+    return bounds.searchsorted(places, "right") - 1

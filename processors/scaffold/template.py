@@ -1,0 +1,78 @@
+"""The inference template: a blank answer, taken through the code that training rows go through."""
+
+from typing import Any
+
+import numpy as np
+
+from tokpack._errors import TokpackError, shorten
+from tokpack.processors.scaffold.answers import Normalizer, blank, spell_number
+from tokpack.processors.scaffold.outline import Outliner
+from tokpack.processors.scaffold.schema import Schema, walk
+from tokpack.processors.scaffold.sections import find_sections, token_at
+from tokpack.tokenizing.token_bytes import adds_space, token_table
+from tokpack.tokenizing.tokenizer import Tokenizer
+
+
+class NoTemplate(TokpackError):
+    """No one layout fits all the answers that are within their slots."""
+
+
+def make_template(
+    schema: Schema, tokenizer: Tokenizer, outliner: Outliner, block_size: int
+) -> dict[str, Any]:
+    def refuse(fault: str, remedy: str = "Training rows are not affected.") -> NoTemplate:
+        return NoTemplate(
+            f"The tokenizer {tokenizer.name} {fault}, so no template fits every answer. {remedy}"
+        )
+
+    def overrun(what: str) -> None:
+        raise refuse(f"gives a blank answer {what}", "Raise them with slots.")
+
+    for path, node in walk(schema.root):
+        if node["kind"] == "numbers" and _slots_vary(tokenizer, node["format"]):
+            raise refuse(
+                f"merges digits, and the slots of {shorten(path)} vary with its numbers",
+                "Use a tokenizer that splits digits; training rows are not affected.",
+            )
+    if adds_space(tokenizer, after=schema.fill_token):
+        raise refuse("puts a space after fill tokens, which a value that fills its slots lacks")
+
+    sample = Normalizer(schema, tokenizer, block_size).write(
+        blank(schema.root), schema.root, overrun
+    )
+    ids = tokenizer.encode([sample], special_text=False).values
+    spelled = token_table(tokenizer).take(ids)
+    text = spelled.values.tobytes()
+    if text.strip() != sample.encode():
+        raise refuse("changes the text of the schema's keys or of JSON's punctuation")
+    outline = outliner.find(text)
+    sections = find_sections([outline], spelled.offsets, overlap=False)
+    if sections.merged_values:
+        raise refuse("merges bare values or numbers with the punctuation around them")
+
+    inside, blocks, first_blocks = sections.blocks(block_size)
+    is_slot = sections.is_value[inside]
+    after_keys = token_at(spelled.offsets, outline.colons) + 1
+    ranges = np.stack([after_keys, sections.stops], axis=1) - inside[0]
+    return {
+        "tokens": np.where(is_slot, tokenizer.added_ids[schema.mask_token], ids[inside]).tolist(),
+        "scaffold_mask": (~is_slot).tolist(),
+        "block_idx": blocks.tolist(),
+        "block_section": np.repeat(
+            np.array(sections.names, object), np.diff(first_blocks)
+        ).tolist(),
+        "section_ranges": dict(zip(sections.names, ranges.tolist(), strict=True)),
+    }
+
+
+def _slots_vary(tokenizer: Tokenizer, form: str) -> bool:
+    """Try each run of three digits, on both sides of the point."""
+    whole_digits = len(format(0, form).partition(".")[0])
+    numbers = [
+        spell_number(f"{sign}{(f'{i:03d}' * 33)[-whole_digits:]}.{i:03d}0", form)
+        for i in range(1000)
+        for sign in "+-"
+    ]
+    width = len(numbers[0])  # Rounding up makes a few too wide.
+    fitting = [number for number in numbers if len(number) == width]
+    return bool(np.ptp(tokenizer.encode(fitting, special_text=False).lengths))
