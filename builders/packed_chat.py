@@ -19,7 +19,8 @@ from tokpack._ledger import Ledger
 from tokpack._options import number, option, strings
 from tokpack.builders._builder import RowBuilder
 from tokpack.builders._kept_columns import kept_column, kept_schema
-from tokpack.builders._reading_recipe import ReadingRecipe, refuse_overflow
+from tokpack.builders._reading_recipe import refuse_overflow
+from tokpack.builders._scaffold_recipe import ScaffoldRecipe
 from tokpack.chat.conversations import chat_columns
 from tokpack.chat.samples import ChatTokenizer
 from tokpack.packing.documents import IGNORED, Documents, Rows
@@ -55,7 +56,7 @@ def _template_text(value: Any) -> str:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class _Recipe(ReadingRecipe):
+class _Recipe(ScaffoldRecipe):
     BUILDER = "packed_chat"
 
     tokenizer: Any = option(
@@ -77,7 +78,10 @@ class _Recipe(ReadingRecipe):
     )
     short_rows: Literal["keep", "pad"] = option("keep", "What becomes of a row that is not full.")
     align: int | None = option(
-        None, "Pad each sample to a multiple of N.", minimum=1, maximum=_limits.SEQ_LEN
+        None,
+        "Pad each sample to a multiple of N. Default with a schema: the block size.",
+        minimum=1,
+        maximum=_limits.SEQ_LEN,
     )
     keep_columns: tuple[str, ...] = option(
         (), "A column to carry along, with packing none.", convert=strings, cli="repeated"
@@ -87,6 +91,8 @@ class _Recipe(ReadingRecipe):
         super().__post_init__()
         if self.tokenizer is None:
             raise TokpackError("packed_chat needs the model's own tokenizer. Set tokenizer.")
+        if self.answer_schema and self.align is None:
+            object.__setattr__(self, "align", self.block_size)
         if self.packing != "none" and (self.keep_columns or self.seq_len is None):
             raise TokpackError(
                 'keep_columns and seq_len=None need a sample a row. Set packing="none".'
@@ -157,7 +163,7 @@ class _Recipe(ReadingRecipe):
 
     @functools.cached_property
     def _chat(self) -> ChatTokenizer:
-        return ChatTokenizer(self.encoder, self.columns)
+        return ChatTokenizer(self.encoder, self.columns, self.rewrite)
 
     def _samples(self, records: Records, ledger: Ledger) -> tuple[Documents, list[pa.Array]]:
         """Samples that fit a row, and their kept columns."""

@@ -1,7 +1,9 @@
 """Chat records as token ids with a loss mask."""
 
+import functools
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,13 @@ import pyarrow as pa
 from tokpack._errors import TokpackError, listing, shorten
 from tokpack._ledger import Ledger
 from tokpack.chat.answers import AnswerFinder
-from tokpack.chat.conversations import MEDIA_COLUMNS, Conversation, read_conversation, without_nulls
+from tokpack.chat.conversations import (
+    MEDIA_COLUMNS,
+    Conversation,
+    Message,
+    read_conversation,
+    without_nulls,
+)
 from tokpack.chat.template import ChatTemplate
 from tokpack.packing.documents import Documents
 from tokpack.sources.columns import Columns
@@ -19,8 +27,26 @@ from tokpack.sources.source import BadRecord
 from tokpack.tokenizing.spans import Spans, mark_spans
 from tokpack.tokenizing.tokenizer import Tokenizer
 
-# Changes a conversation before it is rendered. It may count in the ledger, or raise `BadRecord`.
-Rewrite = Callable[[Conversation, Ledger], Conversation]
+# Counts something under a name in the ledger, with a phrase about the record for its warning.
+Note = Callable[[str, str], None]
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A change to the text of each answer, before it is rendered. It may raise `BadRecord`."""
+
+    change: Callable[[str, Note], str]
+    # Special tokens that it takes out of answers, where they are therefore no cause for a warning.
+    removes: tuple[str, ...] = ()
+
+    def apply(self, conversation: Conversation, note: Note) -> Conversation:
+        messages = [
+            message | {"content": self.change(message["content"], note)}
+            if _is_text_answer(message)
+            else message
+            for message in conversation.messages
+        ]
+        return Conversation(messages, conversation.tools)
 
 
 class ChatTokenizer:
@@ -60,9 +86,10 @@ class ChatTokenizer:
                 is_null[index] = conversation is None
                 if conversation and any(m["role"] == "assistant" for m in conversation.messages):
                     self._check_media(record, conversation)
-                    self._count_special_text(conversation, records, index, ledger)
+                    note = functools.partial(_note, records, index, ledger)
+                    self._count_special_text(conversation, note)
                     if self._rewrite:
-                        conversation = self._rewrite(conversation, ledger)
+                        conversation = self._rewrite.apply(conversation, note)
                     finder = self._finders.get("tool_use") if conversation.tools else None
                     texts[index], spans[index] = (finder or self._finders["default"]).find(
                         conversation
@@ -105,14 +132,24 @@ class ChatTokenizer:
                 f'Carry them along with packing="none" and keep_columns=[{listing(lost)}].'
             )
 
-    def _count_special_text(
-        self, conversation: Conversation, records: Records, index: int, ledger: Ledger
-    ) -> None:
+    def _count_special_text(self, conversation: Conversation, note: Note) -> None:
         for message in conversation.messages:
             is_plain = len(message) == 2 and isinstance(message["content"], str)
-            if found := self._special_text.search(message["content"] if is_plain else str(message)):
-                ledger.counts["messages_with_special_text"] += 1
+            text = message["content"] if is_plain else str(message)
+            if self._rewrite and _is_text_answer(message):
+                for token in self._rewrite.removes:
+                    text = text.replace(token, "")
+            if found := self._special_text.search(text):
                 problem = (
                     f"holds {shorten(found[0])}, which becomes that token and can forge a turn"
                 )
-                records.note("messages_with_special_text", index, problem)
+                note("messages_with_special_text", problem)
+
+
+def _is_text_answer(message: Message) -> bool:
+    return message["role"] == "assistant" and isinstance(message["content"], str)
+
+
+def _note(records: Records, index: int, ledger: Ledger, name: str, problem: str) -> None:
+    ledger.counts[name] += 1
+    records.note(name, index, problem)

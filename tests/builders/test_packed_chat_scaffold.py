@@ -1,0 +1,167 @@
+import json
+import os
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from scaffold_support import ADDED, DRIVING, FILL, INVOICE, run, scaffold_of, tokenizer, waypoints
+
+import tokpack
+from tokpack import TokpackError
+from tokpack.processors import Positions, Scaffold
+
+from support import ROOT, SMOL, folder_rows, run_cli, write_jsonl
+
+OPTIONS = {"tokenizer": SMOL, "add_tokens": ADDED}
+
+
+def chat(*answers, prompt="Go."):
+    texts = [answer if isinstance(answer, str) else json.dumps(answer) for answer in answers]
+    turns = [[{"from": "human", "value": prompt}, {"from": "gpt", "value": t}] for t in texts]
+    return {"conversations": [message for turn in turns for message in turn]}
+
+
+def load(records, **options):
+    files = write_jsonl("chat.jsonl", records)
+    return tokpack.load_dataset("packed_chat", data_files=files, split="train", **OPTIONS | options)
+
+
+def test_fast_ddrive_records_build_with_their_other_columns(caplog):
+    scaffold = scaffold_of("fast_ddrive")
+    stored = "<|mdm_start|>" + json.dumps(DRIVING).replace("right", f"right {FILL}") + "<|mdm_end|>"
+    records = [
+        chat(stored, prompt="<image>" + " road" * 700)
+        | {"sample_id": f"s{i}", "image": [f"front/{i}.jpg", f"left/{i}.jpg"]}
+        for i in range(3)
+    ]
+    Path("train.json").write_text(json.dumps(records, indent=2))
+    kept = {"packing": "none", "seq_len": None, "keep_columns": ["image", "sample_id"]}
+    tokpack.build(
+        "packed_chat", data_files="train.json", out="out", schema="fast_ddrive", **OPTIONS, **kept
+    )
+    for row, record in zip(folder_rows("out"), records, strict=True):
+        assert (row["image"], row["sample_id"]) == (record["image"], record["sample_id"])
+        answer = [i for i, block in zip(row["labels"], row["block_idx"], strict=True) if block >= 0]
+        assert tokenizer().decode(answer) == scaffold.normalize(json.dumps(DRIVING))
+        assert row["block_section"] == scaffold.template()["block_section"]
+        assert len(row["input_ids"]) > 1100 and len(row["input_ids"]) % 32 == 0
+    assert not caplog.records
+    (recorded,) = json.loads(Path("out/provenance.json").read_text())["recipe"]["processors"]
+    assert recorded["settings"]["sections"] == scaffold.sections
+    card = Path("out/README.md").read_text()
+    assert "| `future_meta_behavior` | 2 | Beta(1, 1.5) | 1 |" in card
+    assert "--schema fast_ddrive" in card
+
+
+def test_packed_samples_of_several_turns_get_what_the_processor_gives():
+    records = [chat(INVOICE, INVOICE), chat(INVOICE), chat({"paid": True})]
+    options = {"schema": "invoice", "block_size": 8, "seq_len": 2048, "short_rows": "pad"}
+    (row,) = load(records, **options)
+    assert [length % 8 for length in row["seq_lengths"]] == [0] * 3
+    scaffold = scaffold_of("invoice", block_size=8)
+    assert row["block_section"] == scaffold.template()["block_section"] * 3 + ["paid"]
+    assert [row] == run(scaffold, [{k: row[k] for k in ("input_ids", "labels", "seq_lengths")}])[0]
+    assert list(load(records, streaming=True, **options)) == [row]
+
+
+def test_the_ledger_counts_what_breaks_the_template_and_the_build_warns(caplog):
+    changes = [{}, {"explanation": "(left) is clear"}, {"explanation": "go " * 200}, {"trajectory": waypoints(8)}]  # fmt: skip
+    records = [chat(DRIVING | change) for change in changes] + [chat("No idea.")]
+    ledger = tokpack.ledger(load(records, schema="fast_ddrive", on_invalid="blocks"))
+    expected = {"answers": 5, "invalid_answers": 1, "answers_off_template": 4, "merged_values": 1, "slot_overruns": 2}  # fmt: skip
+    assert {name: ledger[name] for name in expected} == expected
+    assert "has 200 tokens in 'explanation', which has 192 slots" in caplog.text
+    assert "4 lack the template's layout" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("answer", "problem"), [('{"total": 1', "is cut off"), ("No idea.", "holds no JSON object")]
+)
+def test_an_invalid_answer_is_named_by_file_and_line_or_skipped(answer, problem):
+    records = [chat(INVOICE), chat(answer)]
+    with pytest.raises(TokpackError, match=f"chat.jsonl.* 2 has the answer .*{problem}"):
+        load(records, schema="invoice")
+    ledger = tokpack.ledger(load(records, schema="invoice", on_bad_record="skip"))
+    assert (ledger["answers"], ledger["skipped_by_reason"]) == (1, {"bad_record": 1})
+
+
+class Reducer(Positions):
+    _reduces_input_ids = True
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (lambda: {"block_size": 8}, "block_size has no effect without a schema"),
+        (lambda: {"schema": "invoice", "add_tokens": []}, "Set add_tokens="),
+        (lambda: {"schema": "invoice", "overflow": "truncate", "seq_len": 64}, "Row 0 .* cut off"),
+        (lambda: {"processors": [Scaffold(SMOL)]}, "Give both the same tokenizer and add_tokens"),
+        (lambda: {"processors": [Reducer(), scaffold_of()]}, "Reducer has replaced. Put Scaffold first"),
+    ],
+)  # fmt: skip
+def test_options_that_cannot_work_are_refused(options, message):
+    with pytest.raises(TokpackError, match=message):
+        load([chat(INVOICE)], **options())
+
+
+def test_the_processor_runs_in_a_builder_without_a_schema():
+    (row,) = load([chat({"a": 1, "b": 2})], processors=[Scaffold(tokenizer())], pad_token=FILL)
+    assert row["block_section"] == ["a", "b"]
+
+
+def test_the_folder_carries_the_schema_and_its_command_builds_the_same_rows(tmp_path):
+    schema = json.loads((ROOT / "processors/scaffold/invoice.json").read_text())
+    schema["sections"]["a|b"] = {"kind": "short", "slots": 2}
+    (tmp_path / "mine.json").write_text(json.dumps(schema))
+    files = write_jsonl("chat.jsonl", [chat(INVOICE)])
+    options = {"schema": tmp_path / "mine.json", "slots": {"notes": 16}, "block_size": 4}
+    tokpack.build("packed_chat", data_files=files, out="out", **OPTIONS, **options)
+    card, provenance = (Path("out", n).read_text() for n in ("README.md", "provenance.json"))
+    assert str(tmp_path) not in card + provenance and "mine.json" not in card + provenance
+    assert r"| `a\|b` | 1 | Beta(1, 1) |" in card
+
+    Path("out/schema.json").rename("schema.json")
+    run_cli(*json.loads(provenance)["command"][1:], "--workers", 2)
+    assert folder_rows("OUT") == folder_rows("out")
+    rebuilt = json.loads(Path("OUT/provenance.json").read_text())
+    assert rebuilt["fingerprint"] == json.loads(provenance)["fingerprint"]
+
+
+def test_an_edited_schema_misses_the_cache():
+    def build(slots):
+        sections = {"a": {"kind": "short", "slots": slots}}
+        schema = {"mask_token": ADDED[0], "fill_token": FILL, "sections": sections}
+        Path("s.json").write_text(json.dumps(schema))
+        rows = tokpack.load_dataset("packed_chat", data_files=files, schema="s.json", **OPTIONS)
+        return tokenizer().decode(rows["train"][0]["input_ids"]).count(FILL)
+
+    files = write_jsonl("chat.jsonl", [chat({"a": "x"})])
+    assert [build(3), build(5)] == [2, 4]
+
+
+def test_the_example_trains_on_values_alone_and_hides_the_answers(capsys):
+    torch = pytest.importorskip("torch")
+    names = runpy.run_path(os.fspath(ROOT / "examples/block_diffusion.py"), run_name="__main__")
+    before, after = map(float, re.findall(r"Loss.*: ([\d.]+)", capsys.readouterr().out))
+    assert after < before - 0.1
+    batch, is_masked = names["batch"], names["is_masked"]
+    assert is_masked.any()
+    assert not (is_masked & (batch["scaffold_mask"] | (batch["block_idx"] < 0))).any()
+
+    # A noised token of the second sample depends on its own block, and on earlier clean turns.
+    ids, turns = batch["input_ids"][0], batch["turn_idx"][0]
+    second = names["rows"][0]["seq_lengths"][0]
+    place = int(is_masked[0].nonzero()[-1])
+    assert place > second
+    model = names["model"].model
+    inputs = model.embed_tokens(ids.repeat(2))[None].detach().requires_grad_()
+    states = model(
+        inputs_embeds=inputs,
+        position_ids=batch["position_ids"][:1].repeat(1, 2),
+        attention_mask=names["attention_mask"](batch)[:1],
+    ).last_hidden_state
+    states[0, place, 0].backward()
+    noised, clean = inputs.grad[0].any(dim=1).chunk(2)
+    assert torch.equal(noised, turns == turns[place])
+    assert torch.equal(clean, (turns < turns[place]) & (torch.arange(len(ids)) >= second))
