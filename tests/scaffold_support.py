@@ -29,8 +29,8 @@ INVOICE = {
 
 @functools.cache
 def tokenizer(name=SMOL):
-    is_made_here = name == "llama_like"
-    loaded = llama_like() if is_made_here else transformers.AutoTokenizer.from_pretrained(name)
+    made = MADE_HERE.get(name)
+    loaded = made() if made else transformers.AutoTokenizer.from_pretrained(name)
     loaded.add_tokens(ADDED, special_tokens=True)
     return loaded
 
@@ -51,9 +51,20 @@ def llama_like():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
 
 
+def unigram():
+    """It puts a space before all text that follows an added token, as XLM-RoBERTa does."""
+    pieces = ["<unk>", "▁", '▁"', '▁",', '":', "▁null", "▁is", *map(chr, range(33, 127)), *"前方"]
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram([(p, -1.0) for p in pieces], 0))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="always")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+MADE_HERE = {"llama_like": llama_like, "unigram": unigram}
+
+
 @functools.cache
 def scaffold_of(schema=None, name=SMOL, **settings):
-    if name == "llama_like":
+    if name in MADE_HERE:
         return Scaffold(tokenizer(name), schema, **settings)
     return Scaffold(name, schema, add_tokens=ADDED, **settings)
 

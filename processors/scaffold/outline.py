@@ -22,7 +22,8 @@ NUMBER = r"[+-]?+(?:[0-9]++(?:\.[0-9]++)?+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?+"
 # for an array's items.
 NumberPaths = Mapping[str | None, Any]
 
-_STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+# The first choice is several times as fast, and serves wherever no backslash precedes a quote.
+_STRING = rb'"(?>[^"]*+(?<!\\)"|[^"\\]*+(?:\\.[^"\\]*+)*+")'
 _OPENING = re.compile(rb"\{\s*+%b\s*+:" % _STRING, re.DOTALL)
 _EMPTY_OBJECT = re.compile(rb"\{\s*+\}")
 _NUMBER_OR_ESCAPE = re.compile(rb"( ?%b)|\\u....|\\." % NUMBER.encode())

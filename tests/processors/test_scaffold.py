@@ -27,7 +27,6 @@ from tokpack.processors import Scaffold
 from support import GPT2, SMOL, run_python, vectors
 
 COLUMNS = ("scaffold_mask", "block_idx", "turn_idx", "block_section")
-XLMR = "FacebookAI/xlm-roberta-base"
 
 
 @pytest.mark.parametrize("line", vectors("scaffold_rows"), ids=lambda line: line["kind"])
@@ -79,14 +78,15 @@ def test_reordered_and_extra_keys_are_sections_in_the_answers_order():
 
 
 def test_a_unigram_tokenizer_gives_each_value_its_slots():
-    scaffold = scaffold_of("fast_ddrive", XLMR)
+    scaffold = scaffold_of("fast_ddrive", "unigram")
     answer = {"explanation": "前方 is clear", "future_meta_behavior": {"lateral": "no"}}
-    ids = scaffold._tokenizer.encode([scaffold.normalize(json.dumps(answer))], special_text=False)
-    (row,), counts = run(scaffold, [dict.fromkeys(["input_ids", "labels"], ids.values.tolist())])
-    assert [len(list(r)) for frozen, r in groupby(row["scaffold_mask"]) if not frozen] == [192, 3]
+    row, counts = run_answer(scaffold, scaffold.normalize(json.dumps(answer)), "unigram")
+    assert row["block_idx"][:2] == [-1, 0]  # The space that it puts before the brace.
+    runs = groupby(row["scaffold_mask"][1:])
+    assert [len(list(run)) for frozen, run in runs if not frozen] == [192, 3]
     assert counts == {"answers": 1}
     assert scaffold.decode(row["input_ids"]) == answer
-    with pytest.raises(TokpackError, match="so no template fits every answer"):
+    with pytest.raises(TokpackError, match="puts a space after fill tokens.*no template fits"):
         scaffold.template()
 
 
