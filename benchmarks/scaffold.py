@@ -77,6 +77,7 @@ def main(name: str) -> None:
     rng = random.Random(0)
     records = datasets.Dataset.from_list([record(rng, blank) for _ in range(ROWS)])
     options = {"tokenizer": name, "add_tokens": ADDED, "chat_template": CHATML, "seq_len": None}
+    options["pad_token"] = ADDED[1]  # A bare tokenizer.json names none.
 
     def build(**more: object) -> datasets.Dataset:
         with tempfile.TemporaryDirectory() as cache:
