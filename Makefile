@@ -5,8 +5,10 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 # Older versions of `datasets` are laid over the environment with PYTHONPATH.
 OLD := $(abspath $(VENV))/old
 # The tests that go through `datasets` itself, which run again on its oldest supported version.
-THROUGH_DATASETS := tests/builders/test_builder.py tests/test_loading.py tests/processors \
-	tests/sources/test_inputs.py tests/output/test_card.py tests/cli/test_build.py
+THROUGH_DATASETS := tests/builders/test_builder.py tests/test_loading.py tests/sources/test_hub.py \
+	tests/sources/test_inputs.py tests/processors/test_processor.py \
+	tests/processors/test_positions_and_blocks.py tests/processors/test_vocab_order.py \
+	tests/output/test_card.py tests/output/test_export.py tests/output/test_streaming.py
 
 .PHONY: demo test lint link
 

@@ -86,7 +86,7 @@ class RowBuilder(TableBuilder):
 
     def _info(self) -> datasets.DatasetInfo:
         return datasets.DatasetInfo(
-            features=datasets.Features.from_arrow_schema(self.recipe.schema)
+            features=datasets.Features.from_arrow_schema(self.recipe.row_schema)
         )
 
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokpack._errors import TokpackError, first_line, shorten
-from tokpack.sources.reading import Records
+from tokpack.sources.records import Records
 
 
 def kept_schema(names: Sequence[str], batches: Iterable[Records]) -> pa.Schema:

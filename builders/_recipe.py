@@ -94,7 +94,7 @@ class Recipe(Options, ABC):
         return self.plan_units()
 
     @functools.cached_property
-    def schema(self) -> pa.Schema:
+    def row_schema(self) -> pa.Schema:
         schema = self.packed_schema
         for position, step in enumerate(self.steps):
             step._check_context(self.row_tokenizer, self.steps[:position])
@@ -131,7 +131,7 @@ class Recipe(Options, ABC):
         return {path: data for step in self.steps for path, data in step._files().items()}
 
     def warm_up(self) -> None:
-        _ = self.schema, self.fingerprint
+        _ = self.row_schema, self.fingerprint
 
     def check_unchanged(self) -> None:
         pass
@@ -140,7 +140,7 @@ class Recipe(Options, ABC):
         ledger.report(f"The {split} split")
 
     def rows(self, unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
-        _ = self.schema  # It settles the columns of plain functions.
+        _ = self.row_schema  # It settles the columns of plain functions.
         for table in self._processed(unit, ledger, self.steps):
             ledger.rows += len(table)
             ledger.row_tokens += pc.sum(pc.list_value_length(table["input_ids"])).as_py()
@@ -199,7 +199,7 @@ class Recipe(Options, ABC):
 
     def _processed_columns(self) -> list[str]:
         """The columns that the user's processors add or change."""
-        _ = self.schema
+        _ = self.row_schema
         schema, names = self.packed_schema, set[str]()
         for step in self.steps:
             if any(step is processor for processor in self.processors):

@@ -13,7 +13,6 @@ from tokpack.processors.scaffold import Scaffold
 from tokpack.processors.scaffold.options import ScaffoldOptions
 from tokpack.processors.scaffold.outline import InvalidAnswer
 from tokpack.processors.scaffold.processor import INVALID_REMEDY, SCHEMA_FILE
-from tokpack.processors.scaffold.schema import Schema
 from tokpack.sources.source import BadRecord
 
 _WARNINGS = {
@@ -28,31 +27,25 @@ _WARNINGS = {
 class ScaffoldRecipe(ReadingRecipe, ScaffoldOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
-        # `schema` is the user's keyword. On a recipe it means the rows' columns, so the option moves.
-        vars(self)["_answer_schema"] = vars(self).pop("schema")
-        if not self.answer_schema and (idle := self.changed().keys() & ScaffoldOptions.declared()):
+        if not self.schema and (idle := self.changed().keys() & ScaffoldOptions.declared()):
             raise TokpackError(
                 f"{min(idle)} has no effect without a schema. Set schema, or for plain blocks use "
                 "Blocks (--blocks)."
             )
 
     @property
-    def answer_schema(self) -> Schema | None:
-        return vars(self)["_answer_schema"]
-
-    @property
     def steps(self) -> tuple[Processor, ...]:
-        return (self._scaffold, *self.processors) if self.answer_schema else self.processors
+        return (self._scaffold, *self.processors) if self.schema else self.processors
 
     @property
     def rewrite(self) -> Rewrite | None:
-        if not (schema := self.answer_schema):
+        if not (schema := self.schema):
             return None
         change = functools.partial(_normalized, self._scaffold)
         return Rewrite(change, (schema.fill_token, *schema.remove))
 
     def flag_values(self) -> dict[str, Any]:
-        if not (schema := self.answer_schema):
+        if not (schema := self.schema):
             return super().flag_values()
         # The output folder holds a copy of the schema.
         return super().flag_values() | {"schema": schema.name if schema.is_preset else SCHEMA_FILE}
@@ -67,7 +60,7 @@ class ScaffoldRecipe(ReadingRecipe, ScaffoldOptions):
     def _scaffold(self) -> Scaffold:
         return Scaffold(
             self.encoder,
-            self.answer_schema,
+            self.schema,
             self.block_size,
             straddle=self.straddle,
             on_invalid=self.on_invalid,

@@ -26,7 +26,7 @@ from tokpack.chat.samples import ChatTokenizer
 from tokpack.packing.documents import IGNORED, Documents, Rows
 from tokpack.packing.whole import best_fit, fit, one_a_row
 from tokpack.sources.columns import Columns
-from tokpack.sources.reading import Records
+from tokpack.sources.records import Records
 from tokpack.sources.unit import Unit
 
 _OWN_COLUMNS = {
@@ -91,7 +91,7 @@ class _Recipe(ScaffoldRecipe):
         super().__post_init__()
         if self.tokenizer is None:
             raise TokpackError("packed_chat needs the model's own tokenizer. Set tokenizer.")
-        if self.answer_schema and self.align is None:
+        if self.schema and self.align is None:
             object.__setattr__(self, "align", self.block_size)
         if self.packing != "none" and (self.keep_columns or self.seq_len is None):
             raise TokpackError(

@@ -3,7 +3,7 @@
 from tokpack.processors._processor import Processor
 from tokpack.processors.blocks import Blocks
 from tokpack.processors.positions import Positions
-from tokpack.processors.vocab import ReduceVocab
 from tokpack.processors.scaffold import Scaffold
+from tokpack.processors.vocab import ReduceVocab
 
-__all__ = ["Scaffold", "Blocks", "Positions", "Processor", "ReduceVocab"]
+__all__ = ["Blocks", "Positions", "Processor", "ReduceVocab", "Scaffold"]

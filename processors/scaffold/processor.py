@@ -185,8 +185,8 @@ class Scaffold(Processor):
         """`datasets` hashes this, so it holds no cache and none of the tokenizer's files."""
         return {
             "tokenizer": dataclasses.replace(self._tokenizer, files={}),
-            "schema": self._schema
-            and self._schema.to_json(),  # As a dict its order would not count.
+            # As a dict, the order of its keys would not count.
+            "schema": self._schema and self._schema.to_json(),
             **{name: getattr(self._options, name) for name in _PLAIN_SETTINGS},
         }
 
@@ -195,7 +195,7 @@ class Scaffold(Processor):
 
     def _check_context(self, tokenizer: Tokenizer | None, earlier: Sequence[Processor]) -> None:
         for step in earlier:
-            if getattr(step, "_reduces_input_ids", False):
+            if step._reduces_input_ids:
                 raise TokpackError(
                     f"Scaffold reads the tokenizer's own ids, which {step._name} has replaced. "
                     "Put Scaffold first."

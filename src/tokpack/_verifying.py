@@ -1,6 +1,7 @@
 """`verify`: check a built dataset, and compare it with its input if that is given."""
 
 import dataclasses
+import json
 import posixpath
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from tokpack.output.job import Job
 from tokpack.output.locating import open_dataset
 from tokpack.output.stored_tokenizer import stored_tokenizer
 from tokpack.output.verifying import verify_folder
+from tokpack.processors.scaffold.processor import SCHEMA_FILE
 from tokpack.processors.vocab import ReduceVocab, VocabMap
 from tokpack.sources.inputs import InputOptions
 
@@ -66,6 +68,8 @@ def _job_again(
         )
     reference = dataclasses.replace(tokenizer, backend="tokenizers")
     options |= {"tokenizer": reference, "processors": reducers, **access}
+    if "--schema" in provenance["command"]:
+        options["schema"] = json.loads(folder.read(SCHEMA_FILE))
     if hub := provenance["hub"]:
         options |= {"dataset_config": hub["config"], "dataset_revision": hub["revision"]}
     first = next(iter(provenance["sources"].values()))[0]

@@ -210,6 +210,18 @@ def test_a_stored_format_1_folder_opens_and_verifies():
     tokpack.verify(folder, against=ROOT / "tests/fixtures/format-1.jsonl", sample=None)
 
 
+def test_scaffolded_rows_are_rebuilt_with_the_folders_own_schema():
+    schema = {
+        "mask_token": "<m>",
+        "fill_token": "<f>",
+        "sections": {"a": {"kind": "text", "slots": 4}},
+    }
+    path = write_jsonl("a.jsonl", [{"prompt": "Hi", "completion": '{"a": "b"}'}])
+    options = {"tokenizer": SMOL, "add_tokens": ["<m>", "<f>"], "schema": schema, "slots": {"a": 6}}
+    tokpack.build("packed_chat", path, out="out", **options)
+    assert tokpack.verify("out", against=path)["processed_columns"] == []
+
+
 def test_reduced_ids_are_checked_against_the_map_and_the_input(tiny):
     reduce = ReduceVocab(tokpack.VocabMap([1, 5, 97, 99]), missing="unk", unk_id=97)
     path = write_jsonl("a.jsonl", ["1 5 7"])

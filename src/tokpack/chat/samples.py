@@ -22,7 +22,7 @@ from tokpack.chat.conversations import (
 from tokpack.chat.template import ChatTemplate
 from tokpack.packing.documents import Documents
 from tokpack.sources.columns import Columns
-from tokpack.sources.reading import Records
+from tokpack.sources.records import Records
 from tokpack.sources.source import BadRecord
 from tokpack.tokenizing.spans import Spans, mark_spans
 from tokpack.tokenizing.tokenizer import Tokenizer

@@ -52,7 +52,7 @@ class Export(Options):
         return splits
 
     @functools.cached_property
-    def schema(self) -> pa.Schema:
+    def row_schema(self) -> pa.Schema:
         filled = [rows for rows in self.splits.values() if len(rows)]
         if not filled:
             raise TokpackError("The cache has no rows to export.")
@@ -100,7 +100,7 @@ class Export(Options):
 
     @functools.cached_property
     def row_length(self) -> int:
-        _ = self.schema
+        _ = self.row_schema
         sample = next(rows for rows in self._tables.values() if len(rows))[:1000]
         return max(1, len(pc.list_flatten(sample["input_ids"])) // len(sample))
 
@@ -133,7 +133,9 @@ class Export(Options):
         same_rows = repr([row.to_pylist() for row in found]) == repr(
             [row.to_pylist() for row in expected]
         )
-        if not (same_rows and file.metadata.num_rows == count and file.schema_arrow == self.schema):
+        if not (
+            same_rows and file.metadata.num_rows == count and file.schema_arrow == self.row_schema
+        ):
             raise TokpackError(
                 f"Unit {unit.index} of {unit.split} does not read back as it is in the cache. "
                 "Cast its columns to types that Parquet has."

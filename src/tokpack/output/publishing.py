@@ -58,7 +58,7 @@ def publish(
         "sources_fingerprint": job.stamp,
         **job.describe(),
         "versions": library_versions(),
-        "features": describe_features(job.schema),
+        "features": describe_features(job.row_schema),
         "id_limit": job.id_limit,
         "row_group_rows": row_group_rows(job),
         "files": listed,

@@ -43,7 +43,7 @@ def write_shard(job: Job, unit: Unit, ledger: Ledger, file: CountedFile) -> dict
     # Plain zstd is smaller than a dictionary here, and no slower.
     with pq.ParquetWriter(
         pa.PythonFile(file, "w"),
-        job.schema,
+        job.row_schema,
         compression="zstd",
         use_dictionary=False,
         write_statistics=False,
