@@ -95,7 +95,7 @@ def main(name: str) -> None:
         "Scaffold": lambda: [scaffold.process(table, Counter()) for table in tables],
         ".map(Scaffold)": lambda: rows.map(scaffold, batched=True),
         ".map(token loop)": lambda: rows.map(
-            token_loop, batched=True, fn_kwargs={"pieces": pieces}
+            token_loop, batched=True, fn_kwargs={"pieces": pieces}, new_fingerprint="unhashed"
         ),
         "packed_chat with a schema": lambda: build(schema="fast_ddrive"),
         "packed_chat without": build,
