@@ -6,6 +6,7 @@ Everything runs in this process, so imports are not timed. tokpack writes its ca
 """
 
 import os
+import shutil
 import tempfile
 
 import datasets
@@ -20,7 +21,7 @@ from tokpack.builders.synthetic import build_packed_dataset
 SEQ_LEN = 2048
 
 
-def best_fit(folder: str) -> None:
+def best_fit(cache: str) -> None:
     rng = np.random.default_rng(0)
     lengths = rng.lognormal(5.3, 0.8, 300_000).clip(4, SEQ_LEN).astype(np.int32)
     ids = rng.integers(0, 50_000, lengths.sum(), np.int32)
@@ -35,7 +36,6 @@ def best_fit(folder: str) -> None:
     rows = {}
 
     def ours() -> None:
-        cache = tempfile.mkdtemp(dir=folder)
         splits = tokpack.load_dataset(
             "packed_text", dataset=documents, packing="best_fit", cache_dir=cache, **options
         )
@@ -44,11 +44,12 @@ def best_fit(folder: str) -> None:
     def trl() -> None:
         rows["TRL bfd_split"] = len(pack_dataset(documents, SEQ_LEN, strategy="bfd_split"))
 
-    calls = {"tokpack": ours, "TRL bfd_split": trl}
-    print_table(
-        {name: median([run_call(call) for _ in range(3)]) for name, call in calls.items()},
-        "tokpack",
-    )
+    runs = {"tokpack": [], "TRL bfd_split": []}
+    for _ in range(5):
+        runs["tokpack"].append(run_call(ours))
+        shutil.rmtree(cache)
+        runs["TRL bfd_split"].append(run_call(trl))
+    print_table({name: median(found) for name, found in runs.items()}, "tokpack")
     print(
         *(f"{name} fills {len(ids) / count / SEQ_LEN:.3%}." for name, count in rows.items()), "\n"
     )
@@ -71,5 +72,5 @@ def synthetic() -> None:
 if __name__ == "__main__":
     datasets.disable_progress_bars()
     with tempfile.TemporaryDirectory() as scratch:
-        best_fit(scratch)
+        best_fit(f"{scratch}/cache")
     synthetic()

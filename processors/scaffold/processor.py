@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import json
-import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -71,9 +70,7 @@ class Scaffold(Processor):
         self._schema: Schema | None = self._options.schema and self._options.schema.with_slots(
             self._options.slots or {}
         )
-        loaded = load_tokenizer(tokenizer, add_tokens=strings(add_tokens))
-        # Backends are cached by definition, and an equal copy would be compared for every answer.
-        self._tokenizer = dataclasses.replace(loaded, definition=sys.intern(loaded.definition))
+        self._tokenizer = load_tokenizer(tokenizer, add_tokens=strings(add_tokens))
         self._table = token_table(self._tokenizer)
         needed = [self._schema.mask_token, self._schema.fill_token] if self._schema else []
         if missing := [token for token in needed if token not in self._tokenizer.added_ids]:

@@ -60,7 +60,10 @@ class Ragged:
 
     @classmethod
     def concat(cls, parts: Sequence["Ragged"]) -> Self:
-        values = np.concatenate([part.values for part in parts])
+        # Arrow's pool reuses its memory, where NumPy would fault in new pages for each large array.
+        kind, size = parts[0].values.dtype, sum(len(part.values) for part in parts)
+        values = np.frombuffer(pa.allocate_buffer(size * kind.itemsize), kind)
+        np.concatenate([part.values for part in parts], out=values)
         return cls.from_lengths(values, np.concatenate([part.lengths for part in parts]))
 
     def __len__(self) -> int:

@@ -47,6 +47,7 @@ def test_the_plan_fills_rows_as_plain_best_fit_decreasing_does(lengths):
 def test_rows_hold_every_document_whole_whatever_the_batches(
     monkeypatch, lengths, batch, window, most
 ):
+    monkeypatch.setattr(whole, "_GATHER_TOKENS", 12)
     for name, value in {
         "_WINDOW_TOKENS": window,
         "_WINDOW_ROWS": 1,
@@ -86,5 +87,5 @@ def test_rows_are_full_and_not_sorted_by_length():
         best_fit([Documents(Ragged.from_lengths(np.zeros(lengths.sum(), np.int32), lengths))], 2048)
     )
     assert len(rows) > 1 and lengths.sum() / sum(len(part.content) for part in rows) / 2048 > 0.998
-    longest = [pieces.max() for pieces in rows[0].seq_lengths]
+    longest = [pieces.max() for part in rows for pieces in part.seq_lengths][:2000]
     assert abs(np.corrcoef(longest, np.arange(len(longest)))[0, 1]) < 0.1

@@ -95,7 +95,7 @@ def delimit(
 ) -> Documents:
     """Put BOS before and EOS after the `wanted` documents, where those ids are given."""
     before, after = wanted & (bos_id is not None), wanted & (eos_id is not None)
-    if unless_present:
+    if unless_present and (before.any() or after.any()):
         filled = np.flatnonzero(documents.lengths)
         before[filled] &= documents.ids.values[documents.offsets[filled]] != bos_id
         after[filled] &= documents.ids.values[documents.offsets[filled + 1] - 1] != eos_id

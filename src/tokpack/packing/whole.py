@@ -23,6 +23,8 @@ from tokpack.packing.documents import Documents, Rows
 _WINDOW_TOKENS = 2**22
 _WINDOW_ROWS = 256
 _WINDOW_DOCUMENTS = 2**16
+# Rows are gathered this many tokens at a time, which stay in the processor's cache.
+_GATHER_TOKENS = 2**18
 
 
 def fit(
@@ -64,8 +66,11 @@ def best_fit(batches: Iterable[Documents], seq_len: int) -> Iterator[Rows]:
         rows = permutation(int(rows.max()) + 1, 0)[rows]
         order = np.argsort(rows, kind="stable")
         seq_lengths = Ragged.from_lengths(lengths[order].astype(np.int32), np.bincount(rows))
-        pieces = window.take(order)
-        yield Rows(pieces.cut(pieces.offsets[seq_lengths.offsets]), seq_lengths)
+        step = max(1, _GATHER_TOKENS // seq_len)
+        for first in range(0, len(seq_lengths), step):
+            edges = seq_lengths.offsets[first : first + step + 1]
+            pieces = window.take(order[edges[0] : edges[-1]])
+            yield Rows(pieces.cut(pieces.offsets[edges - edges[0]]), seq_lengths.cut(edges))
 
 
 def plan_rows(lengths: np.ndarray, seq_len: int) -> np.ndarray:

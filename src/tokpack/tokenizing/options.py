@@ -31,7 +31,7 @@ class TokenizerOptions(Options):
     def pad_id(self) -> int:
         role_ids = self.encoder.role_ids
         role = "eos" if "eos" in role_ids and "pad" not in role_ids else "pad"
-        return self.encoder.role_id(role, "choose a short_rows that does not pad")
+        return self.encoder.role_id(role, "choose a short_rows and an align that do not pad")
 
     def tokenizer_changes(self) -> dict[str, Any]:
         names = ("add_tokens", "bos_token", "eos_token", "pad_token")

@@ -1,6 +1,7 @@
 """A tokenizer as plain data, which pickles, and the two backends that run it."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -39,6 +40,14 @@ class Tokenizer:
     chat_templates: dict[str, str] = field(repr=False)
     # What `save_pretrained` wrote.
     files: dict[str, bytes] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        # Backends are cached by definition, and an equal copy would be compared on every call.
+        object.__setattr__(self, "definition", sys.intern(self.definition))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     def role_id(self, role: str, remedy: str) -> int:
         if role not in self.role_ids:
