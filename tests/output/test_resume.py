@@ -261,6 +261,15 @@ def test_files_that_tokpack_did_not_write_are_never_touched():
         tokpack.build("synthetic", out="out", overwrite=True)
 
 
+def test_a_failed_build_removes_only_a_folder_that_it_made():
+    Path("broken.jsonl").write_text("{")
+    Path("mine").mkdir()
+    for out in ("mine", "new"):
+        with pytest.raises(TokpackError, match="line 1"):
+            tokpack.build("packed_text", "broken.jsonl", out=out)
+    assert list(Path("mine").iterdir()) == [] and not Path("new").exists()
+
+
 def test_a_failed_overwrite_leaves_the_old_dataset_whole():
     tokpack.build("synthetic", out="out")
     before = folder_files("out")

@@ -62,10 +62,10 @@ class Staging:
         roots = {posixpath.dirname(name) for name in names if name.endswith(".json")}
         return {root for root in roots if root.count("/") == 1} - {self.root}
 
-    def discard_if_idle(self) -> None:
+    def discard_if_idle(self, made_folder: bool = False) -> None:
         """After a failure, leave nothing behind unless there is work worth keeping."""
         if self.folder.is_local:
-            for name in (self.root, STAGING, ""):
+            for name in (self.root, STAGING, *([""] if made_folder else [])):
                 with suppress(OSError):
                     Path(self.folder.url, name).rmdir()
 

@@ -30,6 +30,7 @@ def write_folder(
 ) -> dict[str, Any]:
     folder = Folder.at(options.out, options.storage_options)
     staging = Staging(folder, digest([job.fingerprint, job.stamp])[:16])
+    is_new = folder.is_local and not folder.exists("")
     try:
         provenance = claim(staging, job, [*_data_names(job), *job.files()], options.overwrite)
         if provenance is None:
@@ -50,7 +51,7 @@ def write_folder(
             "Mend that and run the same command again: finished units are kept."
         ) from error
     except TokpackError:
-        staging.discard_if_idle()
+        staging.discard_if_idle(is_new)
         raise
 
 
