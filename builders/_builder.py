@@ -131,17 +131,13 @@ class RowBuilder(TableBuilder):
         elif total.losses() and (not before.losses() or str(len(seen)).strip("0") == "1"):
             warn(f"The {unit.split} stream so far: {'; '.join(total.losses())}.")
 
-    def _prepare_split(
-        self,
-        split_generator: datasets.SplitGenerator,
-        file_format: str = "arrow",
-        num_proc: int | None = None,
-        max_shard_size: Any = None,
+    def fill_cache(
+        self, split_generator: datasets.SplitGenerator, file_format: str, workers: int
     ) -> None:
         split, units = str(split_generator.name), split_generator.gen_kwargs["units"]
         self.recipe.warm_up()
         work = functools.partial(self._cache_unit, file_format)
-        with run_locally(work, units, num_proc or 1) as finished:
+        with run_locally(work, units, workers) as finished:
             results = dict(with_progress(finished, units, f"Generating {split}"))
         self.recipe.check_unchanged()
         total = Ledger.total(results[unit][1] for unit in units)

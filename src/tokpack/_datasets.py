@@ -1,6 +1,7 @@
 """Every use that tokpack makes of the private names of `datasets`, from 3.6 to the newest."""
 
 import posixpath
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -67,7 +68,7 @@ class _SizedParts(ArrowExamplesIterable):
 class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     """A `GeneratorBasedBuilder` whose rows reach `datasets` as Arrow tables, 15 times as fast.
 
-    A subclass fills its cache itself, in `_prepare_split`, with `write_part` and `gather_parts`.
+    A subclass fills its cache itself, in `fill_cache`, with `write_part` and `gather_parts`.
     The stock way hides errors, waits forever for a killed worker and returns no ledger.
     """
 
@@ -84,6 +85,20 @@ class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
 
     def _download_and_prepare(self, dl_manager: Any, verification_mode: Any, **kwargs: Any) -> None:
         datasets.DatasetBuilder._download_and_prepare(self, dl_manager, verification_mode, **kwargs)
+
+    def _prepare_split(
+        self,
+        split_generator: Any,
+        file_format: str = "arrow",
+        num_proc: int | None = None,
+        **_: Any,
+    ) -> None:
+        self.fill_cache(split_generator, file_format, num_proc or 1)
+
+    @abstractmethod
+    def fill_cache(
+        self, split_generator: datasets.SplitGenerator, file_format: str, workers: int
+    ) -> None: ...
 
     def _generate_examples(self, **gen_kwargs: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         for key, table in self._generate_tables(**gen_kwargs):
