@@ -145,6 +145,29 @@ def test_tool_calls_are_supervised_and_tool_results_are_not(template, expected):
     assert found == expected
 
 
+@pytest.mark.parametrize(("template", "left_out"), [("smollm2", 2), ("thinking", 0)])
+def test_tool_calls_that_a_template_leaves_out_are_counted(template, left_out, caplog):
+    asking = {"role": "assistant", "content": "", "tool_calls": [CALL, CALL]}
+    path = write_jsonl("chat.jsonl", [{"messages": [*turns("Use sum."), asking]}])
+    options = {"tokenizer": SMOL, "chat_template": source(template), "split": "train"}
+    ledger = tokpack.ledger(tokpack.load_dataset("packed_chat", data_files=path, **options))
+    assert ledger.get("tool_calls_left_out", 0) == left_out
+    assert ("line 1 calls 'sum', which the template leaves out" in caplog.text) == bool(left_out)
+
+
+def test_with_no_end_token_an_answer_stops_at_a_turn_of_any_role():
+    asking = {"role": "assistant", "content": "One", "tool_calls": [CALL]}
+    messages = [
+        *turns("Hi"),
+        asking,
+        {"role": "tool", "content": "3"},
+        {"role": "assistant", "content": "Two"},
+        {"role": "system", "content": "Be brief."},
+        *turns("And?", "Three"),
+    ]
+    assert supervised("plain", messages) == [" One\n", " Two\n", " Three\n"]
+
+
 def test_consecutive_and_empty_answers():
     messages = [*turns("Hi", "One"), {"role": "assistant", "content": ""}]
     assert supervised("smollm2", messages) == ["One<|im_end|>", "<|im_end|>"]

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,9 +92,9 @@ class ChatTokenizer:
                     if self._rewrite:
                         conversation = self._rewrite.apply(conversation, note)
                     finder = self._finders.get("tool_use") if conversation.tools else None
-                    texts[index], spans[index] = (finder or self._finders["default"]).find(
-                        conversation
-                    )
+                    finder = finder or self._finders["default"]
+                    texts[index], spans[index] = finder.find(conversation)
+                    _count_lost_calls(conversation, texts[index], spans[index], note)
             except BadRecord as error:
                 records.reject(index, str(error))
             except RecursionError:
@@ -144,6 +145,24 @@ class ChatTokenizer:
                     f"holds {shorten(found[0])}, which becomes that token and can forge a turn"
                 )
                 note("messages_with_special_text", problem)
+
+
+def _count_lost_calls(conversation: Conversation, text: str, spans: Spans, note: Note) -> None:
+    """A template that knows no tools renders a call as an empty answer, and does not complain."""
+    names = Counter(name for message in conversation.messages for name in _called(message))
+    answers = "".join(text[start:end] for start, end in spans) if names else ""
+    for name, calls in names.items():
+        for _ in range(calls - answers.count(name)):
+            problem = f"calls {shorten(name)}, which the template leaves out; see chat_template"
+            note("tool_calls_left_out", problem)
+
+
+def _called(message: Message) -> Iterator[str]:
+    calls = message.get("tool_calls")
+    for call in calls if isinstance(calls, list) else []:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if isinstance(function, dict) and isinstance(function.get("name"), str):
+            yield function["name"]
 
 
 def _is_text_answer(message: Message) -> bool:
