@@ -60,8 +60,7 @@ def join_tokens(
     """`parts` gives the ledger of each part, in order."""
     for name, ledger in parts.items():
         with folder.open(name) as part:
-            for tokens in read_array(part, kind, ledger["row_tokens"]):
-                file.write(tokens)
+            file.write_all(read_array(part, kind, ledger["row_tokens"]))
 
 
 def join_index(

@@ -4,7 +4,8 @@ import glob
 import hashlib
 import json
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,7 +56,7 @@ class Folder:
             return file.read()
 
     @contextmanager
-    def create(self, name: str) -> Iterator["CountedFile"]:
+    def create(self, name: str, hashed: bool = True) -> Iterator["CountedFile"]:
         """A file that appears under `name` whole or not at all."""
         parent, _, base = name.rpartition("/")
         draft = f"{parent}/.{base}.{uuid.uuid4().hex}.partial".lstrip("/")
@@ -63,7 +64,7 @@ class Folder:
         self._make_parent(draft)
         try:
             with filesystem.open(path, "wb") as file:
-                yield CountedFile(file)
+                yield CountedFile(file, hashed)
             self.move(draft, name)
         except BaseException:
             with suppress(OSError):
@@ -107,13 +108,29 @@ class CountedFile:
 
     closed = False
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._checksum, self._size = file, hashlib.sha256(), 0
+    def __init__(self, file: BinaryIO, hashed: bool) -> None:
+        self._file, self._size = file, 0
+        self._checksum = hashlib.sha256() if hashed else None
 
     def write(self, data: Any) -> int:
-        self._checksum.update(data)
-        self._size += memoryview(data).nbytes
+        self._count(data)
         return self._file.write(data)
 
+    def write_all(self, chunks: Iterable[Any]) -> None:
+        """Fetch and hash each chunk while another thread writes the one before."""
+        with ThreadPoolExecutor(1) as background:
+            writing = background.submit(self._file.write, b"")
+            for chunk in chunks:
+                self._count(chunk)
+                writing.result()
+                writing = background.submit(self._file.write, chunk)
+            writing.result()
+
     def describe(self) -> dict[str, Any]:
-        return {"bytes": self._size, "sha256": self._checksum.hexdigest()}
+        checksum = {"sha256": self._checksum.hexdigest()} if self._checksum else {}
+        return {"bytes": self._size, **checksum}
+
+    def _count(self, data: Any) -> None:
+        self._size += memoryview(data).nbytes
+        if self._checksum:
+            self._checksum.update(data)

@@ -83,8 +83,9 @@ def _build_missing(
 
 def _build_unit(job: Job, staging: Staging, check: ShardCheck | None, unit: Unit) -> dict[str, Any]:
     ledger = Ledger()
-    with staging.folder.create(staging.part(unit)) as file:
-        if job.format == "parquet":
+    is_shard = job.format == "parquet"  # Other parts are hashed once they are joined.
+    with staging.folder.create(staging.part(unit), hashed=is_shard) as file:
+        if is_shard:
             hashes = write_shard(job, unit, ledger, file)
         else:
             kind = flat.token_type(job.format, job.id_limit or 0)
