@@ -10,39 +10,29 @@ import tempfile
 from pathlib import Path
 
 import pyarrow.parquet as pq
-from measure import Run, print_table, run_call, run_process
+from measure import run_call, run_process
 
+import tokpack
 from tokpack.builders import PackedText
 
 
-def main(corpus: Path, work: Path) -> None:
-    runs: dict[str, Run] = {}
+def processor_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
+
+def main(corpus: Path, work: Path) -> None:
     def build(name: str, *inputs: Path) -> None:
-        before = os.times()
-        runs[name] = run_process(
-            [
-                sys.executable,
-                "-m",
-                "tokpack",
-                "build",
-                "packed_text",
-                *inputs,
-                "--out",
-                work / "out",
-            ]
-        )
-        after = os.times()
-        busy = (
-            after.children_user
-            + after.children_system
-            - before.children_user
-            - before.children_system
-        )
+        command = ["-m", "tokpack", "build", "packed_text", *inputs, "--out", work / "out"]
+        before = processor_seconds()
+        seconds, peak = run_process([sys.executable, *command])
+        busy = (processor_seconds() - before) / seconds
         shards = len(list((work / "out/data").iterdir()))
-        print(f"{name}: {busy / runs[name].seconds:.2f} cores busy, {shards} shards.")
+        print(f"| {name} | {seconds:.2f} | {busy:.2f} | {shards} | {peak / 1e6:,.0f} |")
         shutil.rmtree(work / "out")
 
+    # No timed run pays for downloading the tokenizer.
+    tokpack.build("packed_text", corpus / "parquet", max_docs=1, out=work / "warm")
     with (work / "one.jsonl").open("wb") as joined:
         for file in sorted((corpus / "jsonl").iterdir()):
             joined.write(file.read_bytes())
@@ -52,12 +42,14 @@ def main(corpus: Path, work: Path) -> None:
     for number, text in enumerate(table["text"][:20_000].to_pylist()):
         (work / f"tiny/{number}.txt").write_text(text[:200])
 
-    build("20,000 tiny files", work / "tiny")
-    build("one JSONL file", work / "one.jsonl")
-    build("one Parquet row group", work / "one.parquet")
+    print(
+        "| Input | Seconds | Cores busy | Shards | Peak MB |\n| --- | ---: | ---: | ---: | ---: |"
+    )
     build("the corpus", corpus / "parquet")
     build("the corpus ten times", *[corpus / "parquet"] * 10)
-    print_table(runs, "the corpus")
+    build("one JSONL file", work / "one.jsonl")
+    build("one Parquet row group", work / "one.parquet")
+    build("20,000 tiny files", work / "tiny")
 
     unit_bytes = (work / "one.jsonl").stat().st_size // 100_000
     recipe = PackedText(data_files=work / "one.jsonl", unit_bytes=unit_bytes).recipe
