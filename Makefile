@@ -8,7 +8,8 @@ OLD := $(abspath $(VENV))/old
 THROUGH_DATASETS := tests/builders/test_builder.py tests/test_loading.py tests/sources/test_hub.py \
 	tests/sources/test_inputs.py tests/processors/test_processor.py \
 	tests/processors/test_positions_and_blocks.py tests/processors/test_vocab_order.py \
-	tests/output/test_card.py tests/output/test_export.py tests/output/test_streaming.py
+	tests/output/test_card.py tests/output/test_export.py tests/output/test_streaming.py \
+	tests/builders/test_synthetic.py
 
 .PHONY: demo test lint link
 
@@ -38,8 +39,9 @@ $(VENV)/.test: $(VENV)/.base
 	$(PIP) --editable '.[test,lint]'
 	touch $@
 
+# NumPy 1 gives mixed integers other types than NumPy 2 does, so it is tested here too.
 $(OLD)/datasets-3.6: | $(VENV)/.base
-	$(PIP) --no-warn-conflicts --target $@ datasets==3.6.0
+	$(PIP) --no-warn-conflicts --target $@ datasets==3.6.0 "numpy<2; python_version < '3.13'"
 
 # With the libraries of its time, as a training environment that pins it has them.
 $(OLD)/datasets-2.18: | $(VENV)/.base

@@ -91,7 +91,7 @@ class _Recipe(Recipe):
             ends = self._sentence_ends(bits)
             ends = ends[: ends.searchsorted(rows * self.seq_len, "right")]
             words = bits.random_raw(-(-ends[-1] // 2)).view(np.uint32)[: ends[-1]]
-            ids = (words * np.int64(self.vocab_size - _FIRST_WORD) >> 32) + _FIRST_WORD
+            ids = (words.astype(np.int64) * (self.vocab_size - _FIRST_WORD) >> 32) + _FIRST_WORD
             ids[ends - 1] = _EOS
             lengths = np.diff(ends, prepend=0) - 1
             ledger.documents += len(ends)
