@@ -16,12 +16,18 @@ def kept_schema(names: Sequence[str], batches: Iterable[Records]) -> pa.Schema:
     for records in batches:
         for name in records.columns.keys() & set(names):
             column = _as_arrow(name, records.columns[name], records)
-            types[name] = _unified(types.get(name, pa.null()), column.type) or types[name]
+            if (kind := _unified(types.get(name, pa.null()), column.type)) is not None:
+                types[name] = kind
         if len(types) == len(names) and not any(map(_is_open, types.values())):
             break
     for name in names:
         if name not in types:
             raise TokpackError(f"keep_columns names {name!r}, which the first records lack.")
+        if "struct<>" in str(types[name]):
+            raise TokpackError(
+                f"{name!r} holds an object that is empty in all the first records, which Parquet "
+                "cannot store. Make it null, or leave it out of keep_columns."
+            )
     return pa.schema({name: _plain(types[name]) for name in names})
 
 
@@ -67,7 +73,7 @@ def _unified(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
 
 
 def _is_open(kind: pa.DataType) -> bool:
-    return pa.types.is_null(kind) or any(
+    return kind in (pa.null(), pa.struct([])) or any(
         _is_open(kind.field(i).type) for i in range(kind.num_fields)
     )
 

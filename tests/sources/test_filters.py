@@ -54,6 +54,7 @@ def test_every_format_keeps_what_pyarrow_keeps(read, filters):
         ("lang in en,de", "ade"),
         ('lang not in ["en"]', "bcd"),
         ("safe=true", "ac"),
+        ("lang != 'a and b=c'", "abcde"),
         ("score in [null]", "c"),
     ],
 )
@@ -67,6 +68,32 @@ def test_nested_fields_and_dates(read):
         "a.parquet", TEXTS, meta=[{"score": score} for score in COLUMNS["score"]], day=days
     )
     assert read(path, filters=["meta.score>=0.9", ("day", ">", days[0])]) == ["d", "e"]
+
+
+@pytest.mark.parametrize(
+    ("condition", "kept"),
+    [
+        (("at", "==", datetime.date(2024, 1, 1)), "a"),
+        (("at", ">", datetime.date(2024, 1, 1)), "bc"),
+        (("at", "<", datetime.datetime(2024, 1, 1, 12)), "ab"),
+        ("at>=2024-01-01 05:00:00", "bc"),
+        ("at>=2024-01-01T05:00-02:00", "c"),
+    ],
+)
+def test_times_compare_as_moments_however_they_are_written(read, condition, kept):
+    times = [datetime.datetime(2024, 1, 1, hour) for hour in (0, 6, 18)]
+    write_parquet("a.parquet", list("abcd"), at=[*times, None])
+    Path("a.csv").write_text(f"text,at\na,2024-01-01\nb,{times[1]}\nc,{times[2].isoformat()}Z\nd,")
+    for path in ("a.parquet", "a.csv"):
+        assert "".join(read(path, filters=[condition])) == kept
+
+
+def test_a_rare_column_can_be_filtered_by(read, caplog):
+    late = write_jsonl("late.jsonl", [*["x" * 2000] * 3000, {"text": "z", "flag": "spam"}])
+    assert read(late, filters="flag=spam") == ["z"] and not caplog.text
+    assert len(read(late, filters="flag not in spam", unit_bytes=10**6)) == 3000
+    assert "have no column 'flag'" in caplog.text
+    assert read(late, filters="flag=spam", unit_bytes=10**6, on_bad_record="skip") == ["z"]
 
 
 def test_filtered_records_are_counted_and_the_flag_is_in_the_card():
@@ -99,6 +126,10 @@ def test_filtered_records_are_counted_and_the_flag_is_in_the_card():
         ("a.parquet", ["scroe>1"], "has no column 'scroe'. It has 'text', 'score'"),
         ("a.jsonl", ["scroe>1"], "have no column 'scroe'"),
         ("a.jsonl", ["lang>1"], "line 1 has 'en' in 'lang', which cannot be compared with 1"),
+        ("a.jsonl", ["lang.x=1"], "have no column 'lang.x'"),
+        ("a.jsonl", ["lang!=de and score>0"], "more than one condition"),
+        ("a.jsonl", ["lang in en,de or safe"], "more than one condition"),
+        ("a.jsonl", ["score>=0,9"], "has a comma"),
         ("a.jsonl", ["score"], "Cannot read the filter"),
         ("a.jsonl", [("score", "~", 1)], "Cannot read the filter"),
     ],

@@ -194,6 +194,9 @@ def test_a_bad_line_is_named_in_any_unit_or_skipped(read, line, problem):
         ("a.csv", "id,body\n1,a", "has no column 'text'. It has 'id', 'body'. Set text_column"),
         ("a.csv", "text\nwell, well", "line 2 has 2 cells where the header has 1"),
         ("a.csv", 'id,text\n1,"a\nb"\n2', "line 4 has 1 cells"),
+        ("a.csv", "id,text,note\n1,Hello, world,", "line 2 has 4 cells where the header has 3"),
+        ("a.txt", "UTF-16 with no mark".encode("utf-16-le").decode(), "Set encoding"),
+        ("a.json", '["a", "b"]', 'Write {"text": ...} for each'),
         ("a.csv", "Text,TEXT\na,b", "more than once"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2 is not valid JSON"),
         ("a.json", '[{"text": "a"},\n\n{"text": b}]', "line 3 is not valid JSON"),
@@ -207,3 +210,13 @@ def test_an_unclear_file_gets_a_message(read, name, content, message):
     Path(name).write_text(content)
     with pytest.raises(TokpackError, match=f"{name}.*{message}"):
         read(name)
+
+
+def test_a_quoted_space_is_a_document_and_a_bare_one_is_not(read):
+    Path("a.csv").write_text('text\na\n" "\n \n""\nb\n')
+    assert read("a.csv") == ["a", " ", "", "b"]
+
+
+def test_a_separator_may_be_given_with_the_files_own_line_breaks(read):
+    Path("a.txt").write_bytes(b"a\r\n\r\nb\r\n")
+    assert read("a.txt", doc_separator="\r\n\r\n") == ["a", "b"]

@@ -118,3 +118,20 @@ def test_validation_docs_never_replaces_a_validation_split(read):
 def test_a_split_name_must_suit_datasets(read, name):
     with pytest.raises(TokpackError, match="cannot name a split"):
         read({name: write_jsonl("a.jsonl", ["a"])})
+
+
+def test_paperwork_in_a_subfolder_is_left_out_and_hides_no_data(read, caplog):
+    write_jsonl("in/a/x.jsonl", ["kept"])
+    Path("in/a/provenance.json").write_text("{}")
+    Path("in/a/README.md").write_text("About this corpus.")
+    assert read("in") == ["kept"]
+    assert "'a/README.md', 'a/provenance.json'" in caplog.text
+
+
+def test_a_dataset_that_would_be_misread_is_refused(read):
+    rows = datasets.Dataset.from_dict({"text": ["a"]})
+    rows.save_to_disk("saved")
+    with pytest.raises(tokpack.TokpackError, match="save_to_disk folder. Give it as dataset"):
+        read("saved")
+    with pytest.raises(tokpack.TokpackError, match="has a transform"):
+        read(dataset=rows.with_transform(lambda batch: {"text": ["b"]}))

@@ -30,7 +30,7 @@ _EXTENSIONS = {
     **{"pq": "parquet", "feather": "arrow", "ndjson": "jsonl", "tab": "tsv"},
     **dict.fromkeys(["txt", "md", "rst"], "text"),
 }
-_PAPERWORK = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+_PAPERWORK = re.compile(r"(readme|licen[cs]e|dataset_infos?|provenance)(\.\w+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -133,14 +133,19 @@ class FileFinder:
                 if is_linked_folder
                 else [name]
             )
+        if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= set(names):
+            raise TokpackError(f"{shown(folder)} is a save_to_disk folder. Give it as dataset.")
         # An output folder inside the input folder is no input.
         outputs = tuple(
-            n.removesuffix("provenance.json") for n in names if n.endswith("/provenance.json")
+            name.removesuffix("provenance.json")
+            for name in names
+            if name.endswith("/provenance.json")
+            and b'"sources_fingerprint"' in filesystem.cat_file(folder + name, 0, 4096)
         )
         kept: list[str] = []
         left_out: list[str] = []
         for name in sorted(name for name in names if not name.startswith(outputs)):
-            is_data = self._format_of(name) and not _PAPERWORK.fullmatch(name)
+            is_data = self._format_of(name) and not _PAPERWORK.fullmatch(posixpath.basename(name))
             (kept if is_data else left_out).append(name)
         if left_out:
             warn(

@@ -22,6 +22,10 @@ _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "not in": lambda value, choices: value not in choices,
 }
 _AS_TEXT = re.compile(r"\s*(.+?)\s*(==|!=|<=|>=|<|>|=|\snot in\s|\sin\s)\s*(.+?)\s*", re.DOTALL)
+_MORE_CONDITIONS = re.compile(r"[<>=]|\s(and|or)\s|&&|\|\|", re.IGNORECASE)
+_QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
+_DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 class Condition(NamedTuple):
@@ -40,10 +44,12 @@ class Condition(NamedTuple):
         return (is_list or value is not None) and _OPERATORS[self.operator](value, self.operand)
 
     def _like(self, value: Any, operand: Any) -> Any:
-        """`value` as the operand's kind. CSV has only text, and dates compare as ISO text."""
+        """`value` as the operand's kind. CSV has only text, and an empty cell for null."""
         if value is None or operand is None:
             return value
-        like = value.isoformat() if isinstance(value, datetime.date) else value
+        like = _moment(value)
+        if like == "" and isinstance(operand, str) and _ISO_DATE.match(operand):
+            return None
         if isinstance(like, str) and not isinstance(operand, str):
             with suppress(ValueError):
                 text = like.strip().lower()
@@ -90,6 +96,13 @@ def _condition(given: Any) -> Condition:
         if not (match := _AS_TEXT.fullmatch(given)):
             raise _unreadable(given)
         column, symbol = match[1], match[2].strip()
+        if _MORE_CONDITIONS.search(_QUOTED.sub("", match[3])):
+            raise TokpackError(
+                f"The filter {shorten(given)} holds more than one condition. Give each as a filter "
+                "of its own, or put quotes around a value that is meant as text."
+            )
+        if not symbol.endswith("in") and _DECIMAL_COMMA.fullmatch(match[3]):
+            raise TokpackError(f"The filter {shorten(given)} has a comma. Write 0.9 or 1000.")
         operand = _listed(match[3]) if symbol.endswith("in") else _literal(match[3])
     else:
         column, symbol, operand = given
@@ -105,12 +118,22 @@ def _condition(given: Any) -> Condition:
 
 
 def _plain(operand: Any) -> Any:
-    operand = operand.item() if hasattr(operand, "item") else operand
-    if isinstance(operand, datetime.date):
-        return operand.isoformat()
+    operand = _moment(operand.item() if hasattr(operand, "item") else operand)
     if not isinstance(operand, str | int | float | None):
         raise _unreadable(operand)
     return operand
+
+
+def _moment(value: Any) -> Any:
+    """A date or a time, or ISO text of one, as text in one form that sorts. Zones become UTC."""
+    if isinstance(value, datetime.date):
+        value = value.isoformat()
+    if isinstance(value, str) and _ISO_DATE.match(value):
+        with suppress(ValueError, OverflowError):
+            moment = datetime.datetime.fromisoformat(value)
+            moment -= moment.utcoffset() or datetime.timedelta()
+            return moment.replace(tzinfo=None).isoformat()
+    return value
 
 
 def _number(text: str) -> float:

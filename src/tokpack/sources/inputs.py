@@ -184,7 +184,7 @@ def dataset_splits(dataset: Any, *, own_name: bool = False) -> dict[str, dataset
         except (OSError, ValueError) as error:
             raise TokpackError(
                 f"{os.fspath(dataset)} is not a whole save_to_disk folder ({first_line(error)}). "
-                "Plain files go in data_files."
+                "To build from plain files, give them as data_files."
             ) from error
     # A slice calls itself "train[:100]".
     own = re.match(r"\w+", str(getattr(dataset, "split", None) or "train"))
@@ -197,6 +197,10 @@ def dataset_splits(dataset: Any, *, own_name: bool = False) -> dict[str, dataset
         kinds = listing({type(split).__name__ for split in splits.values()})
         raise TokpackError(
             f"Expected a name, a folder, a Dataset or a DatasetDict, not {kinds}. "
-            "To stream from the Hub, give the dataset's name and streaming=True."
+            "A stream cannot be read twice: give its files or its name, or save it first."
+        )
+    if any(split.format["type"] == "custom" for split in splits.values()):
+        raise TokpackError(
+            "The dataset has a transform, which would not be run. Apply it with .map."
         )
     return {str(name): split for name, split in splits.items()}

@@ -17,7 +17,10 @@ from tokpack.sources.columns import Columns
 from tokpack.sources.files import FileSource, read_more, too_long
 from tokpack.sources.source import BadRecord, Block, Segment, in_blocks
 
-NOT_UTF8 = "is not UTF-8 text. Set encoding, for example to cp1252 or utf-16."
+NOT_UTF8 = (
+    "is not UTF-8 text. Set encoding, for example to cp1252 or utf-16, "
+    "or if it is compressed, give it that extension."
+)
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 

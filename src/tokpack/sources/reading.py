@@ -11,9 +11,10 @@ from typing import Any
 import pyarrow as pa
 
 from tokpack import _limits
-from tokpack._errors import TokpackError, first_line, shorten
+from tokpack._errors import TokpackError, first_line, shorten, warn
 from tokpack._ledger import Ledger
 from tokpack.sources.columns import Columns, MissingColumn
+from tokpack.sources.filters import Condition
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.records import Records
 from tokpack.sources.source import BadRecord, Block, Source
@@ -46,23 +47,28 @@ def read_unit(
         extra=(*columns.extra, *(name for name in filtered if "." not in name)),
         optional=(*columns.optional, *chain.from_iterable(nested)),
     )
-    for number, blocks in enumerate(_batches(_blocks(options, unit, columns))):
+    unseen = [c for group in options.filters for c in group] if unit.index == 0 else []
+    start = None
+    for blocks in _batches(_blocks(options, unit, columns)):
         records = _records(blocks, columns, ledger, options.on_bad_record == "skip")
         if options.filters:
-            if unit.index == number == 0:
-                _require_filter_columns(records, filtered)
+            start = start or (records.place(0) if unseen and records.live.any() else None)
+            unseen = [condition for condition in unseen if not records.has(condition.column)]
             records.filter(options.filters)
         yield records
+    for condition in unseen if start else []:
+        _doubt_name(condition, str(start), options.on_bad_record == "skip")
 
 
-def _require_filter_columns(records: Records, names: list[str]) -> None:
-    """Any JSON record may lack a column, but if all the first ones do, its name is mistyped."""
-    for name in names:
-        if records.columns.keys().isdisjoint([name, name.partition(".")[0]]) and records.live.any():
-            raise TokpackError(
-                f"The records from {records.place(0)} on have no column {name!r} to filter by. "
-                "Check its name."
-            )
+def _doubt_name(condition: Condition, start: str, is_lenient: bool) -> None:
+    """Any JSON record may lack a column, but if a whole unit does, its name is likely mistyped."""
+    problem = (
+        f"The first unit's records, from {start} on, have no column {condition.column!r} to "
+        "filter by. Check its name."
+    )
+    if not is_lenient and not condition.holds(None):
+        raise TokpackError(f'{problem} If it is only rare, set on_bad_record="skip".')
+    warn(problem)
 
 
 def _blocks(options: InputOptions, unit: Unit, columns: Columns) -> Iterator[Block]:
@@ -121,8 +127,9 @@ def _records(blocks: list[Block], columns: Columns, ledger: Ledger, skip_bad: bo
                 record = block.parse(item)
                 if not isinstance(record, dict):
                     raise BadRecord(
-                        f"is {shorten(record, 40)}, not an object with named columns. "
-                        "If the file holds one JSON array, set input_format to json."
+                        f"is {shorten(record, 40)}, not an object with named columns. Write "
+                        f'{{"{columns.content[0]}": ...}} for each, or if a JSON Lines file holds '
+                        "one array of such objects, set input_format to json."
                     )
                 keys = tuple(record)
                 found = matches.get(keys) or matches.setdefault(keys, columns.in_record(keys))

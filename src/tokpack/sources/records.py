@@ -55,6 +55,10 @@ class Records:
                 self.reject(index, str(error))
         self.skip(fails, "filtered")
 
+    def has(self, path: str) -> bool:
+        """Whether there is such a column, or some record has such a nested field."""
+        return path in self.columns or any(value is not None for value in self._nested(path))
+
     def reject(self, index: int, problem: str) -> None:
         """Refuse or skip a bad record. `problem` continues a sentence that starts with its place."""
         if not self.live[index]:

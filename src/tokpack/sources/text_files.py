@@ -22,13 +22,17 @@ class TextFile(FileSource):
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
         def parse(text: str) -> dict[str, str]:
+            # Latin text in UTF-16 with no byte-order mark is valid UTF-8, and half of it is NUL.
+            if text.count("\0", 0, 4096) > max(min(len(text), 4096) // 3, 3):
+                raise BadRecord(NOT_UTF8)
             return {columns.content[0]: text}
 
         with self.open_text() as text:
             yield from in_blocks(self._documents(text), f"{self.label}, line", parse)
 
     def _documents(self, text: TextIO) -> Iterator[tuple[str, int, int]]:
-        separator = self.settings.doc_separator
+        # Every line break is read as `\n`.
+        separator = re.sub("\r\n?", "\n", self.settings.doc_separator or "")
         held, line = "", 1
         while more := read_more(text, len(held)):
             held += more
@@ -83,12 +87,15 @@ class CsvFile(FileSource):
             "quoting": quoting,
             "skipinitialspace": is_spaced,
         }
-        reader = csv.reader(itertools.chain([first], lines), strict=True, **style)
+        last = first
+        reader = csv.reader(
+            ((last := raw) for raw in itertools.chain([first], lines)), strict=True, **style
+        )
         first_line = line
         try:
             for row in reader:
-                # `""` alone on a line is an empty document; spaces or bare delimiters are no record.
-                if row == [""] or any(cell and not cell.isspace() for cell in row):
+                # Spaces or bare delimiters are no record, unless they are quoted.
+                if '"' in last or any(cell and not cell.isspace() for cell in row):
                     yield row, sum(map(len, row)), line
                 line = first_line + reader.line_num
         except csv.Error as error:
@@ -119,7 +126,7 @@ class TsvFile(CsvFile):
 
 
 def _parse_row(places: dict[str, int], width: int, row: list[str]) -> dict[str, str]:
-    if len(row) < width or any(row[width:]) or (width == 1 and len(row) > 1):
+    if len(row) != width:
         raise BadRecord(
             f"has {len(row)} cells where the header has {width}. "
             "Quote the cells that hold a delimiter or a line break, or set delimiter."
