@@ -93,6 +93,11 @@ class _Recipe(ScaffoldRecipe):
             raise TokpackError("packed_chat needs the model's own tokenizer. Set tokenizer.")
         if self.schema and self.align is None:
             object.__setattr__(self, "align", self.block_size)
+        if self.schema and self.overflow == "truncate" and self.on_invalid == "error":
+            raise TokpackError(
+                'overflow="truncate" cuts answers off, which leaves no JSON for the schema. '
+                'Set overflow="drop", or on_invalid="blocks" to give those plain blocks.'
+            )
         if self.packing != "none" and (self.keep_columns or self.seq_len is None):
             raise TokpackError(
                 'keep_columns and seq_len=None need a sample a row. Set packing="none".'

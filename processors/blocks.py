@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from tokpack._errors import TokpackError
 from tokpack._options import number
 from tokpack.processors._layout import LAYOUT_COLUMNS, places_in_runs, read_layout
 from tokpack.processors._processor import Processor, require_columns
@@ -35,6 +36,11 @@ class Blocks(Processor):
 
     def features(self, schema: pa.Schema) -> dict[str, pa.DataType]:
         require_columns(self, schema, "input_ids")
+        if "block_section" in schema.names:
+            raise TokpackError(
+                "These rows have a scaffold's blocks, which Blocks (--blocks) would overwrite. "
+                "To change their size, set the scaffold's block_size (--block-size)."
+            )
         return {"block_idx": pa.list_(pa.int32()), "turn_idx": pa.list_(pa.int32())}
 
     def process(self, rows: pa.Table, counts: Counter[str]) -> dict[str, pa.Array]:

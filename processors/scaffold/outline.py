@@ -17,7 +17,7 @@ import orjson
 
 MAX_DEPTH = 64
 # A number inside a string of numbers, without the space before it.
-NUMBER = r"[+-]?+(?:[0-9]++(?:\.[0-9]++)?+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?+"
+NUMBER = r"[+-]?+(?:[0-9]++(?:\.[0-9]++|\.(?=[ ,\]]))?+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?+"
 # Where strings of numbers lie: True at such a string, a mapping by key above it, and the key None
 # for an array's items.
 NumberPaths = Mapping[str | None, Any]

@@ -43,6 +43,13 @@ def load(tiny):
         {"Messages": json.dumps(MESSAGES), "prompt": "7", "conversations": []},
         {"conversations": [{"from": "human", "value": "1"}, {"from": "gpt", "value": "2"}]},
         {"prompt": "1", "completion": "2"},
+        {"messages": "", "prompt": "1", "completion": "2"},
+        {"prompt": json.dumps(MESSAGES[:1]), "completion": json.dumps(MESSAGES[1:])},
+        {
+            "messages": [
+                m | {"content": [{"type": "input_text", "text": m["content"]}]} for m in MESSAGES
+            ]
+        },
         {"prompt": MESSAGES[:1], "completion": MESSAGES[1:]},
         {
             "messages": [
@@ -55,6 +62,25 @@ def load(tiny):
 def test_every_shape_of_record_gives_the_same_row(load, record):
     assert load([record]).to_list() == [ROW]
     assert load(dataset=datasets.Dataset.from_list([record])).to_list() == [ROW]
+
+
+@pytest.mark.parametrize("given", ["reasoning_content", "thinking", "reasoning"])
+@pytest.mark.parametrize("read", ["reasoning_content", "thinking"])
+def test_reasoning_reaches_the_template_under_any_of_its_names(tiny, given, read):
+    path = write_jsonl("chat.jsonl", [{"messages": [MESSAGES[0], MESSAGES[1] | {given: "7"}]}])
+    template = TEMPLATE.replace("{{ m.content }}", f"{{{{ m.{read} }}}} {{{{ m.content }}}}")
+    rows = tokpack.load_dataset(
+        "packed_chat", data_files=path, tokenizer=tiny, chat_template=template
+    )
+    assert rows["train"][0]["labels"] == [-100] * 4 + [7, 2, EOS]
+
+
+def test_an_empty_object_is_kept_once_another_record_shows_its_fields(load):
+    options = {"packing": "none", "keep_columns": ["m"]}
+    records = [sample(6) | {"m": value} for value in ({}, {"a": 1})]
+    assert load(records, **options)[:]["m"] == [{"a": None}, {"a": 1}]
+    with pytest.raises(TokpackError, match="'m' holds an object that is empty"):
+        load(records[:1], **options)
 
 
 def test_another_column_and_a_csv_file(load):

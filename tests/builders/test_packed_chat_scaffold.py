@@ -9,7 +9,7 @@ from scaffold_support import ADDED, DRIVING, FILL, INVOICE, run, scaffold_of, to
 
 import tokpack
 from tokpack import TokpackError
-from tokpack.processors import Positions, Scaffold
+from tokpack.processors import Blocks, Positions, Scaffold
 
 from support import ROOT, SMOL, folder_rows, run_cli, write_jsonl
 
@@ -95,7 +95,8 @@ class Reducer(Positions):
     [
         (lambda: {"block_size": 8}, "block_size has no effect without a schema"),
         (lambda: {"schema": "invoice", "add_tokens": []}, "Set add_tokens="),
-        (lambda: {"schema": "invoice", "overflow": "truncate", "seq_len": 64}, "Row 0 .* cut off"),
+        (lambda: {"schema": "invoice", "overflow": "truncate", "seq_len": 64}, "cuts answers off"),
+        (lambda: {"schema": "invoice", "processors": [Blocks(8)]}, "would overwrite"),
         (lambda: {"processors": [Scaffold(SMOL)]}, "Give both the same tokenizer and add_tokens"),
         (lambda: {"processors": [Reducer(), scaffold_of()]}, "Reducer has replaced. Put Scaffold first"),
     ],

@@ -54,10 +54,10 @@ def test_the_template_matches_the_reference():
 
 
 def test_normalize_removes_markers_and_space_and_keeps_what_surrounds_the_object():
-    answer = '{"future_meta_behavior":{"lateral":" keep speed |<NULL>|"},"é":[" x "],"trajectory":"[ [14.7, -0.001],[1e1,.5] ]"}'
+    answer = '{"future_meta_behavior":{"lateral":" keep speed |<NULL>|"},"é":[" x "],"trajectory":"[ [14.7, -0.001],[1e1,.5],[1.,2.] ]"}'
     assert scaffold_of("fast_ddrive").normalize(f"So: <|mdm_start|>{answer}<|mdm_end|>.") == (
         f'So: {{"future_meta_behavior": {{"lateral": "keep speed{FILL}"}}, "é": ["x"], '
-        '"trajectory": "[[ +014.70, -000.00], [ +010.00, +000.50]]"}.'
+        '"trajectory": "[[ +014.70, -000.00], [ +010.00, +000.50], [ +001.00, +002.00]]"}.'
     )
 
 

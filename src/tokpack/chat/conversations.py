@@ -1,6 +1,7 @@
 """Bring the usual shapes of chat records to one: messages with a role and a content, and tools."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,10 @@ _ROLES = {
     "observation": "tool",
     **dict.fromkeys(["gpt", "chatgpt", "bot", "model", "function_call"], "assistant"),
 }
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+# The last two are OpenAI's.
+_TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 @dataclass(frozen=True)
@@ -37,13 +42,15 @@ def chat_columns(messages_column: str | None, kept: tuple[str, ...]) -> Columns:
 
 def read_conversation(record: dict[str, Any], columns: Columns) -> Conversation | None:
     """None for a record whose conversation is null."""
-    name = next((name for name in columns.content if record.get(name) is not None), None)
+    # An empty cell is CSV's null, though a prompt may well be empty.
+    filled = (name for name in columns.content if record.get(name) != "" or name == "prompt")
+    name = next((name for name in filled if record.get(name) is not None), None)
     if name is None:
         return None
     if name == "prompt" and len(columns.content) > 1:
         if record.get("completion") is None:
             raise BadRecord("has a prompt but no completion. Add one, or set messages_column.")
-        turns = _turns(record["prompt"], "user") + _turns(record["completion"], "assistant")
+        turns = _exchange(record["prompt"], record["completion"])
     else:
         turns = _as_list(record[name], name)
     messages = [_message(turn) for turn in turns]
@@ -58,6 +65,15 @@ def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _exchange(prompt: Any, completion: Any) -> list[Any]:
+    """Either may be messages stored as JSON. After a plain prompt, such a text is the answer."""
+    if isinstance(prompt, str) and _OPENS_MESSAGES.match(prompt):
+        prompt = _as_list(prompt, "prompt")
+        if isinstance(completion, str) and _OPENS_MESSAGES.match(completion):
+            completion = _as_list(completion, "completion")
+    return _turns(prompt, "user") + _turns(completion, "assistant")
 
 
 def _turns(value: Any, role: str) -> list[Any]:
@@ -90,6 +106,9 @@ def _message(turn: Any) -> Message:
         )
     role = role.strip().lower()
     content = _content(message.get("content", message.pop("value", "")))
+    # Templates know reasoning by different names. transformers fills in the same two.
+    if (reasoning := next((message[k] for k in _REASONING if k in message), None)) is not None:
+        message = {"thinking": reasoning} | message | {"reasoning_content": reasoning}
     return message | {"role": _ROLES.get(role, role), "content": content}
 
 
@@ -100,7 +119,7 @@ def _content(content: Any) -> str | list[dict[str, Any]]:
     if isinstance(content, list):
         parts = [{"type": "text", "text": p} if isinstance(p, str) else p for p in content]
         if all(isinstance(part, dict) for part in parts):
-            texts = [part.get("text") for part in parts if part.get("type", "text") == "text"]
+            texts = [part.get("text") for part in parts if part.get("type", "text") in _TEXT_PARTS]
             if all(isinstance(text, str) for text in texts):
                 return "".join(map(str, texts)) if len(texts) == len(parts) else parts
     raise BadRecord(f"has the content {shorten(content, 40)}. Give text, or a list of parts.")
