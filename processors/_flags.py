@@ -23,7 +23,9 @@ class ProcessorFlags(Options):
     blocks: int | None = option(
         None, "Add block_idx and turn_idx for blocks of N tokens.", minimum=1
     )
-    reduce_vocab: str | None = option(None, "Turn ids into the reduced ids of the map in DIR.")
+    reduce_vocab: str | None = option(
+        None, "Turn ids into the reduced ids of the map in this folder."
+    )
     reduce_columns: tuple[str, ...] = option(
         (),
         "A column to reduce. Default: input_ids and labels.",

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import pyarrow as pa
-from datasets.fingerprint import Hasher
 
 from tokpack._errors import TokpackError, first_line, shorten
+from tokpack.processors._code import hash_function
 from tokpack.processors._processor import Processor
 
 
@@ -23,7 +23,7 @@ class MapFunction(Processor):
         return getattr(self._function, "__name__", type(self._function).__name__)
 
     def _describe(self) -> dict[str, Any]:
-        return {"name": self._name, "settings": {}, "code": Hasher.hash(self._function)}
+        return {"name": self._name, "settings": {}, "code": hash_function(self._function)}
 
     def learn_features(self, sample: pa.Table) -> None:
         """A function declares nothing, so its columns are taken from what it makes of a sample."""

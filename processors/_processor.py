@@ -1,7 +1,6 @@
 """The contract of a processor, and how it runs on a builder's tables and under `.map`."""
 
 import dataclasses
-import inspect
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets.fingerprint import Hasher
 
 from tokpack._datasets import table_behind
 from tokpack._errors import TokpackError, listing
 from tokpack._ragged import Ragged, is_list
+from tokpack.processors._code import hash_class
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 
@@ -84,9 +83,7 @@ class Processor(ABC):
         described = {"name": self._name, "settings": self.settings()}
         if type(self).__module__.startswith("tokpack."):
             return described
-        methods = {k: v for k, v in vars(type(self)).items() if inspect.isfunction(v)}
-        own = {name: methods[name].__code__ for name in sorted(methods) if name[:2] != "__"}
-        return described | {"code": Hasher.hash(own)}
+        return described | {"code": hash_class(type(self))}
 
     def _check_context(self, tokenizer: Tokenizer | None, earlier: Sequence["Processor"]) -> None:  # noqa: B027
         """Refuse a builder's tokenizer, or a processor before this one, that it cannot work with."""
@@ -132,7 +129,9 @@ def apply_processor(processor: Processor, rows: pa.Table, counts: Counter[str]) 
                 f"{processor._name} turned {len(rows)} rows into {len(changed[name])} values of "
                 f"{name!r}. A processor must keep the row count; filter the built rows instead."
             )
-        columns[name] = changed[name] if changed[name].type == kind else changed[name].cast(kind)
+        column = changed[name]
+        column = column if isinstance(column, pa.Array | pa.ChunkedArray) else _to_arrow(column)
+        columns[name] = column if column.type == kind else column.cast(kind)
     return pa.table(columns)
 
 

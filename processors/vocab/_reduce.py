@@ -1,5 +1,6 @@
 """Rewrite rows in the ids of a reduced vocabulary."""
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ COLUMNS = ("input_ids", "labels")
 # it, every number finds its answer.
 _TABLE_START = IGNORED - 1
 _ABSENT = -1
+_warn_once = functools.cache(warn)
 
 
 class ReduceVocab(Processor):
@@ -87,6 +89,8 @@ class ReduceVocab(Processor):
                 f"ReduceVocab finds none of the columns {listing(self.columns)} in these rows. "
                 f"{hint}, or set columns."
             )
+        if self.columns != COLUMNS and len(names) < len(self.columns):
+            _warn_once(f"ReduceVocab finds only {listing(names)} of {listing(self.columns)}.")
         if self.missing == "ignore" and names != ["labels"]:
             raise TokpackError(
                 'missing="ignore" is for labels alone, as -100 is no input. Set columns=["labels"] '

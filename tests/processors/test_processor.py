@@ -1,3 +1,6 @@
+import sys
+import types
+
 import datasets
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -94,3 +97,40 @@ def test_a_plain_function_runs_after_a_processor(load, tiny):
 def test_a_processor_cannot_lose_rows_or_tokens(load, processor, message):
     with pytest.raises(tokpack.TokpackError, match=message):
         load(processor)
+
+
+EDITED = """
+import numpy as np
+import pyarrow as pa
+from tokpack.processors import Processor
+
+CONSTANT = {constant}
+
+def plain(batch):
+    return {{"n": [CONSTANT] * len(batch["input_ids"])}}
+
+class Base(Processor):
+    def features(self, schema):
+        return {{"n": pa.int32()}}
+
+    def process(self, rows, counts):
+        return {{"n": np.full(len(rows), CONSTANT + self.attribute + self.getter + {inherited})}}
+
+class Sum(Base):
+    attribute = {attribute}
+
+    @property
+    def getter(self):
+        return {getter}
+"""
+
+
+@pytest.mark.parametrize("edit", ["constant", "inherited", "attribute", "getter"])
+def test_an_edited_processor_never_gets_its_old_rows(load, edit, monkeypatch):
+    module = types.ModuleType("edited")
+    monkeypatch.setitem(sys.modules, "edited", module)
+    for value in (0, 1):
+        values = {"constant": 0, "inherited": 0, "attribute": 0, "getter": 0, edit: value}
+        exec(EDITED.format(**values), vars(module))
+        assert load(module.Sum())[0]["n"] == value
+        assert load(module.plain)[0]["n"] == values["constant"]

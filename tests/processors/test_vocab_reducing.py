@@ -230,3 +230,9 @@ def test_a_mistake_on_the_command_line_is_one_line(arguments, message):
     write_jsonl("in.jsonl", ["a"])
     result = run_cli(*arguments, check=False)
     assert result.returncode and message in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_a_named_column_that_is_missing_gets_a_warning(vocab, caplog):
+    rows = datasets.Dataset.from_dict({"input_ids": [[2]], "labels": [[2]]})
+    assert rows.map(ReduceVocab(vocab, ["input_ids", "label"]), batched=True)[0]["labels"] == [2]
+    assert "finds only 'input_ids' of 'input_ids', 'label'" in caplog.text
