@@ -36,7 +36,7 @@ class Recipe(Options, ABC):
         (), "Processors to run on the rows.", convert=as_processors, cli="none", recorded=False
     )
     format: Literal["parquet", "megatron", "nanogpt"] = option(
-        "parquet", "The files to write. The last two hold packed_text's documents, unpacked."
+        "parquet", "The files to write. The last two hold whole documents, unpacked."
     )
     # The name and the hash of a user's script that extends the builder.
     script: dict[str, str] | None = field(default=None)

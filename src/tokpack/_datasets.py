@@ -38,31 +38,48 @@ def stream_of_tables(
     parts: list[range],
     schema: pa.Schema,
     split: str,
+    order: str,
 ) -> datasets.IterableDataset:
-    """`tables(parts=[...])` gives keyed tables, and each range of rows is a shard of the stream."""
+    """`tables(parts=[...])` gives keyed tables, and each range of rows is a shard of the stream.
+
+    `order` names the order of the rows. A checkpoint that was taken in another is refused.
+    """
     info = datasets.DatasetInfo(features=datasets.Features.from_arrow_schema(schema))
     return datasets.IterableDataset(
-        _SizedParts(tables, {"parts": parts}), info, datasets.Split(split)
+        _SizedParts(tables, {"parts": parts}, order), info, datasets.Split(split)
     )
 
 
 class _SizedParts(ArrowExamplesIterable):
-    """The stock class reads a part again only to find that a checkpoint lies at its end."""
+    def __init__(self, tables: Callable[..., Any], kwargs: dict[str, Any], order: str) -> None:
+        super().__init__(tables, kwargs)
+        self._order = order
+
+    def _init_state_dict(self) -> dict[str, Any]:
+        super()._init_state_dict()["order"] = self._order
+        return self._state_dict
 
     def _iter_arrow(self) -> Iterator[tuple[str, pa.Table]]:
         state, parts = self._state_dict, self.kwargs["parts"]
+        if state and state["order"] != self._order:
+            raise TokpackError(
+                "This checkpoint is from a stream with other rows, or another world_size, seed or "
+                "epoch, so rows would be lost or repeated. Use the same, or start without it."
+            )
+        # The stock class reads a part again only to find that a checkpoint lies at its end.
         current = parts[state["shard_idx"] :][:1] if state else []
         if current and state["shard_example_idx"] == len(current[0]):
             state |= {"shard_idx": state["shard_idx"] + 1, "shard_example_idx": 0}
         yield from super()._iter_arrow()
 
     def shard_data_sources(self, *args: Any, **kwargs: Any) -> "_SizedParts":
-        return _SizedParts(
-            self.generate_tables_fn, super().shard_data_sources(*args, **kwargs).kwargs
-        )
+        return self._like(super().shard_data_sources(*args, **kwargs))
 
     def shuffle_data_sources(self, generator: Any) -> "_SizedParts":
-        return _SizedParts(self.generate_tables_fn, super().shuffle_data_sources(generator).kwargs)
+        return self._like(super().shuffle_data_sources(generator))
+
+    def _like(self, stock: ArrowExamplesIterable) -> "_SizedParts":
+        return _SizedParts(self.generate_tables_fn, stock.kwargs, self._order)
 
 
 class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):

@@ -14,7 +14,7 @@ from tokpack._scripts import find_builder
 from tokpack._storage import files_under
 from tokpack.builders import BY_NAME
 from tokpack.builders._builder import RowBuilder, stored_ledgers
-from tokpack.output.folder import Folder
+from tokpack.output.locating import open_dataset
 from tokpack.output.provenance import read_provenance
 
 _STOCK = inspect.signature(datasets.load_dataset)
@@ -75,7 +75,7 @@ def _refuse_builder_options(path: str, options: dict[str, Any]) -> None:
 def ledger(dataset: Any) -> dict[str, Any]:
     """What became of every document and token of a whole split, cached or fresh.
 
-    For a `DatasetDict` or an output folder, it is a dict with the ledger of each split.
+    For a `DatasetDict`, an output folder or a Hub repository, it is a dict of each split's ledger.
 
     >>> import datasets, tokpack
     >>> texts = datasets.Dataset.from_dict({"text": ["Hello world", ""]})
@@ -84,7 +84,7 @@ def ledger(dataset: Any) -> dict[str, Any]:
     [1, 2, 5]
     """
     if isinstance(dataset, str | os.PathLike):
-        splits = read_provenance(Folder.at(dataset))["splits"]
+        splits = read_provenance(open_dataset(dataset))["splits"]
         return {name: split["ledger"] for name, split in splits.items()}
     if isinstance(dataset, dict):
         return {name: ledger(split) for name, split in dataset.items()}

@@ -88,5 +88,14 @@ def test_load_dataset_does_not_hide_the_error(num_proc):
 
 def test_help_lists_the_builders_and_their_flags():
     assert "openwebtext" in run_cli("build", "--help").stdout
-    flags = run_cli("build", "openwebtext", "--help", env={"COLUMNS": "160"}).stdout
+    flags = run_cli("build", "openwebtext", "--help", env={"COLUMNS": "80"}).stdout
+    assert all(
+        text in flags for text in ("--dataset-revision TEXT", "--engine local|ray", "--rank N")
+    )
+    assert "openai-community/gpt2" in flags and "--format" not in flags
     assert all(flag in flags for flag in ("--map-shards", "--no-frame", "--out", "--split"))
+
+
+@pytest.mark.parametrize("command", ["verify", "export", "vocab", "push", "inspect"])
+def test_every_command_has_help(command):
+    assert run_cli(command, "--help").stdout.startswith(f"Usage: tokpack {command} ")

@@ -305,7 +305,8 @@ def test_a_doubtful_mask_gets_a_warning(columns, warning):
         (["out", "--split", "trian"], "Did you mean 'train'"),
         (["out", "--html", "no/page.html"], "Cannot write no/page.html"),
         (["out", "--revision", "v1"], "not a Hub repository"),
-        (["nowhere"], "has no provenance.json"),
+        (["nowhere"], "There is no folder nowhere"),
+        (["out/data"], "has no provenance.json"),
     ],
 )
 def test_a_mistake_is_refused(arguments, message):

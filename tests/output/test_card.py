@@ -13,10 +13,12 @@ from tokpack.output.card_merging import merge_cards
 from support import folder_rows, prose, run_python, write_jsonl
 
 OPEN_IT = """
-import datasets, json
+import datasets, json, os
 rows = datasets.load_dataset("out")
 stream = datasets.load_dataset("out", split="validation", streaming=True)
-print(json.dumps([datasets.__version__, rows["train"].to_list(), list(stream)]))
+print(json.dumps([datasets.__version__, rows["train"].to_list(), list(stream)]), flush=True)
+# The scanner behind a stock stream can abort Python's shutdown: apache/arrow#45214.
+os._exit(0)
 """
 
 

@@ -70,3 +70,20 @@ def test_selections_other_columns_and_separate_caches(tiny):
 def test_what_is_not_rows_is_refused(tiny, columns, message):
     with pytest.raises(TokpackError, match=message):
         tokpack.export(datasets.Dataset.from_dict(columns), tokenizer=tiny, out="out")
+
+
+def test_class_names_and_fixed_lengths_are_kept():
+    features = datasets.Features(
+        input_ids=datasets.Sequence(datasets.Value("uint16"), length=2),
+        label=datasets.ClassLabel(names=["no", "yes"]),
+    )
+    rows = datasets.Dataset.from_dict({"input_ids": [[1, 2]], "label": [1]}, features)
+    tokpack.export(rows, out="out")
+    tokpack.verify("out", against=rows)
+    assert datasets.load_dataset("out", cache_dir="opened")["train"].features == features
+
+
+def test_a_type_that_parquet_lacks_is_refused_by_its_column():
+    rows = mdlm_cache(1).add_column("at", [0]).cast_column("at", datasets.Value("timestamp[s]"))
+    with pytest.raises(TokpackError, match=r"column 'at' as timestamp\[ms\]"):
+        tokpack.export(rows, out="out")

@@ -75,6 +75,7 @@ def test_stock_datasets_loads_what_was_pushed(hub, client, repo, build, push, lo
     rows = {split: folder_rows("out", split) for split in ("train", "validation")}
     assert load() == load(streaming=True) == rows and all(rows.values())
     assert client("tokpack.verify(repo)", repo=repo) == tokpack.verify("out")
+    assert client("tokpack.ledger(repo)", repo=repo) == tokpack.ledger("out")
 
     hub.forget()
     assert push() == commit and not [r for r in hub.requests if re.match(f"PUT|{COMMIT}", r)]

@@ -1,8 +1,10 @@
 import json
 from itertools import islice
+from pathlib import Path
 
 import datasets
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import tokpack
@@ -123,3 +125,23 @@ def test_the_order_of_a_stored_folder_never_changes():
 def test_mistakes_are_named(options, message):
     with pytest.raises(tokpack.TokpackError, match=message):
         tokpack.stream(export(5, "five"), **options)
+
+
+@pytest.mark.parametrize("other", [{"world_size": 2}, {"seed": 1}, {"epoch": 1}])
+def test_a_checkpoint_of_another_order_is_refused(other):
+    taken = tokpack.stream(export(300, "out"))
+    assert len(list(islice(taken, 20))) == 20
+    rows = tokpack.stream("out", **other)
+    rows.load_state_dict(taken.state_dict())
+    with pytest.raises(tokpack.TokpackError, match="another world_size, seed or epoch"):
+        list(rows)
+
+
+def test_a_flipped_bit_is_never_streamed():
+    (shard,) = Path(export(300, "out"), "data").iterdir()
+    column, whole = pq.read_metadata(shard).row_group(0).column(0), shard.read_bytes()
+    end = column.data_page_offset + column.total_compressed_size
+    for place in range(end - 100, end, 5):
+        shard.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(tokpack.TokpackError, match=f"{shard.name} cannot be read"):
+            list(tokpack.stream("out"))

@@ -48,6 +48,11 @@ def relist(number):
         }
 
 
+def unlist(key):
+    with editing() as provenance:
+        provenance[key].clear()
+
+
 def flip(path):
     data = bytearray(Path(path).read_bytes())
     data[len(data) // 3] ^= 1
@@ -92,6 +97,9 @@ def rewrite(row, token):
         ),
         (lambda: rewrite(5, 50257), "00001-of-00003.parquet has ids outside 0 to 50,256"),
         (lambda: rewrite(-1, 7), "00001-of-00003.parquet has another first or last row"),
+        (lambda: unlist("splits"), "00000-of-00003.parquet is not listed"),
+        (lambda: unlist("files"), "tokenizer/.* is not listed"),
+        (lambda: shutil.rmtree("out"), "There is no folder out"),
         (Path("out/provenance.json").unlink, "not a finished tokpack dataset"),
         (lambda: Path("out/provenance.json").write_text("[]"), "damaged"),
     ],
@@ -227,5 +235,10 @@ def test_reduced_ids_are_checked_against_the_map_and_the_input(tiny):
     path = write_jsonl("a.jsonl", ["1 5 7"])
     tokpack.build("packed_text", path, tokenizer=tiny, processors=[Positions(), reduce], out="out")
     assert tokpack.verify("out", against=path)["id_limit"] == 4
+    assert "reduced ids, not the tokenizer's" in Path("out/README.md").read_text()
     with pytest.raises(TokpackError, match="differs"):
         tokpack.verify("out", against=write_jsonl("a.jsonl", ["1 1 7"]))
+
+
+def test_all_units_cannot_be_rebuilt_without_an_input(built):
+    assert "Name that with --against" in run_cli("verify", "out", "--all", check=False).stderr

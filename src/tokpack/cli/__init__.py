@@ -9,14 +9,20 @@ import typer
 from tokpack._errors import TokpackError, log
 from tokpack.cli import build, export, inspect, push, verify, vocab
 from tokpack.cli.flags import OWN_PARSER
+from tokpack.cli.help import Command
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 app.command(add_help_option=False, context_settings=OWN_PARSER)(build.build)
-app.command()(verify.verify)
+app.command(cls=Command)(verify.verify)
 app.command(add_help_option=False, context_settings=OWN_PARSER)(export.export)
 app.command(add_help_option=False, context_settings=OWN_PARSER)(vocab.vocab)
-app.command()(push.push)
-app.command()(inspect.inspect)
+app.command(cls=Command)(push.push)
+app.command(cls=Command)(inspect.inspect)
 
 
 @app.callback()

@@ -1,6 +1,7 @@
 """`tokpack build`."""
 
 import inspect
+import re
 from typing import Annotated, Any
 
 import typer
@@ -8,6 +9,7 @@ import typer
 from tokpack._options import Option, pairs
 from tokpack.cli.flags import run_command
 
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 INPUT = ("[INPUT]...", "Files, folders, globs or URLs. Quote a glob to keep it from the shell.")
 
 
@@ -15,7 +17,7 @@ def build(
     context: typer.Context,
     builder: Annotated[str, typer.Argument(show_default=False)] = "--help",
 ) -> None:
-    """Build a dataset folder: tokpack build BUILDER [INPUT]... --out DIR."""
+    """Build a dataset folder with a builder or a script."""
     from tokpack import _building
     from tokpack.builders import BY_NAME
     from tokpack.cli.report import print_ledgers
@@ -45,6 +47,8 @@ def build(
         "Processors": ProcessorFlags.declared(),
         "Input": {k: v for k, v in declared.items() if k in InputOptions.declared()},
     }
+    if builder_class.RECIPE.BUILDER != "packed_text":
+        del panels["Rows"]["format"]
     summary = _summary(builder_class)
     run_command(f"build {builder}", summary, context.args, action, panels, INPUT if reads else None)
 
@@ -54,7 +58,7 @@ def with_inputs(inputs: list[str], options: dict[str, Any]) -> dict[str, Any]:
     options = dict(options)
     for name in ("doc_separator", "delimiter"):
         if name in options:
-            options[name] = options[name].replace(r"\n", "\n").replace(r"\t", "\t")
+            options[name] = re.sub(r"\\([nrt])", lambda match: _ESCAPES[match[1]], options[name])
     files: dict[str, Any] = {"train": inputs} if inputs else {}
     splits = pairs(options.get("splits"))
     if "dataset" not in options and set(splits.values()) - {"train"}:

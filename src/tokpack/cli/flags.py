@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
 from tokpack._options import Option
+from tokpack.cli.help import Command
 
 # For a command that leaves its arguments to `run_command`.
 OWN_PARSER = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -39,10 +40,8 @@ def run_command(
 
     command.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
     command.__annotations__ = {key: value.annotation for key, value in parameters.items()}
-    app = typer.Typer(
-        add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
-    )
-    app.command(help=summary)(command)
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.command(cls=Command, help=summary)(command)
     app(list(arguments), prog_name=f"tokpack {name}")
 
 
@@ -53,11 +52,19 @@ def _parameter(name: str, declared: Option, panel: str) -> inspect.Parameter:
         flag += f"/--no-{flag[2:]}"
     details = typer.Option(
         flag,
+        metavar=_placeholder(kind),
         help=declared.help + (" Repeatable." if declared.cli == "repeated" else ""),
         show_default=str(declared.default) if shown and declared.default is not False else False,
         rich_help_panel=panel,
     )
     return _keyword(name, Annotated[kind | None, details])
+
+
+def _placeholder(kind: Any) -> str | None:
+    kind = get_args(kind)[0] if type(None) in get_args(kind) else kind
+    if get_origin(kind) is Literal:
+        return "|".join(get_args(kind))
+    return {int: "N", float: "X"}.get(kind)
 
 
 def _keyword(name: str, annotation: Any) -> inspect.Parameter:

@@ -25,7 +25,7 @@ def inspect(
     config: Annotated[str | None, typer.Option(help="The config of the repository.")] = None,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
 ) -> None:
-    """Show a dataset's ledger, fill rate and lengths, and rows with their masks."""
+    """Show a dataset's ledger and lengths, and rows with their masks."""
     from rich.console import Console
 
     from tokpack.cli.report import ledger_table

@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from tokpack._errors import TokpackError
+
 
 def verify(
     location: Annotated[
@@ -15,8 +17,12 @@ def verify(
             metavar="INPUT", help="Also rebuild rows from this input or cache. Repeatable."
         ),
     ] = None,
-    sample: Annotated[int, typer.Option(help="How many units to rebuild.")] = 3,
-    all_units: Annotated[bool, typer.Option("--all", help="Rebuild every unit.")] = False,
+    sample: Annotated[
+        int, typer.Option(metavar="N", help="With --against, how many units to rebuild.")
+    ] = 3,
+    all_units: Annotated[
+        bool, typer.Option("--all", help="With --against, rebuild every unit.")
+    ] = False,
     config: Annotated[
         str | None, typer.Option(help="The config, in a repository with several.")
     ] = None,
@@ -25,6 +31,8 @@ def verify(
     """Check every checksum, row and figure of a built dataset."""
     from tokpack import _verifying
 
+    if all_units and not against:
+        raise TokpackError("--all rebuilds units from the input. Name that with --against.")
     source = against[0] if against and len(against) == 1 else against or None
     provenance = _verifying.verify(
         location,

@@ -14,7 +14,7 @@ _SHARES = ("tokens", "documents", "held_out_tokens", "held_out_documents")
 
 
 def vocab(context: typer.Context) -> None:
-    """Choose a reduced vocabulary: tokpack vocab [INPUT]... --size K --out DIR."""
+    """Choose a reduced vocabulary from a corpus, and report coverage."""
     from tokpack._selecting import select_vocab
     from tokpack.output.folder import Folder
     from tokpack.output.options import OutputOptions
@@ -40,8 +40,7 @@ def vocab(context: typer.Context) -> None:
         "Vocabulary": {"out": OutputOptions.declared()["out"], **own},
         **{title: {name: declared[name] for name in names} for title, names in shared.items()},
     }
-    summary = "Choose a reduced vocabulary from a corpus, and report what it covers."
-    run_command("vocab", summary, context.args or ["--help"], action, panels, _INPUT)
+    run_command("vocab", str(vocab.__doc__), context.args or ["--help"], action, panels, _INPUT)
 
 
 def _print_coverage(coverage: Mapping[str, Any], size: int) -> None:

@@ -126,12 +126,21 @@ def _layout(provenance: Mapping[str, Any], prefix: str) -> dict[str, dict[str, A
     return {
         "configs": {"data_files": files},
         "dataset_info": {
-            "features": provenance["features"],
+            "features": _with_class_names(provenance),
             "splits": sizes,
             "download_size": sum(s["bytes"] for split in splits.values() for s in split["shards"]),
             "dataset_size": sum(size["num_bytes"] for size in sizes),
         },
     }
+
+
+def _with_class_names(provenance: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Parquet holds only the numbers of an exported `ClassLabel`."""
+    kinds = {
+        column: {"dtype": {"class_label": {"names": {str(i): n for i, n in enumerate(names)}}}}
+        for column, names in provenance.get("class_names", {}).items()
+    }
+    return [feature | kinds.get(feature["name"], {}) for feature in provenance["features"]]
 
 
 def _as_text(value: object) -> str:

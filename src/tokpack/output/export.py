@@ -133,12 +133,16 @@ class Export(Options):
         same_rows = repr([row.to_pylist() for row in found]) == repr(
             [row.to_pylist() for row in expected]
         )
-        if not (
-            same_rows and file.metadata.num_rows == count and file.schema_arrow == self.row_schema
-        ):
+        for field, stored in zip(self.row_schema, file.schema_arrow, strict=True):
+            if field.type != stored.type:
+                raise TokpackError(
+                    f"Parquet stores the column {field.name!r} as {stored.type}, not {field.type}. "
+                    "Cast it to that first."
+                )
+        if not (same_rows and file.metadata.num_rows == count):
             raise TokpackError(
                 f"Unit {unit.index} of {unit.split} does not read back as it is in the cache. "
-                "Cast its columns to types that Parquet has."
+                "Check the disk, and export again."
             )
 
     def review(self, split: str, ledger: Ledger) -> None:
@@ -157,6 +161,11 @@ class Export(Options):
             "python_only": [],
             "tokenizer": self._encoder and self._encoder.describe(),
             "hub": None,
+            "class_names": {
+                name: feature.names
+                for name, feature in next(iter(self.splits.values())).features.items()
+                if isinstance(feature, datasets.ClassLabel)
+            },
             "sources": self._inputs.describe(stamps=True),
         }
 

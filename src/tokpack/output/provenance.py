@@ -37,7 +37,8 @@ def _describe_type(kind: pa.DataType) -> dict[str, Any]:
         # Under `sequence`, old versions would turn a list of structs into a struct of lists.
         if "struct" in inner:
             return {"list": inner["struct"]}
-        return {"sequence": inner.get("dtype", inner)}
+        length = {"length": kind.list_size} if pa.types.is_fixed_size_list(kind) else {}
+        return {"sequence": inner.get("dtype", inner), **length}
     return {"dtype": datasets.Features.from_arrow_schema(pa.schema([("_", kind)]))["_"].dtype}
 
 
@@ -68,6 +69,8 @@ def read_provenance(folder: Folder, name: str = PROVENANCE) -> dict[str, Any]:
         raise TokpackError(
             f"{folder.label} has no {name}, so it is not a finished tokpack dataset. "
             "Check the path, or run the build again to finish it."
+            if folder.exists("")
+            else f"There is no folder {folder.label}. Check the path."
         ) from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise TokpackError(

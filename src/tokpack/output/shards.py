@@ -47,6 +47,7 @@ def write_shard(job: Job, unit: Unit, ledger: Ledger, file: CountedFile) -> dict
         compression="zstd",
         use_dictionary=False,
         write_statistics=False,
+        write_page_checksum=True,  # A stream reads too little of a shard to hash it.
         write_batch_size=2**16,
         data_page_size=2**18,
     ) as writer:

@@ -21,6 +21,7 @@ import pyarrow.parquet as pq
 
 from tokpack._datasets import stream_of_tables
 from tokpack._errors import TokpackError, first_line, suggestion, warn
+from tokpack._hashing import digest
 from tokpack._options import number
 from tokpack._ragged import cut_runs, offsets_of
 from tokpack._shuffling import permutation
@@ -84,7 +85,9 @@ def stream(
             f"so that {world_size:,} ranks get {share:,} each."
         )
     reader = _Reader(folder, shards, provenance["row_group_rows"], key, rank * share, share)
-    return stream_of_tables(reader.tables, reader.parts, reader.schema, split)
+    # Ranks move in step, so one rank's checkpoint serves them all.
+    order = digest([split, total, world_size, key])[:16]
+    return stream_of_tables(reader.tables, reader.parts, reader.schema, split, order)
 
 
 @dataclass(frozen=True)
@@ -155,7 +158,7 @@ class _Reader:
         entry = self.shards[shard]
         try:
             with self.folder.open(entry["path"]) as stored:
-                file = pq.ParquetFile(stored)
+                file = pq.ParquetFile(stored, page_checksum_verification=True)
                 if file.metadata.num_rows != entry["rows"]:
                     raise failure(self.folder, entry["path"], "does not have the listed rows")
                 if group is None:

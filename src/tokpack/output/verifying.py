@@ -47,7 +47,9 @@ def verify_folder(folder: Folder) -> dict[str, Any]:
 
 
 def failure(folder: Folder, path: str, problem: str) -> TokpackError:
-    return TokpackError(f"{folder.label}/{path} {problem}. Fetch or build the dataset again.")
+    return TokpackError(
+        f"{folder.label}/{path} {problem}. Fetch it again, or build with --overwrite."
+    )
 
 
 class _Verifier:
@@ -76,8 +78,9 @@ class _Verifier:
             self._require(path in sizes, path, "is missing")
             size, expected = sizes[path], entry["bytes"]
             self._require(size == expected, path, f"has {size:,} bytes, not {expected:,}")
-        folders = tuple({path.partition("/")[0] + "/" for path in listed})
         is_flat = self._provenance["format"] != "parquet"
+        due = {"data/": not is_flat, "tokenizer/": self._provenance.get("tokenizer")}
+        folders = (*{path.partition("/")[0] + "/" for path in listed}, *filter(due.get, due))
         for path in sorted(sizes.keys() - listed.keys()):
             is_token_file = is_flat and "/" not in path and path.endswith((".bin", ".idx"))
             is_data = path.startswith(folders) or is_token_file
