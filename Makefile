@@ -39,9 +39,11 @@ $(VENV)/.test: $(VENV)/.base
 	$(PIP) --editable '.[test,lint]'
 	touch $@
 
-# NumPy 1 gives mixed integers other types than NumPy 2 does, so it is tested here too.
+# NumPy 1 gives mixed integers other types than NumPy 2 does, so it is tested here too, with a
+# pyarrow that still accepts it.
 $(OLD)/datasets-3.6: | $(VENV)/.base
-	$(PIP) --no-warn-conflicts --target $@ datasets==3.6.0 "numpy<2; python_version < '3.13'"
+	$(PIP) --no-warn-conflicts --target $@ datasets==3.6.0 \
+		"numpy<2; python_version < '3.13'" "pyarrow==17.*; python_version < '3.13'"
 
 # With the libraries of its time, as a training environment that pins it has them.
 $(OLD)/datasets-2.18: | $(VENV)/.base
