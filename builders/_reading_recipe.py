@@ -4,6 +4,7 @@ import glob
 import posixpath
 from abc import abstractmethod
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,8 +66,11 @@ class ReadingRecipe(TokenizerOptions, InputOptions, Recipe):
         return self.encoder.folder_files() | super().files()
 
     def warm_up(self) -> None:
-        super().warm_up()
-        self.encoder.load_backend()
+        # fastokens loads without the GIL, so the input's documents are counted meanwhile.
+        with ThreadPoolExecutor(1) as background:
+            loading = background.submit(self.encoder.load_backend)
+            super().warm_up()
+            loading.result()
 
     def check_unchanged(self) -> None:
         self.inputs.check_unchanged()

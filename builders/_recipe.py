@@ -131,7 +131,7 @@ class Recipe(Options, ABC):
         return {path: data for step in self.steps for path, data in step._files().items()}
 
     def warm_up(self) -> None:
-        _ = self.row_schema, self.fingerprint
+        _ = self.plan, self.row_schema, self.fingerprint
 
     def check_unchanged(self) -> None:
         pass

@@ -98,6 +98,15 @@ def test_units_cover_each_split_exactly(read, counts, unit_bytes, held_out, most
         assert read(files, "validation", **options) == texts[-held_out:][:most]
 
 
+def test_counting_and_reading_agree_on_a_file_of_several_batches(read):
+    texts = [f"{number} {'x' * 999}" for number in range(5000)]
+    # Only some runs of lines hold a blank one, and the others are counted without being cut.
+    lines = [f'{{"text": "{text}"}}\r\n' + "\n" * text.startswith("20") for text in texts]
+    Path("a.jsonl").write_text("".join(lines))
+    assert read("a.jsonl", validation_docs=7) == texts[:-7]
+    assert read("a.jsonl", "validation", validation_docs=7) == texts[-7:]
+
+
 def test_skipped_records_count_towards_validation_docs(read):
     Path("a.jsonl").write_text('{"text": "a"}\n{"text": "b"}\nbroken\n')
     assert read("a.jsonl", "validation", validation_docs=2, on_bad_record="skip") == ["b"]

@@ -64,13 +64,13 @@ def _data_names(job: Job) -> list[str]:
 def _build_missing(
     job: Job, staging: Staging, options: OutputOptions, check: ShardCheck | None
 ) -> Receipts:
+    job.warm_up()
     units = [unit for split in job.plan.values() for unit in split]
     units = units[options.rank :: options.world_size]
     receipts = staging.receipts(units)
     if receipts:
         log.info("Resuming: %d of %d units are finished.", len(receipts), len(units))
     missing = [unit for unit in units if unit not in receipts]
-    job.warm_up()
     work = functools.partial(_build_unit, job, staging, check)
     engine = (
         run_on_ray(work, missing, options.workers)
