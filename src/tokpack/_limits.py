@@ -13,6 +13,5 @@ FREE_LINES = 2_000_000
 LINES_A_BYTE = 10
 SEQ_LEN = 2**24
 
-# Not a limit: the text that is read and tokenized at a time.
-# Less pays a batch's fixed costs more often, and more falls out of the processor's cache.
-BATCH_BYTES = 2 * MIB
+# Not a limit: the text that is read at a time. Much more would fall out of a core's cache.
+BATCH_BYTES = MIB

@@ -64,7 +64,7 @@ class FileSource(Source):
     def __post_init__(self) -> None:
         self.label = shown(self.url)
         self.compression = split_compression(self.name)[1]
-        self.is_slow_to_read = self.size > _limits.MIB or "://" in self.url
+        self.is_slow_to_read = self.size > _limits.BATCH_BYTES or "://" in self.url
 
     @property
     def is_plain_utf8(self) -> bool:

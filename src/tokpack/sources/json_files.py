@@ -21,8 +21,6 @@ NOT_UTF8 = (
     "is not UTF-8 text. Set encoding, for example to cp1252 or utf-16, "
     "or if it is compressed, give it that extension."
 )
-# Less than a batch: many threads count at once, and the memory that each took stays taken.
-_COUNTED_BYTES = _limits.MIB // 2
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
@@ -35,11 +33,10 @@ class JsonLinesFile(FileSource):
         return [Segment(edges[i], edges[i + 1], edges[i + 1] - edges[i]) for i in range(pieces)]
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
-        runs = self._whole_lines(start, stop, _limits.BATCH_BYTES)
-        return (self._block(data, position) for data, position in runs)
+        return (self._block(data, position) for data, position in self._whole_lines(start, stop))
 
     def counts(self, start: int, stop: int, columns: Columns) -> Iterator[int]:
-        for data, position in self._whole_lines(start, stop, _COUNTED_BYTES):
+        for data, position in self._whole_lines(start, stop):
             # Where every line opens an object, none is blank, and none need be cut out to be counted.
             text = np.frombuffer(data, np.uint8)
             firsts = text[np.append(0, np.flatnonzero(text[:-1] == ord("\n")) + 1)]
@@ -49,14 +46,16 @@ class JsonLinesFile(FileSource):
                 else len(self._block(data, position).items)
             )
 
-    def _whole_lines(self, start: int, stop: int, size: int) -> Iterator[tuple[bytes, int]]:
-        """Runs of lines of about `size` bytes, each with its offset."""
+    def _whole_lines(self, start: int, stop: int) -> Iterator[tuple[bytes, int]]:
+        """Runs of lines, each with its offset."""
         position = max(start - 1, 0)
         end = stop if self.is_plain_utf8 else 2**63
         with self.open_bytes(position) as stream:
             if start:
                 position += len(stream.readline(stop - position))
-            while position < end and (data := stream.read(min(size, end - position))):
+            while position < end and (
+                data := stream.read(min(_limits.BATCH_BYTES, end - position))
+            ):
                 if not data.endswith(b"\n"):
                     rest = stream.readline(_limits.DOCUMENT_BYTES)
                     if len(rest) == _limits.DOCUMENT_BYTES:

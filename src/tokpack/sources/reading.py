@@ -91,9 +91,9 @@ def _sliced(block: Block, start: int, stop: int) -> Block:
 
 
 def _batches(blocks: Iterator[Block]) -> Iterator[list[Block]]:
-    """Small text files share a batch, as every batch has a fixed cost."""
+    """Blocks share a batch, which has a fixed cost. The first is small, as a stream waits for it."""
     batch: list[Block] = []
-    weight = 0
+    weight, enough = 0, _limits.BATCH_BYTES // 2
     for block in blocks:
         is_arrow = not isinstance(block.items, list)
         if batch and is_arrow:
@@ -101,9 +101,9 @@ def _batches(blocks: Iterator[Block]) -> Iterator[list[Block]]:
             batch, weight = [], 0
         batch.append(block)
         weight += block.weight
-        if is_arrow or weight >= _limits.BATCH_BYTES // 2:
+        if is_arrow or weight >= enough:
             yield batch
-            batch, weight = [], 0
+            batch, weight, enough = [], 0, 3 * _limits.BATCH_BYTES // 2
     if batch:
         yield batch
 
