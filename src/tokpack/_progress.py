@@ -1,6 +1,6 @@
 """A progress bar over units, on standard error."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import TypeVar
 
 import datasets
@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 def with_progress(
     finished: Iterable[tuple[Unit, Result]], units: Sequence[Unit], title: str
-) -> Iterator[tuple[Unit, Result]]:
+) -> Generator[tuple[Unit, Result], None, None]:
     """Pass on finished units, showing the input that they cover, the rate and the time left."""
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),

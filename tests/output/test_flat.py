@@ -1,4 +1,5 @@
 import struct
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -6,9 +7,10 @@ import pytest
 
 import tokpack
 from tokpack import TokpackError
+from tokpack.output import writing
 from tokpack.processors import Positions
 
-from support import EOS, counting_documents, flat, numbers_tokenizer, write_jsonl
+from support import EOS, counting_documents, flat, folder_files, numbers_tokenizer, write_jsonl
 
 
 def read_megatron(prefix):
@@ -58,6 +60,69 @@ def test_units_are_joined_into_whole_documents(tiny, format):
     Path("out/train.bin").write_bytes(Path("out/train.bin").read_bytes()[::-1])
     with pytest.raises(TokpackError, match="train.bin does not have the listed checksum"):
         tokpack.verify("out")
+
+
+@pytest.fixture
+def build_units(tiny, monkeypatch):
+    """Build a document a unit. `order(tasks)` gives the units as they are to finish."""
+    files = [
+        write_jsonl(f"{number}.jsonl", [ids]) for number, ids in enumerate(["1", "", "2", "3"])
+    ]
+    size = Path(files[0]).stat().st_size
+
+    def build(out, order=iter):
+        @contextmanager
+        def engine(work, tasks, workers):
+            yield ((task, work(task)) for task in order(tasks))
+
+        monkeypatch.setattr(writing, "run_locally", engine)
+        tokpack.build(
+            "packed_text", files, tokenizer=tiny, unit_bytes=size, format="megatron", out=out
+        )
+
+    return build
+
+
+def test_units_are_joined_in_order_however_they_finish(build_units):
+    build_units("out", reversed)
+    assert read_megatron("out/train") == [[1, EOS], [2, EOS], [3, EOS]]
+    build_units("clean")
+    assert folder_files("out") == folder_files("clean")
+
+
+def test_the_half_joined_file_of_a_killed_build_makes_room_for_the_rerun(build_units):
+    def drafts():
+        return list(Path("out").glob(".tokpack/*/whole/*.partial"))
+
+    def stopping(tasks):
+        yield from tasks[:3]
+        left.extend(drafts())
+        raise KeyboardInterrupt
+
+    def resuming(tasks):
+        assert len(tasks) == 1 and not draft.exists()
+        yield from tasks
+
+    left = []
+    with pytest.raises(KeyboardInterrupt):
+        build_units("out", stopping)
+    (draft,) = left
+    assert not drafts()
+    draft.write_bytes(b"as after a kill")
+    build_units("out", resuming)
+    assert read_megatron("out/train") == [[1, EOS], [2, EOS], [3, EOS]]
+
+
+def test_a_unit_that_is_gone_before_its_turn_is_named(build_units):
+    def losing(tasks):
+        yield from tasks[1:]
+        next(Path("out").glob(".tokpack/*/train-00002")).unlink()
+        yield tasks[0]
+
+    with pytest.raises(TokpackError, match="Unit 2 of train was built, but is not in out"):
+        build_units("out", losing)
+    build_units("out")
+    assert read_megatron("out/train") == [[1, EOS], [2, EOS], [3, EOS]]
 
 
 def test_ids_never_wrap():

@@ -1,6 +1,6 @@
 """The flat token files of Megatron and nanoGPT. docs/formats.md gives their layouts.
 
-A unit's part holds its tokens, and then its documents' lengths. Parts are joined at the end.
+A unit's part holds its tokens, and then its documents' lengths. `joining` makes files of parts.
 """
 
 import struct
@@ -54,18 +54,11 @@ def write_part(tables: Iterable[pa.Table], kind: np.dtype, file: CountedFile) ->
     return hashes
 
 
-def join_tokens(
-    folder: Folder, parts: Mapping[str, Mapping[str, int]], kind: np.dtype, file: CountedFile
-) -> None:
-    """`parts` gives the ledger of each part, in order."""
-    for name, ledger in parts.items():
-        with folder.open(name) as part:
-            file.write_all(read_array(part, kind, ledger["row_tokens"]))
-
-
 def join_index(
     folder: Folder, parts: Mapping[str, Mapping[str, int]], kind: np.dtype, file: CountedFile
 ) -> None:
+    """`parts` gives the ledger of each part, in order."""
+
     def lengths() -> Iterator[np.ndarray]:
         for name, ledger in parts.items():
             with folder.open(name) as part:

@@ -6,10 +6,10 @@ from typing import Any
 from tokpack._errors import TokpackError
 from tokpack._hashing import sha256
 from tokpack._ledger import Ledger
-from tokpack.output import flat
 from tokpack.output.card import CARD, make_card
 from tokpack.output.folder import Folder
 from tokpack.output.job import Job
+from tokpack.output.joining import Joined
 from tokpack.output.options import OutputOptions
 from tokpack.output.provenance import (
     FORMAT_VERSION,
@@ -18,15 +18,14 @@ from tokpack.output.provenance import (
     library_versions,
 )
 from tokpack.output.shards import row_group_rows, shard_path
-from tokpack.output.staging import Staging
+from tokpack.output.staging import Receipts, Staging
 from tokpack.sources.unit import Unit
 
-Receipts = Mapping[Unit, Mapping[str, Any]]
 _OF_THE_SHARD = ("bytes", "sha256", "first_row_sha256", "last_row_sha256")
 
 
 def publish(
-    job: Job, staging: Staging, receipts: Receipts, options: OutputOptions
+    job: Job, staging: Staging, receipts: Receipts, joined: Joined, options: OutputOptions
 ) -> dict[str, Any]:
     folder = staging.folder
     _check_whole(job, staging, receipts)
@@ -42,8 +41,8 @@ def publish(
             shards = _parquet_shards(split, filled)
             parts |= {staging.part(unit): s["path"] for unit, s in zip(filled, shards, strict=True)}
         else:
-            shards, indices = _joined_files(job, staging, split, filled)
-            listed += indices
+            shards = joined[split][:1]
+            listed += joined[split][1:]
         splits[split] = {
             "ledger": _total(units, receipts).as_dict(),
             "ledger_of_rowless_units": _total(
@@ -80,11 +79,7 @@ def _check_whole(job: Job, staging: Staging, receipts: Receipts) -> None:
     job.check_unchanged()
     sizes = staging.folder.sizes(staging.root)
     for unit, receipt in receipts.items():
-        if sizes.get(staging.part(unit)) != receipt["bytes"]:
-            raise TokpackError(
-                f"Unit {unit.index} of {unit.split} was built, but is not in {staging.folder.label}. "
-                "Every worker must see the same output folder, and only one build may finish it."
-            )
+        staging.check_part(unit, receipt, sizes)
     total = _total(list(receipts), receipts)
     try:
         if not total.rows:
@@ -106,33 +101,6 @@ def _parquet_shards(split: str, receipts: Receipts) -> list[dict[str, Any]]:
         shards.append(place | {name: receipt[name] for name in _OF_THE_SHARD})
         first_row += rows
     return shards
-
-
-def _joined_files(
-    job: Job, staging: Staging, split: str, receipts: Receipts
-) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The entries of a split's token file and of its index, once they are written."""
-    if not receipts:
-        return [], []
-    kind = flat.token_type(job.format, job.id_limit or 0)
-    parts = {staging.part(unit): receipt["ledger"] for unit, receipt in receipts.items()}
-    entries = []
-    paths = flat.file_names(job.format, job.plan)[split]
-    for path, join in zip(paths, (flat.join_tokens, flat.join_index), strict=False):
-        with staging.folder.create(staging.waiting(path)) as file:
-            join(staging.folder, parts, kind, file)
-        entries.append({"path": path, **file.describe()})
-    in_order = list(receipts.values())
-    entries[0] |= {
-        "first_row": 0,
-        "rows": sum(ledger["rows"] for ledger in parts.values()),
-        "first_row_sha256": in_order[0]["first_row_sha256"],
-        "last_row_sha256": in_order[-1]["last_row_sha256"],
-        "unit_tokens": [
-            [unit.index, receipt["ledger"]["row_tokens"]] for unit, receipt in receipts.items()
-        ],
-    }
-    return entries[:1], entries[1:]
 
 
 def _total(units: list[Unit], receipts: Receipts) -> Ledger:

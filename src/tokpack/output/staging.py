@@ -2,7 +2,7 @@
 
     .tokpack/<key>/train-00007          a unit's rows
     .tokpack/<key>/train-00007.json     its receipt, written next: the unit is finished
-    .tokpack/<key>/whole/               the card, the tokenizer and the provenance, waiting
+    .tokpack/<key>/whole/               joined files, the card, the tokenizer and the provenance
     .tokpack/<key>/moves.json           from here on, any rerun completes the publishing
 
 The key covers the recipe and the inputs' versions, so units of two builds never meet. Nothing
@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokpack._errors import TokpackError
 from tokpack.output.card import CARD
 from tokpack.output.folder import Folder
 from tokpack.output.provenance import PROVENANCE, listed_files, read_provenance
@@ -25,6 +26,9 @@ from tokpack.sources.unit import Unit
 STAGING = ".tokpack"
 _REPLACED = f"{STAGING}/replaced.json"
 _MOVES = "moves.json"
+
+Receipt = Mapping[str, Any]
+Receipts = Mapping[Unit, Receipt]
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,10 @@ class Staging:
     def waiting(self, name: str) -> str:
         return f"{self.root}/whole/{name}"
 
-    def sign_off(self, unit: Unit, receipt: Mapping[str, Any]) -> None:
+    def sign_off(self, unit: Unit, receipt: Receipt) -> None:
         self.folder.write_json(f"{self.part(unit)}.json", receipt)
 
-    def receipts(self, units: list[Unit]) -> dict[Unit, dict[str, Any]]:
+    def receipts(self, units: list[Unit]) -> Receipts:
         """The receipts of the units that are finished."""
         sizes, receipts = self.folder.sizes(self.root), {}
         for unit in units:
@@ -55,6 +59,19 @@ class Staging:
                 if sizes.get(self.part(unit)) == receipt["bytes"]:
                     receipts[unit] = receipt
         return receipts
+
+    def check_part(self, unit: Unit, receipt: Receipt, sizes: Mapping[str, int]) -> None:
+        if sizes.get(self.part(unit)) != receipt["bytes"]:
+            raise TokpackError(
+                f"Unit {unit.index} of {unit.split} was built, but is not in {self.folder.label}. "
+                "Every worker must see the same output folder, and only one build may finish it."
+            )
+
+    def remove_waiting_drafts(self) -> None:
+        """A killed build leaves half a joined file, which can be as large as the dataset."""
+        for name in self.folder.sizes(self.waiting("")):
+            if name.endswith(".partial"):
+                self.folder.remove(name)
 
     def other_builds(self) -> set[str]:
         """The staging folders of other recipes or inputs that hold a finished unit."""

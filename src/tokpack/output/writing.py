@@ -1,7 +1,9 @@
 """Run a job into an output folder: build the missing units, then publish them all at once."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from itertools import chain
 from typing import Any, BinaryIO
 
 from tokpack._errors import TokpackError, first_line, log
@@ -15,10 +17,11 @@ from tokpack.output.card import CARD
 from tokpack.output.claiming import claim
 from tokpack.output.folder import Folder
 from tokpack.output.job import Job
+from tokpack.output.joining import join_units
 from tokpack.output.options import OutputOptions
-from tokpack.output.publishing import Receipts, card_for, publish
+from tokpack.output.publishing import card_for, publish
 from tokpack.output.shards import write_shard
-from tokpack.output.staging import Staging
+from tokpack.output.staging import Receipt, Staging
 from tokpack.sources.unit import Unit
 
 # Looks at a unit's written shard, and raises if the unit must not count as finished.
@@ -34,9 +37,11 @@ def write_folder(
     try:
         provenance = claim(staging, job, [*_data_names(job), *job.files()], options.overwrite)
         if provenance is None:
-            receipts = _build_missing(job, staging, options, check)
+            joins = job.format != "parquet" and options.rank is None
+            with _finished_units(job, staging, options, check) as units:
+                receipts, joined = join_units(job, staging, units) if joins else (dict(units), {})
             if options.rank is None:
-                return publish(job, staging, receipts, options)
+                return publish(job, staging, receipts, joined, options)
             log.info(
                 "This rank's %d units are built. When all are, run without a rank.", len(receipts)
             )
@@ -61,9 +66,11 @@ def _data_names(job: Job) -> list[str]:
     return [name for names in flat.file_names(job.format, job.plan).values() for name in names]
 
 
-def _build_missing(
+@contextmanager
+def _finished_units(
     job: Job, staging: Staging, options: OutputOptions, check: ShardCheck | None
-) -> Receipts:
+) -> Iterator[Iterator[tuple[Unit, Receipt]]]:
+    """Those of earlier runs, and then the missing ones as they are built."""
     job.warm_up()
     units = [unit for split in job.plan.values() for unit in split]
     units = units[options.rank :: options.world_size]
@@ -77,8 +84,8 @@ def _build_missing(
         if options.engine == "ray" and missing
         else run_locally(work, missing, options.workers or available_cores())
     )
-    with engine as finished:
-        return receipts | dict(with_progress(finished, missing, "Building"))
+    with engine as built, closing(with_progress(built, missing, "Building")) as shown:
+        yield chain(receipts.items(), shown)
 
 
 def _build_unit(job: Job, staging: Staging, check: ShardCheck | None, unit: Unit) -> dict[str, Any]:
