@@ -17,6 +17,9 @@ from fsspec.implementations.local import LocalFileSystem
 from tokpack import _limits
 from tokpack._storage import Location, locate, shown
 
+# Ends the name of a file that is still being written.
+DRAFT_SUFFIX = ".partial"
+
 
 @dataclass(frozen=True)
 class Folder:
@@ -59,7 +62,7 @@ class Folder:
     def create(self, name: str, hashed: bool = True) -> Iterator["CountedFile"]:
         """A file that appears under `name` whole or not at all."""
         parent, _, base = name.rpartition("/")
-        draft = f"{parent}/.{base}.{uuid.uuid4().hex}.partial".lstrip("/")
+        draft = f"{parent}/.{base}.{uuid.uuid4().hex}{DRAFT_SUFFIX}".lstrip("/")
         filesystem, path = self._locate(draft)
         self._make_parent(draft)
         try:

@@ -41,21 +41,23 @@ def _join_split(
         return []
     folder, kind = staging.folder, flat.token_type(job.format, job.id_limit or 0)
     path, *index_paths = flat.file_names(job.format, job.plan)[split]
-    ledgers = {}
+    receipts = {}
     with folder.create(staging.waiting(path)) as file:
         for unit, receipt in chain([first], in_order):
             staging.check_part(unit, receipt, folder.sizes(staging.part(unit)))
-            ledgers[unit] = receipt["ledger"]
+            receipts[unit] = receipt
             with folder.open(staging.part(unit)) as part:
-                file.write_all(flat.read_array(part, kind, ledgers[unit]["row_tokens"]))
+                file.write_all(flat.read_array(part, kind, receipt["ledger"]["row_tokens"]))
+    ledgers = {unit: receipt["ledger"] for unit, receipt in receipts.items()}
+    units = list(receipts)
     entries = [
         {
             "path": path,
             **file.describe(),
             "first_row": 0,
             "rows": sum(ledger["rows"] for ledger in ledgers.values()),
-            "first_row_sha256": first[1]["first_row_sha256"],
-            "last_row_sha256": receipt["last_row_sha256"],
+            "first_row_sha256": receipts[units[0]]["first_row_sha256"],
+            "last_row_sha256": receipts[units[-1]]["last_row_sha256"],
             "unit_tokens": [[unit.index, ledger["row_tokens"]] for unit, ledger in ledgers.items()],
         }
     ]

@@ -19,7 +19,7 @@ from typing import Any
 
 from tokpack._errors import TokpackError
 from tokpack.output.card import CARD
-from tokpack.output.folder import Folder
+from tokpack.output.folder import DRAFT_SUFFIX, Folder
 from tokpack.output.provenance import PROVENANCE, listed_files, read_provenance
 from tokpack.sources.unit import Unit
 
@@ -70,7 +70,7 @@ class Staging:
     def remove_waiting_drafts(self) -> None:
         """A killed build leaves half a joined file, which can be as large as the dataset."""
         for name in self.folder.sizes(self.waiting("")):
-            if name.endswith(".partial"):
+            if name.endswith(DRAFT_SUFFIX):
                 self.folder.remove(name)
 
     def other_builds(self) -> set[str]:
@@ -100,7 +100,7 @@ class Staging:
         moves = {name: name.removeprefix(prefix) for name in staged if name.startswith(prefix)}
         parts = json.loads(folder.read(f"{self.root}/{_MOVES}"))
         moves |= {part: name for part, name in parts.items() if part in staged}
-        moves = {old: new for old, new in moves.items() if not new.endswith(".partial")}
+        moves = {old: new for old, new in moves.items() if not new.endswith(DRAFT_SUFFIX)}
         if folder.is_local:
             # Gathered first, a folder such as data/ then appears in one step.
             for old, new in moves.items():

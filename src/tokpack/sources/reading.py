@@ -103,6 +103,7 @@ def _batches(blocks: Iterator[Block]) -> Iterator[list[Block]]:
         weight += block.weight
         if is_arrow or weight >= enough:
             yield batch
+            # Reached by two full blocks, though each may be a little over or under its size.
             batch, weight, enough = [], 0, 3 * _limits.BATCH_BYTES // 2
     if batch:
         yield batch
