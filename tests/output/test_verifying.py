@@ -1,6 +1,7 @@
 import hashlib
 import json
 import shutil
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from fsspec.implementations.local import LocalFileOpener
 
 import tokpack
 from tokpack import TokpackError
@@ -242,3 +244,21 @@ def test_reduced_ids_are_checked_against_the_map_and_the_input(tiny):
 
 def test_all_units_cannot_be_rebuilt_without_an_input(built):
     assert "Name that with --against" in run_cli("verify", "out", "--all", check=False).stderr
+
+
+def test_no_thread_of_arrow_reads_a_shard(tiny, monkeypatch):
+    """One that still holds a Python file at exit aborts the process, though only now and then."""
+    readers = set()
+
+    def read(file, *arguments):
+        readers.add(threading.current_thread().name)
+        return file.f.read(*arguments)
+
+    monkeypatch.setattr(LocalFileOpener, "read", read)
+    files = write_jsonl("a.jsonl", ["1 2", "3"])
+    rows = tokpack.load_dataset("packed_text", data_files=files, tokenizer=tiny)
+    tokpack.export(rows, out="out", workers=1)
+    tokpack.verify("out", against=rows)
+    assert len(list(tokpack.stream("out", "train"))) == 1
+    # This is what `threading` calls a thread that Python did not start.
+    assert readers and not [name for name in readers if name.startswith("Dummy")]

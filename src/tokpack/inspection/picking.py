@@ -7,11 +7,11 @@ from itertools import accumulate, groupby
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tokpack._errors import TokpackError, first_line, shorten
 from tokpack._storage import locate
 from tokpack.output.folder import Folder
+from tokpack.output.shards import ShardFile
 
 MOST_ROWS = 1000
 
@@ -50,20 +50,18 @@ def read_rows(
             # With no cache, a remote file is not read ahead.
             with filesystem.open(inner, "rb", cache_type="none") as file:
                 places = [number - first_rows[index] for number in in_shard]
-                yield from _rows_of(pq.ParquetFile(file, pre_buffer=False), places, columns)
+                yield from _rows_of(ShardFile(file), places, columns)
         except (OSError, IndexError, pa.ArrowException) as error:
             raise TokpackError(
                 f"Cannot read {folder.label}/{path}: {first_line(error)}. Run `tokpack verify`."
             ) from error
 
 
-def _rows_of(
-    shard: pq.ParquetFile, places: list[int], columns: Sequence[str]
-) -> Iterator[pa.Table]:
+def _rows_of(shard: ShardFile, places: list[int], columns: Sequence[str]) -> Iterator[pa.Table]:
     sizes = (shard.metadata.row_group(group).num_rows for group in range(shard.num_row_groups))
     starts = [0, *accumulate(sizes)]
     columns = [name for name in columns if name in shard.schema_arrow.names]
     for group, in_group in groupby(places, lambda place: bisect_right(starts, place) - 1):
-        table = shard.read_row_group(group, columns, use_threads=False)
+        table = shard.group(group, columns)
         for place in in_group:
             yield table.take([place - starts[group]])

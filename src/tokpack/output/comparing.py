@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from tokpack._errors import TokpackError
 from tokpack._ledger import Ledger
@@ -18,6 +17,7 @@ from tokpack._workers import available_cores, run_locally
 from tokpack.output import flat
 from tokpack.output.folder import Folder
 from tokpack.output.job import Job
+from tokpack.output.shards import ShardFile
 from tokpack.sources.unit import Unit
 
 Provenance = Mapping[str, Any]
@@ -62,10 +62,10 @@ def _same_rows(
     rebuilt: Iterator[pa.Table], folder: Folder, provenance: Provenance, shard: Provenance
 ) -> bool:
     with folder.open(shard["path"]) as stored:
-        file = pq.ParquetFile(stored)
+        file = ShardFile(stored)
         passed_over = set(provenance.get("processed_columns", [])) - {"input_ids"}
         names = [name for name in file.schema_arrow.names if name not in passed_over]
-        groups = (file.read_row_group(group, names) for group in range(file.num_row_groups))
+        groups = (file.group(group, names) for group in range(file.num_row_groups))
         return all(
             ours is not None
             and theirs is not None

@@ -11,7 +11,6 @@ from typing import Any, BinaryIO
 import datasets
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from tokpack import _limits
 from tokpack._errors import TokpackError, listing
@@ -19,7 +18,7 @@ from tokpack._hashing import digest
 from tokpack._ledger import Ledger
 from tokpack._options import Options, option
 from tokpack._ragged import holds_integer_lists
-from tokpack.output.shards import row_group_rows
+from tokpack.output.shards import ShardFile, row_group_rows
 from tokpack.sources.inputs import Inputs, check_split_name, dataset_splits
 from tokpack.sources.tables import DatasetSource
 from tokpack.sources.unit import Unit
@@ -125,8 +124,8 @@ class Export(Options):
         ledger.check_balance(f"unit {unit.index} of {unit.split}")
 
     def check_shard(self, unit: Unit, written: BinaryIO) -> None:
-        file, rows, count = pq.ParquetFile(written), self._tables[unit.split], unit.records or 0
-        first, last = (file.read_row_group(group) for group in (0, file.num_row_groups - 1))
+        file, rows, count = ShardFile(written), self._tables[unit.split], unit.records or 0
+        first, last = (file.group(group) for group in (0, file.num_row_groups - 1))
         found = [first.slice(0, 1), last.slice(len(last) - 1)]
         expected = [rows[unit.skip], rows[unit.skip + count - 1]]
         # As text, a NaN equals itself.

@@ -1,7 +1,8 @@
 """One unit's rows as one Parquet shard."""
 
 import json
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,19 @@ from tokpack.sources.unit import Unit
 
 FOOTER_KEY = "tokpack"
 _ROW_GROUP_TOKENS = 2**20
+
+
+class ShardFile(pq.ParquetFile):
+    """Reads on the caller's thread alone.
+
+    A thread of Arrow's that still holds a Python file when Python exits aborts the process.
+    """
+
+    def __init__(self, file: BinaryIO, check_pages: bool = False) -> None:
+        super().__init__(file, pre_buffer=False, page_checksum_verification=check_pages)
+
+    def group(self, number: int, columns: Sequence[str] | None = None) -> pa.Table:
+        return self.read_row_group(number, columns, use_threads=False)
 
 
 def row_group_rows(job: Job) -> int:

@@ -17,7 +17,6 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tokpack._datasets import stream_of_tables
 from tokpack._errors import TokpackError, first_line, suggestion, warn
@@ -29,6 +28,7 @@ from tokpack._storage import Location
 from tokpack.output.folder import Folder
 from tokpack.output.locating import open_dataset
 from tokpack.output.provenance import read_provenance
+from tokpack.output.shards import ShardFile
 from tokpack.output.verifying import failure
 
 # These fix the order and what a checkpoint counts, so a change would break the stored ones.
@@ -158,12 +158,12 @@ class _Reader:
         entry = self.shards[shard]
         try:
             with self.folder.open(entry["path"]) as stored:
-                file = pq.ParquetFile(stored, page_checksum_verification=True)
+                file = ShardFile(stored, check_pages=True)
                 if file.metadata.num_rows != entry["rows"]:
                     raise failure(self.folder, entry["path"], "does not have the listed rows")
                 if group is None:
                     return file.schema_arrow.empty_table()
-                return file.read_row_group(group, use_threads=False)
+                return file.group(group)
         except (OSError, pa.ArrowException) as error:
             raise failure(
                 self.folder, entry["path"], f"cannot be read ({first_line(error)})"

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from tokpack import _limits
 from tokpack._errors import TokpackError, first_line, listing
@@ -24,7 +23,7 @@ from tokpack.output import flat
 from tokpack.output.folder import Folder
 from tokpack.output.locating import open_dataset
 from tokpack.output.provenance import PROVENANCE, describe_features, listed_files, read_provenance
-from tokpack.output.shards import FOOTER_KEY, note_outer_rows, shard_path
+from tokpack.output.shards import FOOTER_KEY, ShardFile, note_outer_rows, shard_path
 
 Entry = Mapping[str, Any]
 
@@ -115,7 +114,7 @@ class _Verifier:
     def _shard_ledger(self, split: str, shard: Entry) -> Ledger:
         require = functools.partial(self._require, path=shard["path"])
         with self._intact(shard) as stored:
-            file = pq.ParquetFile(stored)
+            file = ShardFile(stored)
             footer = json.loads(file.metadata.metadata[FOOTER_KEY.encode()])
             origin = [footer["fingerprint"], footer["split"], footer["unit"]]
             expected = [self._provenance["fingerprint"], split, shard["unit"]]
@@ -128,7 +127,7 @@ class _Verifier:
             hashes: dict[str, str] = {}
             for group in range(file.num_row_groups):
                 require(rows == group * group_rows, problem="has other row groups than listed")
-                table = file.read_row_group(group, ["input_ids"], use_threads=False)
+                table = file.group(group, ["input_ids"])
                 ids = pc.list_flatten(table["input_ids"]).to_numpy()
                 self._check_ids(ids, shard["path"])
                 note_outer_rows(hashes, table)
