@@ -27,7 +27,7 @@ class ProcessorFlags(Options):
         None, "Count blocks from the first token of documents that end with this id.", minimum=0
     )
     reduce_vocab: str | None = option(
-        None, "Turn ids into the reduced ids of the map in this folder."
+        None, "Turn ids into the reduced ids of the map in this folder.", holds="paths"
     )
     reduce_columns: tuple[str, ...] = option(
         (),

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from tokpack.core.errors import TokpackError
 from tokpack.core.options import Options, number, option, pairs
 from tokpack.core.wording import named
-from tokpack.processors.scaffold.schema import MAX_SLOTS, load_schema
+from tokpack.processors.scaffold.schema import MAX_SLOTS, PRESETS, load_schema
 
 Straddle = Literal["scaffold", "value"]
 OnInvalid = Literal["error", "blocks"]
@@ -29,6 +29,8 @@ class ScaffoldOptions(Options):
         convert=load_schema,
         cli="text",
         recorded=False,
+        holds="path or name",
+        presets=tuple(PRESETS),
     )
     block_size: int = option(32, "With a schema, value tokens a block.", minimum=1, maximum=2**16)
     straddle: Straddle = option("scaffold", "What a token is that holds structure and content.")

@@ -28,7 +28,7 @@ _KINDS = {
     "numbers": ("shape", "format"),
 }
 _TRAINING_KEYS = ("loss_weight", "noise", "steps")
-_PRESETS = {file.stem: file for file in sorted(Path(__file__).parent.glob("*.json"))}
+PRESETS = {file.stem: file for file in sorted(Path(__file__).parent.glob("*.json"))}
 _FORMAT = re.compile(r"0([1-9][0-9]?)\.([0-9])f")
 
 # A checked part of a schema, as it is written in the file.
@@ -49,7 +49,7 @@ class Schema:
 
     @property
     def is_preset(self) -> bool:
-        return self.name in _PRESETS and self.to_json() == load_schema(self.name).to_json()
+        return self.name in PRESETS and self.to_json() == load_schema(self.name).to_json()
 
     def to_json(self) -> str:
         return json.dumps(vars(self), indent=2) + "\n"
@@ -130,12 +130,12 @@ def load_schema(source: Any) -> Schema:
 
 def _read(source: Any) -> bytes:
     try:
-        with Path(_PRESETS.get(source, source)).expanduser().open("rb") as file:
+        with Path(PRESETS.get(source, source)).expanduser().open("rb") as file:
             return file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise TokpackError(
             f"{named('schema')} is {shorten(os.fspath(source), 200)}, which is no preset and cannot "
-            f"be read ({error.strerror}). Give a JSON file, or one of {listing(_PRESETS)}."
+            f"be read ({error.strerror}). Give a JSON file, or one of {listing(PRESETS)}."
         ) from None
 
 

@@ -7,17 +7,18 @@ import numbers
 import re
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, Union, dataclass_transform, get_args, get_origin
 
-from tokpack.core.errors import TokpackError, blaming, listing, refuse, shorten, suggestion
+from tokpack.core.errors import TokpackError, blaming, listing, refuse, shorten, suggestion, warn
 from tokpack.core.wording import flag_words, named, plain_flag
 
 _COUNT = re.compile(r"([\d_]{0,30}\d(?:\.\d{1,30})?(?:e\+?\d\d?)?) ?([kmbgt]?)", re.IGNORECASE)
 _FACTORS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
+SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,18 @@ class Option:
     flag: str | None = None
     # False for paths, credentials and objects, whose content is recorded in their place.
     recorded: bool = True
+    # What a recipe file must know. It takes "paths" from its own folder, and a "path or name" if
+    # that lies there. Each of several named "parts" has options of its own.
+    holds: Literal["values", "paths", "path or name", "parts"] = "values"
+    presets: tuple[str, ...] = ()  # The names that are never taken for a path.
+    is_length: bool = False  # Of a row, where people say 4K for 4,096.
     default: Any = None
     annotation: Any = None
 
     @property
     def kinds(self) -> tuple[Any, ...]:
         """The types that its annotation allows."""
-        is_union = get_origin(self.annotation) in (Union, types.UnionType)
-        return get_args(self.annotation) if is_union else (self.annotation,)
+        return kinds_of(self.annotation)
 
     @property
     def flag_type(self) -> Any:
@@ -47,6 +52,16 @@ class Option:
         if self.cli == "repeated" and not self.convert:
             return next(iter(get_args(self.kinds[0])), str)
         return self.kinds[0] if self.cli == "typed" else str
+
+    def parse(self, name: str, text: str) -> Any:
+        """The value that a flag's word, or the text in a recipe file, stands for."""
+        if self.means_none(text):
+            return None
+        value = from_text(text, self.flag_type)
+        if self.is_length and (count := _COUNT.fullmatch(text)) and count[2]:
+            binary = round(value * (1.024 ** math.log(_FACTORS[count[2].upper()], 1000)))
+            warn(f"{named(name)} is {text}, which is {value:,}. For {binary:,}, type {binary}.")
+        return value
 
     def can_spell(self, value: Any) -> bool:
         """Whether both a flag and a recipe file can give exactly this value."""
@@ -76,6 +91,34 @@ class Option:
             # Where a value may have any type, only JSON tells 50 from "50".
             value = {name: json.dumps(item) for name, item in value.items()}
         return flag_words(str(self.flag), value)
+
+
+def kinds_of(annotation: Any) -> tuple[Any, ...]:
+    is_union = get_origin(annotation) in (Union, types.UnionType)
+    return get_args(annotation) if is_union else (annotation,)
+
+
+def from_text(text: str, kind: Any) -> Any:
+    """Text as a value of this type. A ValueError says what the type wants."""
+    if get_origin(kind) is Literal:
+        choices = {str(choice): choice for choice in get_args(kind)}
+        choices |= {w: v for w, v in SWITCH_WORDS.items() if str(v) in choices and w not in choices}
+        if text not in choices:
+            raise ValueError(f"one of {listing(get_args(kind))}")
+        return choices[text]
+    if kind is bool:
+        if text.lower() not in SWITCH_WORDS:
+            raise ValueError("true or false")
+        return SWITCH_WORDS[text.lower()]
+    if kind in (int, float):
+        # A leading zero changes nothing. Only a prefix, as in 0x200, names another base.
+        for read in (kind, lambda text: kind(int(text, 0))):
+            with suppress(ValueError, OverflowError):
+                return read(text)
+        if kind is int and isinstance(count := written_out(text), int):
+            return count
+        raise ValueError("a whole number" if kind is int else "a finite number")
+    return Path(text) if kind is Path else text
 
 
 def option(default: Any, help: str, **details: Any) -> Any:

@@ -92,6 +92,7 @@ class Mixing(Arrangement):
         None,
         "Named parts, each with its input and share. On the command line, as JSON.",
         convert=_named_parts,
+        holds="parts",
         cli="text",
         recorded=False,
     )
@@ -111,6 +112,7 @@ class Mixing(Arrangement):
         (),
         "Skip training documents that quote these files of evaluation data.",
         convert=_paths,
+        holds="paths",
         cli="repeated",
         recorded=False,
     )
@@ -125,6 +127,7 @@ class Mixing(Arrangement):
         None,
         "Tokenize into this folder first. Default: the Hugging Face cache, where one is needed.",
         convert=lambda value: _paths([value])[0],
+        holds="paths",
         recorded=False,
     )
     token: Any = option(None, "A Hub token.", cli="none", recorded=False)

@@ -42,11 +42,14 @@ def _type_of(parameter: inspect.Parameter) -> Any:
     """What its default shows. Where an annotation could not be read, text would be a guess."""
     default = parameter.default
     unknown = str if parameter.annotation is parameter.empty else object
+    kind: Any = unknown
     if isinstance(default, list | tuple):
-        return GenericAlias(list, type(default[0]) if default else unknown)
-    if default is not None and default is not parameter.empty:
-        return Path if isinstance(default, Path) else type(default)
-    return unknown
+        kind = GenericAlias(list, type(default[0]) if default else unknown)
+    elif isinstance(default, str | Path):
+        return Path if isinstance(default, Path) else str
+    elif default is not None and default is not parameter.empty:
+        kind = type(default)
+    return kind | object  # A flag takes the first, but a recipe file may give any value.
 
 
 def _option(name: str, annotation: Any, default: Any) -> Option:
@@ -56,6 +59,8 @@ def _option(name: str, annotation: Any, default: Any) -> Option:
         help = " ".join(note for note in notes if isinstance(note, str))
     option = Option(help, flag=plain_flag(name), default=default, annotation=annotation)
     kind = option.kinds[0]
+    if Path in (kind, *get_args(kind)):
+        option = replace(option, holds="paths")
     if kind in (bool, *_PLAIN) or get_origin(kind) is Literal:
         return option
     is_list = (get_origin(kind) or kind) in (list, tuple, Sequence)

@@ -11,7 +11,7 @@ from tokpack.engines.engine import Engine
 
 
 class OutputOptions(Engine):
-    out: Any = option(None, "The folder or URL to write. Required.", cli="text")
+    out: Any = option(None, "The folder or URL to write. Required.", cli="text", holds="paths")
     overwrite: bool = option(False, "Replace what tokpack wrote there before.")
     fingerprint: str | None = option(
         None, "Refuse to build unless the recipe has this fingerprint, as a card gives it."

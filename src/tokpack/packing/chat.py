@@ -25,7 +25,7 @@ class ChatPacking(Packing):
     SCHEMA = Packing.SCHEMA.insert(1, pa.field("labels", pa.list_(pa.int64())))
 
     seq_len: int | None = option(  # type: ignore[assignment]
-        1024, "Tokens a row, or none for no limit.", convert=_length
+        1024, "Tokens a row, or none for no limit.", convert=_length, is_length=True
     )
     packing: Literal["best_fit", "none"] = option("best_fit", "How samples share rows.")
     overflow: Literal["drop", "truncate", "error"] | None = option(
@@ -37,6 +37,7 @@ class ChatPacking(Packing):
         "Pad each sample to a multiple of N. Default with a schema: the block size.",
         minimum=1,
         maximum=limits.SEQ_LEN,
+        is_length=True,
     )
 
     def check(self) -> None:

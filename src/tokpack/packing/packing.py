@@ -28,7 +28,7 @@ class Packing(Options, ABC):
         {"input_ids": pa.list_(pa.int32()), "seq_lengths": pa.list_(pa.int32())}
     )
 
-    seq_len: int = option(1024, "Tokens a row.", minimum=3, maximum=limits.SEQ_LEN)
+    seq_len: int = option(1024, "Tokens a row.", minimum=3, maximum=limits.SEQ_LEN, is_length=True)
 
     @abstractmethod
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:

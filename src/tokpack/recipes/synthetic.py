@@ -35,7 +35,7 @@ class SyntheticRecipe(Recipe):
     BUILDER = "synthetic"
 
     num_rows: int = option(10, "Rows to make.", minimum=0, maximum=2**48)
-    seq_len: int = option(128, "Tokens a row.", minimum=2, maximum=limits.SEQ_LEN)
+    seq_len: int = option(128, "Tokens a row.", minimum=2, maximum=limits.SEQ_LEN, is_length=True)
     mean_len: float = option(20.0, "The mean length of a sentence, without its EOS.", minimum=0)
     std_len: float = option(6.0, "The standard deviation of that length.", minimum=0)
     max_sentence_len: int = option(64, "Lengths are clamped to 1 to this.", minimum=1)

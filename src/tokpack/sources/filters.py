@@ -81,18 +81,18 @@ Filters = tuple[tuple[Condition, ...], ...]
 
 def as_filters(value: Any) -> Filters:
     value = () if value is None else value
-    if _is_condition(value):
+    if is_condition(value):
         value = [value]
     if not isinstance(value, list | tuple):
         raise _unreadable(value)
-    groups = [value] if all(map(_is_condition, value)) else value
+    groups = [value] if all(map(is_condition, value)) else value
     for group in groups:
-        if not isinstance(group, list | tuple) or not all(map(_is_condition, group)):
+        if not isinstance(group, list | tuple) or not all(map(is_condition, group)):
             raise _unreadable(group)
     return tuple(tuple(map(_condition, group)) for group in groups if group)
 
 
-def _is_condition(value: Any) -> bool:
+def is_condition(value: Any) -> bool:
     is_triple = isinstance(value, list | tuple) and len(value) == 3
     is_named = is_triple and isinstance(value[0], str) and isinstance(value[1], str)
     return isinstance(value, str) or (is_named and value[1] in (*_OPERATORS, "="))

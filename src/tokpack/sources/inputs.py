@@ -86,10 +86,19 @@ class Inputs:
 
 class InputOptions(Options):
     data_files: Any = option(
-        None, "Files, folders, globs or URLs.", convert=_patterns, cli="none", recorded=False
+        None,
+        "Files, folders, globs or URLs.",
+        convert=_patterns,
+        cli="none",
+        recorded=False,
+        holds="paths",
     )
     dataset: Any = option(
-        None, "A Hub dataset or a save_to_disk folder to read.", cli="text", recorded=False
+        None,
+        "A Hub dataset or a save_to_disk folder to read.",
+        cli="text",
+        recorded=False,
+        holds="path or name",
     )
     dataset_config: str | None = option(None, "The config of the Hub dataset.", recorded=False)
     dataset_revision: str | None = option(

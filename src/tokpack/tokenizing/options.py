@@ -11,7 +11,11 @@ from tokpack.tokenizing.tokenizer import Tokenizer
 
 class TokenizerOptions(Options):
     tokenizer: Any = option(
-        DEFAULT_TOKENIZER, "A Hub name, a folder or a tokenizer.json.", cli="text", recorded=False
+        DEFAULT_TOKENIZER,
+        "A Hub name, a folder or a tokenizer.json.",
+        cli="text",
+        recorded=False,
+        holds="path or name",
     )
     add_tokens: tuple[str, ...] = option(
         (), "A special token to add, such as a mask token.", convert=strings, cli="repeated"

@@ -67,6 +67,8 @@ class ChatEncoding(Encoding):
         None,
         "A Jinja template or its file, or none for a base model. Default: the tokenizer's.",
         convert=template_text,
+        holds="path or name",
+        presets=(NO_TEMPLATE,),
         recorded=False,
     )
     chat_template_kwargs: dict[str, Any] | None = option(
