@@ -5,8 +5,6 @@ import importlib
 import inspect
 import json
 import re
-import subprocess
-import sys
 from itertools import islice
 from pathlib import Path
 from typing import get_args
@@ -201,8 +199,6 @@ def public_options(declared):
     }
 
 
-def public_flags(command):
-    words = [sys.executable, "-m", "tokpack", *command.split(), "--help"]
-    text = subprocess.run(words, capture_output=True, text=True, check=True).stdout
-    spellings = re.findall(r"^  (-\S+(?:, -\S+)*)", text, re.MULTILINE)
+def public_flags(help_text):
+    spellings = re.findall(r"^  (-[\w-]+(?:, -[\w-]+)*)", help_text, re.MULTILINE)
     return sorted(flag for spelling in spellings for flag in spelling.split(", "))

@@ -1,4 +1,4 @@
-"""Today's code against what the release gave and stored. README.md says what the pins are."""
+"""Today's code against what the releases gave and stored. README.md says what the pins are."""
 
 import json
 import os
@@ -11,8 +11,8 @@ import transformers
 
 import tokpack
 
-from pins import pinned
-from pins.declared import declared_options
+from pins import pinned, pinned_2
+from pins.declared import declared_options, help_text
 from support import folder_files, folder_rows
 
 PINS = Path(__file__).parent / "release-1"
@@ -21,34 +21,47 @@ FOLDERS = {
     "megatron": "packed_text megatron",
     "nanogpt": "packed_text nanogpt",
 }
+RELEASES = [1, 2]
+CHECKPOINTS = "checkpoints-3" if datasets.__version__[:2] == "3." else "checkpoints-5"
+# The keys that a ledger may have gained since it was pinned, at any depth. A pinned key is compared
+# even if it is listed here.
+NEW_LEDGER_KEYS = set()
 
 
-def stored(name):
-    return json.loads((PINS / f"{name}.json").read_text())
+def stored(name, release=1):
+    return json.loads((PINS.parent / f"release-{release}/{name}.json").read_text())
 
 
-def public(kind):
-    entries = stored("public").items()
+def public(kind, release):
+    entries = stored("public", release).items()
     return {key.partition(" ")[2]: value for key, value in entries if key.startswith(kind)}
+
+
+def assert_as_pinned(today, pin):
+    def without_new_keys(today, pin):
+        if not (isinstance(today, dict) and isinstance(pin, dict)):
+            return today
+        kept = [key for key in today if key in pin or key not in NEW_LEDGER_KEYS]
+        return {key: without_new_keys(today[key], pin.get(key)) for key in kept}
+
+    assert without_new_keys(today, pin) == pin
 
 
 @pytest.mark.parametrize("name", stored("rows"))
 def test_a_recipe_gives_the_rows_and_the_fingerprint_of_the_release(name):
-    assert pinned.result_of(name, pinned.recipes(PINS)[name](), "out") == stored("rows")[name]
+    result = pinned.result_of(name, pinned.recipes(PINS)[name](), "out")
+    assert_as_pinned(result, stored("rows")[name])
 
 
 def test_streams_are_shuffled_as_in_the_release():
     assert pinned.orders() == stored("orders")
 
 
-CHECKPOINTS = stored("checkpoints-3" if datasets.__version__[:2] == "3." else "checkpoints-5")
-
-
-@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize("name", stored(CHECKPOINTS))
 def test_a_checkpoint_of_the_release_resumes(name):
     stream = pinned.streams(PINS)[name.partition(",")[0]]()
-    stream.load_state_dict(CHECKPOINTS[name]["state"])
-    assert pinned.next_rows(stream) == CHECKPOINTS[name]["rest"]
+    stream.load_state_dict(stored(CHECKPOINTS)[name]["state"])
+    assert pinned.next_rows(stream) == stored(CHECKPOINTS)[name]["rest"]
 
 
 @pytest.mark.parametrize("format", FOLDERS)
@@ -58,7 +71,7 @@ def test_a_folder_of_the_release_verifies_and_is_not_built_again(format):
     os.utime(source, (1, 1))
     provenance = json.loads(Path("out/provenance.json").read_text())
     assert tokpack.verify(folder, against=source, sample=None) == provenance
-    assert tokpack.ledger(folder) == stored("rows")[name]["ledgers"]
+    assert_as_pinned(tokpack.ledger(folder), stored("rows")[name]["ledgers"])
     options = pinned.recipes(PINS)[name]() | {"data_files": source}
     assert tokpack.build("packed_text", out=folder, **options) == provenance
     assert folder_files(folder) == folder_files(PINS / format)
@@ -79,23 +92,90 @@ def test_a_vocabulary_of_the_release_opens_whole_and_is_chosen_again():
     assert len(transformers.AutoTokenizer.from_pretrained(PINS / "vocab/tokenizer")) == len(loaded)
 
 
-def test_public_names_keep_their_arguments_and_gain_only_optional_ones():
+@pytest.mark.parametrize("name", stored("rows", 2))
+def test_a_recipe_gives_the_rows_and_the_fingerprint_of_the_second_release(name):
+    pinned_2.copy_pins()
+    result = pinned.result_of(name, pinned_2.recipes()[name](), "out")
+    assert_as_pinned(result, stored("rows", 2)[name])
+
+
+def test_stats_are_those_of_the_second_release():
+    pinned_2.copy_pins()
+    assert_as_pinned(pinned_2.stats(), stored("stats", 2))
+
+
+@pytest.mark.parametrize("file, name", pinned_2.RECIPE_FILES.items())
+def test_a_recipe_file_of_the_second_release_builds_its_rows_and_is_written_again(file, name):
+    pinned_2.copy_pins()
+    file, pin = Path(f"release-2/recipes/{file}.yaml"), stored("rows", 2)[name]
+    assert tokpack.build(file, out="again", workers=1)["fingerprint"] == pin["fingerprint"]
+    assert pinned.content_of("again") == pin["rows"]
+    pinned.result_of(name, pinned_2.recipes()[name](), "built/out")
+    assert Path("built/out/recipe.yaml").read_text() == file.read_text()
+
+
+@pytest.mark.parametrize("folder, name", pinned_2.FOLDERS.items())
+def test_a_folder_of_the_second_release_verifies_and_is_not_built_again(folder, name):
+    pinned_2.copy_pins()
+    folder, pin = Path("release-2", folder), stored("rows", 2)[name]
+    provenance, file = json.loads((folder / "provenance.json").read_text()), folder / "recipe.yaml"
+    assert tokpack.verify(folder, against=file, sample=None) == provenance
+    assert_as_pinned(tokpack.ledger(folder), pin["ledgers"])
+    assert tokpack.build(file, out=folder, workers=1) == provenance
+    assert folder_files(folder) == folder_files(PINS.parent / folder)
+    tokpack.build(file, out="again", workers=1)
+    assert pinned.content_of("again") == pinned.content_of(folder) == pin["rows"]
+
+
+@pytest.mark.parametrize("name", ["mix", "decontaminated"])
+def test_a_folder_of_the_second_release_verifies_loads_and_streams_without_its_input(name):
+    folder = shutil.copytree(PINS.parent / "release-2" / name, "out")
+    provenance = json.loads(Path("out/provenance.json").read_text())
+    assert tokpack.verify(folder) == provenance
+    for split, entry in provenance["splits"].items():
+        rows = folder_rows(folder, split)
+        assert len(rows) == entry["ledger"]["rows"] > 0
+        assert_as_pinned(tokpack.ledger(folder)[split], entry["ledger"])
+        assert datasets.load_dataset(str(Path(folder).absolute()), split=split).to_list() == rows
+        assert list(tokpack.stream(folder, split, seed=None)) == rows
+
+
+@pytest.mark.parametrize("name", stored(CHECKPOINTS, 2))
+def test_a_checkpoint_of_the_second_release_resumes(name):
+    pinned_2.copy_pins()
+    stream, pin = pinned_2.streams()[name.partition(",")[0]](), stored(CHECKPOINTS, 2)[name]
+    stream.load_state_dict(pin["state"])
+    assert pinned.next_rows(stream) == pin["rest"]
+
+
+@pytest.mark.parametrize("name", stored("batches", 2))
+def test_a_collator_gives_the_batch_of_the_second_release(name):
+    pinned_2.copy_pins()
+    assert pinned_2.batch_of(name) == stored("batches", 2)[name]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_public_names_keep_their_arguments_and_gain_only_optional_ones(release):
     today = pinned.public_names()
-    for name, released in public("name").items():
+    for name, released in public("name", release).items():
         arguments, released = today[name] or [], released or []
         by_place = [a for a in released if a[1] == "POSITIONAL_OR_KEYWORD"]
         assert arguments[: len(by_place)] == by_place, name
         assert [a for a in arguments if a in released or a[2] == "required"] == released, name
 
 
-def test_options_keep_their_names_defaults_and_choices():
+@pytest.mark.parametrize("release", RELEASES)
+def test_options_keep_their_names_defaults_and_choices(release):
     today = pinned.public_options(declared_options())
-    for taker, options in public("options").items():
+    for taker, options in public("options", release).items():
         for name, (default, choices) in options.items():
             assert today[taker][name][0] == default, (taker, name)
             assert set(today[taker][name][1]) >= set(choices), (taker, name)
 
 
-@pytest.mark.parametrize("command", public("flags"))
-def test_a_command_keeps_its_flags(command):
-    assert set(pinned.public_flags(command)) >= set(public("flags")[command])
+@pytest.mark.parametrize("release", RELEASES)
+def test_commands_keep_their_flags(release):
+    for command, flags in public("flags", release).items():
+        # The first release's list has "--frame," for "--frame, --no-frame".
+        flags = {flag.rstrip(",") for flag in flags}
+        assert set(pinned.public_flags(help_text(command))) >= flags, command

@@ -1,4 +1,4 @@
-"""Pin the installed release: python tests/pins/write.py FOLDER [--checkpoints]"""
+"""How the first release was pinned: python -m pins.write FOLDER [--checkpoints]"""
 
 import json
 import os
@@ -8,14 +8,15 @@ from itertools import islice
 from pathlib import Path
 
 import datasets
-import pinned
 import pyarrow as pa
 import pyarrow.parquet as pq
 import tokenizers
 import transformers
-from declared import declared_options
 
 import tokpack
+
+from pins import pinned
+from pins.declared import declared_options, help_text
 
 WORDS = [
     "the",
@@ -98,19 +99,24 @@ def write_results(pins):
     }
     write_json(pins / "rows.json", results)
     write_json(pins / "orders.json", pinned.orders())
+    write_public(pins, pinned.COMMANDS)
+
+
+def write_public(pins, commands):
     options = pinned.public_options(declared_options())
     write_json(
         pins / "public.json",
         {f"name {name}": value for name, value in pinned.public_names().items()}
         | {f"options {name}": value for name, value in options.items()}
-        | {f"flags {command}": pinned.public_flags(command) for command in pinned.COMMANDS},
+        | {f"flags {command}": pinned.public_flags(help_text(command)) for command in commands},
     )
 
 
-def write_checkpoints(pins):
+def write_checkpoints(pins, streams, short):
+    """The streams named in `short` have too few rows for the last checkpoint."""
     checkpoints = {}
-    for name, make in pinned.streams(pins).items():
-        for stop in (0, 21, 140) if name != "stream" else (0, 21):
+    for name, make in streams.items():
+        for stop in (0, 21) if name in short else (0, 21, 140):
             stream = make()
             rows = iter(stream)
             assert len(list(islice(rows, stop))) == stop
@@ -130,4 +136,4 @@ if __name__ == "__main__":
         if "--checkpoints" not in sys.argv:
             write_input(folder)
             write_results(folder)
-        write_checkpoints(folder)
+        write_checkpoints(folder, pinned.streams(folder), ["stream"])

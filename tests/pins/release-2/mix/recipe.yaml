@@ -1,0 +1,24 @@
+# Build these rows again with: tokpack build recipe.yaml --out OUT
+builder: packed_text
+unit_bytes: 6000
+total_tokens: 5000
+seed: 3
+dedup: true
+validation_fraction: 0.2
+origins: true
+seq_len: 32
+tokenizer: ../../release-1/tokenizer
+mix:
+  web:
+    share: 0.4
+    data_files:
+      train:
+      - ../../release-1/input/texts.jsonl
+  notes:
+    text_column: body
+    share: 0.6
+    max_repeats: 4.0
+    data_files:
+      train:
+      - ../../release-2/input/notes.jsonl
+fingerprint: 4d7b5353da11e5c3
