@@ -91,7 +91,8 @@ def test_times_compare_as_moments_however_they_are_written(read, condition, kept
         assert "".join(read(path, filters=[condition])) == kept
 
 
-def test_a_rare_column_can_be_filtered_by(read, caplog):
+def test_a_rare_column_can_be_filtered_by(read, caplog, monkeypatch):
+    monkeypatch.setattr("tokpack.sources.reading._SEARCHED_BYTES", 10**6)
     late = write_jsonl("late.jsonl", [*["x" * 2000] * 3000, {"text": "z", "flag": "spam"}])
     assert read(late, filters="flag=spam") == ["z"] and not caplog.text
     assert len(read(late, filters="flag not in spam", unit_bytes=10**6)) == 3000

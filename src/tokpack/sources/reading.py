@@ -22,6 +22,8 @@ from tokpack.sources.inputs import InputOptions
 from tokpack.sources.records import Records, example
 from tokpack.sources.source import BadRecord, Block, Doubted, Place, Source
 
+_SEARCHED_BYTES = 32 * limits.MIB
+
 
 @contextmanager
 def reading(source: Source) -> Iterator[Source]:
@@ -41,26 +43,51 @@ def reading(source: Source) -> Iterator[Source]:
 
 
 def read_unit(
-    options: InputOptions, unit: Unit, columns: Columns, ledger: Ledger
+    options: InputOptions, unit: Unit, columns: Columns, ledger: Ledger, checks_filters: bool = True
 ) -> Iterator[Records]:
-    conditions = [condition for group in options.filters for condition in group]
-    columns = columns.with_paths([condition.column for condition in conditions])
-    skips_bad = options.on_bad_record == "skip"
-    unseen = conditions if unit.index == 0 else []
-    start = None
+    if checks_filters and unit.index == 0:
+        check_filter_columns(options, unit.origin, columns, ledger)
+    columns = columns.with_paths([c.column for group in options.filters for c in group])
     for blocks in _batches(_blocks(options, unit, columns)):
-        records = _records(blocks, columns, ledger, skips_bad)
-        if conditions:
-            start = start or (records.place(0) if unseen and records.live.any() else None)
-            unseen = [condition for condition in unseen if not records.has(condition.column)]
+        records = _records(blocks, columns, ledger, options.on_bad_record == "skip")
+        if options.filters:
             records.filter(options.filters)
         yield records
-    if start and unseen:
-        _doubt_names(unseen, start, ledger, skips_bad)
+
+
+def check_filter_columns(
+    options: InputOptions, split: str, columns: Columns, ledger: Ledger
+) -> None:
+    """Any JSON record may lack a column, but if a split's whole start does, it is likely mistyped.
+
+    It reads on its own, so the answer is the same however the split is cut into units.
+    """
+    unseen, start = [condition for group in options.filters for condition in group], None
+    columns = columns.with_paths([condition.column for condition in unseen])
+    for block in _first_blocks(options, split, columns) if unseen else ():
+        records = _records([block], columns, Ledger(), skip_bad=True)
+        start = start or (records.place(0) if records.live.any() else None)
+        if not (unseen := [c for c in unseen if not records.has(c.column)]):
+            return
+    if start:
+        _doubt_names(unseen, start, ledger, options.on_bad_record == "skip")
+
+
+def _first_blocks(options: InputOptions, split: str, columns: Columns) -> Iterator[Block]:
+    """They hold at least the first unit, and the first entry of the token cache."""
+    weight, records = 2 * max(options.unit_bytes, _SEARCHED_BYTES), options.max_docs or 2**63
+    for source in options.inputs.splits[split]:
+        with reading(source):
+            for segment in source.segments(_SEARCHED_BYTES):
+                for block in source.read(segment.start, segment.stop, columns):
+                    yield block
+                    if (records := records - len(block.items)) <= 0:
+                        return
+                if (weight := weight - segment.weight) <= 0:
+                    return
 
 
 def _doubt_names(unseen: list[Condition], start: Place, ledger: Ledger, is_lenient: bool) -> None:
-    """Any JSON record may lack a column, but if a whole unit does, its name is likely mistyped."""
     names = dict.fromkeys(condition.column for condition in unseen)
     problem = f"and the unit's other records have no column {listing(names)} to filter by. Check the name."
     if not is_lenient and not all(condition.holds(None) for condition in unseen):
