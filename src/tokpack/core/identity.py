@@ -20,7 +20,7 @@ from tokpack.core.options import Option
 from tokpack.core.versions import version_of
 
 # Raise it when a wrong result is corrected, so that no row from before is reused.
-ROWS_VERSION = 2
+ROWS_VERSION = 3
 TIMES = "the input's modification times"
 
 
