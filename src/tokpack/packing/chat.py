@@ -55,10 +55,16 @@ class ChatPacking(Packing):
                 "it."
             )
 
+    @property
+    def sorts_by_length(self) -> bool:
+        return self.packing == "best_fit"
+
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:
         samples = (self._fitted(batch, ids, ledger) for batch in batches)
         packed = (
-            map(one_a_row, samples) if self.packing == "none" else best_fit(samples, self._room)
+            map(one_a_row, samples)
+            if self.packing == "none"
+            else best_fit(samples, self._room, self.has_repeats)
         )
         for rows in packed:
             if self.seq_len and self.short_rows == "pad":

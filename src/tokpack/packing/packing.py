@@ -30,6 +30,13 @@ class Packing(Options, ABC):
 
     seq_len: int = option(1024, "Tokens a row.", minimum=3, maximum=limits.SEQ_LEN, is_length=True)
 
+    has_repeats: bool = False  # Whether documents come more than once, as a mix may ask.
+
+    @property
+    def sorts_by_length(self) -> bool:
+        """Whether a document's repeats would meet in a row, without `has_repeats`."""
+        return False
+
     @abstractmethod
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:
         """The rows must not depend on where the batches end."""

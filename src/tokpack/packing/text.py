@@ -41,13 +41,21 @@ class TextPacking(Packing):
                 'or "keep".'
             )
 
+    @property
+    def sorts_by_length(self) -> bool:
+        return self.packing == "best_fit"
+
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:
         width, drops = self.seq_len, self.short_rows == "drop"
         if self.packing == "concat":
             packed = concatenate(batches, width, ledger, drop_short_row=drops)
         else:
             pieces = (fit(batch, width, self.overflow, ledger) for batch in batches)
-            packed = map(one_a_row, pieces) if self.packing == "none" else best_fit(pieces, width)
+            packed = (
+                map(one_a_row, pieces)
+                if self.packing == "none"
+                else best_fit(pieces, width, self.has_repeats)
+            )
         for rows in packed:
             yield rows.padded(width, ids.pad_id, ledger) if self.short_rows == "pad" else rows
 

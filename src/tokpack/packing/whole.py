@@ -19,6 +19,7 @@ from tokpack.core.ragged import cut_runs, offsets_of
 from tokpack.core.shuffling import permutation
 from tokpack.core.wording import named
 from tokpack.packing.documents import Documents, Rows
+from tokpack.packing.repeats import kinds_of, spread_rows
 
 # Each window leaves about half a row empty. Changing these changes the rows.
 _WINDOW_TOKENS = 2**22
@@ -63,13 +64,19 @@ def one_a_row(pieces: Documents) -> Rows:
     return Rows.of(pieces, np.arange(len(pieces) + 1))
 
 
-def best_fit(batches: Iterable[Documents], seq_len: int) -> Iterator[Rows]:
+def best_fit(
+    batches: Iterable[Documents], seq_len: int, has_repeats: bool = False
+) -> Iterator[Rows]:
     """Pack pieces that each fit a row."""
     for window in _windows(batches, max(_WINDOW_TOKENS, _WINDOW_ROWS * seq_len)):
         take = Documents.taker(window)
-        rows = plan_rows(np.concatenate([part.lengths for part in window]), seq_len)
-        # Rows open in order of their longest piece, an order that would bias training.
-        rows = permutation(int(rows.max()) + 1, 0)[rows]
+        lengths = np.concatenate([batch.lengths for batch in window])
+        rows = plan_rows(lengths, seq_len)
+        count = int(rows.max()) + 1
+        if has_repeats and len(np.unique(kinds := kinds_of(window))) < len(lengths):
+            rows = spread_rows(lengths, kinds, seq_len, count)
+        else:  # Rows open in order of their longest piece, an order that would bias training.
+            rows = permutation(count, 0)[rows]
         order = _stable_order(rows)
         firsts, step = offsets_of(np.bincount(rows)), max(1, _GATHER_TOKENS // seq_len)
         for row in range(0, len(firsts) - 1, step):
