@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import re
 import resource
+import shutil
 import signal
 import time
 from functools import partial
@@ -20,7 +21,7 @@ from hypothesis import strategies as st
 import tokpack
 from tokpack import TokpackError
 from tokpack.cli import app
-from tokpack.core.folder import CountedFile
+from tokpack.documents.cache import entries
 
 from support import (
     EOS,
@@ -28,6 +29,7 @@ from support import (
     folder_files,
     folder_rows,
     numbers_tokenizer,
+    words,
     write_jsonl,
     write_parquet,
 )
@@ -156,13 +158,13 @@ def in_process(target):
     return process
 
 
-@pytest.mark.parametrize("writes", [1, 4, 9])
+@pytest.mark.parametrize("writes", [0, 1, 4])
 def test_a_kill_while_tokenizing_loses_nothing(build, writes):
     options = {"data_files": write_part(0, range(40)), "shuffle": True}
 
     def killed():
-        left, write = iter(range(writes, -1, -1)), CountedFile.write
-        CountedFile.write = lambda *a: (
+        left, write = iter(range(writes, -1, -1)), entries.write_tail
+        entries.write_tail = lambda *a: (
             write(*a) if next(left) else os.kill(os.getpid(), signal.SIGKILL)
         )
         build(**options)
@@ -283,3 +285,128 @@ def test_origins_lead_from_every_piece_to_its_record(build, packing, order):
     row = folder_rows("out")[0]
     shown = CliRunner().invoke(app, ["inspect", "out", "--rows", "0"]).stdout
     assert f"({row['doc_source'][0]}, record {row['doc_record'][0]}, from token" in shown
+
+
+def cache_command(*words):
+    return CliRunner().invoke(app, ["cache", "--token-cache", *words], catch_exceptions=False)
+
+
+def test_a_users_files_are_neither_listed_nor_removed(build):
+    names = ["wiki.train.tokens", "a.matches", "b.used", ".c.tokens.1.partial", "d.tokens/inner"]
+    names += [f"{'0f' * 16}.{suffix}" for suffix in ("tokens", "matches", "used")]
+    for name in names:
+        Path("data", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("data", name).write_text("A corpus.")
+    before = folder_files("data")
+    build(data_files=write_part(0, [5] * 9), token_cache="data")
+    listed = json.loads(cache_command("data", "--json").stdout)
+    assert [Path(line["source"]).name for line in listed] == ["part0.jsonl"]
+    # This is how the last release named its entries.
+    shutil.copy(next(Path("data").glob("tokpack-*.tokens")), f"data/{'ab' * 16}.tokens")
+    cache_command("data", "--clear")
+    assert folder_files("data") == before
+
+
+@pytest.fixture
+def default_cache(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", "assets")
+    return Path("assets/tokpack/tokens/default")
+
+
+@pytest.mark.parametrize("lacking", ["capped", "removed", "damaged"])
+def test_a_cache_that_nobody_asked_for_is_only_read(build, tiny, default_cache, lacking):
+    path = write_part(0, range(40))
+    build("clean", data_files=path)
+    tokpack.stats("packed_text", path, tokenizer=tiny, max_docs=10 if lacking == "capped" else None)
+    first = min(default_cache.glob("*.tokens"))
+    if lacking != "capped":
+        data = DAMAGES["removed" if lacking == "removed" else "a token"](first.read_bytes())
+        first.unlink() if data is None else first.write_bytes(data)
+    before = folder_files(default_cache)
+    stream = tokpack.load_dataset("packed_text", data_files=path, tokenizer=tiny, streaming=True)
+    assert list(stream["train"]) == folder_rows("clean")
+    assert not build(data_files=path, token_cache=None) and shards("out") == shards("clean")
+    assert folder_files(default_cache) == before
+
+
+SCRIPT = """
+from pathlib import Path
+from tokpack.builders import PackedText
+
+class Mine(PackedText):
+    def documents(self, path):
+        yield from Path("own.txt").read_text().splitlines()
+"""
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"token_cache": "cache"}])
+def test_what_a_script_reads_by_itself_is_never_served_stale(tiny, caplog, options):
+    Path("mine.py").write_text(SCRIPT)
+    Path("own.txt").write_text("1 2\n" * 5)
+    tokpack.stats("mine.py", tokenizer=tiny, **options)
+    Path("own.txt").write_text("1 2\n" * 4 + "3 4\n")
+    tokpack.build("mine.py", tokenizer=tiny, out="out", **options)
+    assert sorted(pieces(folder_rows("out"))) == [[1, 2, EOS]] * 4 + [[3, 4, EOS]]
+    caplog.clear()
+    tokpack.build("mine.py", tokenizer=tiny, out="again", seq_len=9, **options)
+    assert not options or "and tokenized 0" in caplog.text
+
+
+@pytest.mark.parametrize("unit_bytes", [300, 10_000])
+@pytest.mark.parametrize("filters", ["score>=1", "score not in 0", "typo>=1", "typo not in 0"])
+def test_a_column_that_only_a_later_file_has_is_judged_alike_with_the_cache(
+    build, caplog, filters, unit_bytes
+):
+    files = [write_part(0, [5] * 20), write_jsonl("b.jsonl", [{"text": "1 2", "score": 2}] * 20)]
+
+    def result(**options):
+        try:
+            build(data_files=files, filters=filters, unit_bytes=unit_bytes, **options)
+        except TokpackError as error:
+            return str(error)
+        return tokpack.ledger("out")["train"].get("filter_columns_not_found", 0)
+
+    plain = result(token_cache=None)
+    assert plain == result() == result(shuffle=True)
+    expected = {"typo not in 0": 1, "typo>=1": plain if "'typo'" in str(plain) else None}
+    assert plain == expected.get(filters, 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True, "decontaminate": "eval.jsonl"}])
+def test_a_build_finishes_though_the_cache_is_cleared_all_the_while(build, monkeypatch, options):
+    write_jsonl("eval.jsonl", [words(range(30))])
+    options = options | {"data_files": write_part(0, range(25))}
+    build("clean", token_cache="other", **options)
+    dumps = json.dumps
+
+    def clearing(value, **settings):
+        """Every file of the cache ends in JSON, so each is cleared while it is written."""
+        if isinstance(value, dict) and "arrays" in value:
+            cache_command("cache", "--clear")
+        return dumps(value, **settings)
+
+    monkeypatch.setattr(json, "dumps", clearing)
+    build(**options)
+    assert shards("out") == shards("clean") and not list(Path("cache").glob("*.tokens"))
+
+
+def test_a_cache_that_cannot_be_read_or_cleared_is_named(build, monkeypatch):
+    path = write_part(0, [5] * 9)
+    Path("file").touch()
+    with pytest.raises(TokpackError, match="the token cache in .*file: Not a directory"):
+        build(data_files=path, token_cache="file")
+    for words_after in ([], ["--clear"]):
+        with pytest.raises(TokpackError, match="the token cache in .*file: Not a directory"):
+            cache_command("file", *words_after)
+    build(data_files=path)
+    (entry,) = Path("cache").glob("*.tokens")
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Path, "unlink", lambda *_, **__: Path("file").mkdir()
+        )  # Root may remove anything.
+        with pytest.raises(TokpackError, match="Cannot clear the token cache in .*cache"):
+            cache_command("cache", "--clear")
+    entry.unlink()
+    entry.symlink_to(entry.name)
+    with pytest.raises(TokpackError, match="Cannot read the token cache in .*cache"):
+        build(data_files=path)

@@ -161,3 +161,63 @@ def test_a_document_never_changes_sides(builder):
     alone = sides({"b.jsonl": files["b.jsonl"]}, shuffle=True, seed=4, **other)
     assert alone["validation"] == {n for n in both["validation"] if n >= 100}
     assert sides(files, validation_fraction=0.5)["validation"] > both["validation"]
+
+
+def marked(*weights):
+    turns = [
+        [("user", "Say it", None), ("assistant", f"No. {n}", w)] for n, w in enumerate(weights)
+    ]
+    return {"messages": [{"role": r, "content": c, "weight": w} for t in turns for r, c, w in t]}
+
+
+def test_chats_are_copies_by_ids_and_labels_in_a_split_and_by_ids_between_splits():
+    train = [marked(1, 0), marked(0, 1), marked(1, 0), marked(0, 1), marked(1, 1, 0)]
+    test = [marked(0, 0, 1), marked(1, 0, 0), marked(0, 0, 1)]
+    files = {
+        name: write_jsonl(f"{name}.jsonl", c) for name, c in [("train", train), ("test", test)]
+    }
+    options = {"tokenizer": SMOL, "dedup": True, "origins": True, "packing": "none"}
+    rows = tokpack.load_dataset("packed_chat", data_files=files, **options)
+    assert {split: list(rows[split]["doc_record"]) for split in rows} == {
+        "train": [[0], [1]],
+        "test": [[0], [1]],
+    }
+
+
+def test_documents_that_are_equal_only_as_ids_are_warned_of(caplog):
+    def skipped(texts):
+        caplog.clear()
+        options = {"tokenizer": "google-t5/t5-small", "dedup": True}
+        return tokpack.stats("packed_text", write_jsonl("a.jsonl", texts), **options)["train"]
+
+    ledger = skipped(["Rain", "今天下雨", "我爱读书", "山很高", "今天下雨"])
+    assert (ledger["skipped_documents"], ledger["duplicates_only_as_ids"]) == (3, 2)
+    assert "2 duplicates_only_as_ids (the first: " in caplog.text
+    assert "a.jsonl, record 2 (from 0) has the ids of " in caplog.text
+    assert "duplicates_only_as_ids" not in skipped(["Rain", "Rain"])
+
+
+def test_chats_are_decontaminated():
+    path = write_jsonl("a.jsonl", map(chat, [*prose(3), f"Quiz! {QUESTIONS[2]}?"]))
+    options = {"tokenizer": SMOL, "decontaminate": write_jsonl("eval.jsonl", QUESTIONS)}
+    assert tokpack.stats("packed_chat", path, **options)["train"]["skipped_by_reason"] == {
+        "contaminated": 1
+    }
+
+
+def test_matches_of_another_length_are_not_used():
+    path = write_jsonl("a.jsonl", [*prose(3), " ".join(QUESTIONS[2].split()[:10])])
+    options = {"decontaminate": write_jsonl("eval.jsonl", QUESTIONS), "token_cache": "cache"}
+    found = [
+        tokpack.stats("packed_text", path, decontaminate_ngram=n, **options)["train"]
+        for n in (13, 9, 13)
+    ]
+    assert [ledger["skipped_documents"] for ledger in found] == [0, 1, 0]
+
+
+def test_validation_is_not_decontaminated():
+    path = write_jsonl("a.jsonl", [f"{QUESTIONS[2]} {n}" for n in range(20)])
+    options = {"decontaminate": write_jsonl("eval.jsonl", QUESTIONS), "validation_fraction": 0.5}
+    train, validation = tokpack.stats("packed_text", path, **options).values()
+    assert train["skipped_documents"] == train["documents"] == 20 - validation["documents"]
+    assert validation["documents"] > 3 and validation["skipped_documents"] == 0

@@ -3,9 +3,13 @@
 import hashlib
 import json
 import math
+import multiprocessing
+import re
+import resource
 from collections import Counter
 from fractions import Fraction
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,9 +18,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tokpack
+from tokpack import TokpackError
 from tokpack.core.shuffling import scrambled
 
-from support import EOS, flat, folder_rows
+from support import EOS, flat, folder_rows, write_jsonl
 
 LONGEST = 3 + 12 + 1
 PARTS = st.lists(
@@ -138,3 +143,118 @@ def test_the_order_is_pinned(tiny):
     rows = tokpack.load_dataset("packed_text", mix=mix, **options)
     text = json.dumps({split: pieces(rows[split]) for split in rows})
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == "a00a213fb265abbc"
+
+
+def test_each_seed_draws_its_own_sample(tiny):
+    options = {"data_files": write_part(0, [0] * 90), "total_tokens": 120, "shuffle": False}
+    first, again, other = (documents_of(tiny, seed=seed, **options) for seed in (1, 1, 2))
+    assert first == again and len({*map(tuple, first)} & {*map(tuple, other)}) < 20
+
+
+def test_a_share_or_a_total_that_is_a_tenth_off_is_warned_of(tiny, caplog):
+    web = {"data_files": write_part(0, [6] * 200), "share": 95}
+    mix = {"web": web, "book": {"data_files": write_part(1, [1996]), "share": 5}}
+    ledger = tokpack.stats("packed_text", tokenizer=tiny, mix=mix, total_tokens=1000)["train"]
+    assert ledger["parts"]["book"]["tokens"] == 2000
+    assert "'book' is 67.8% of the tokens, not 5.0%" in caplog.text
+    assert "'web' is 32.2% of the tokens, not 95.0%" in caplog.text
+    assert "2,950 tokens, not the 1,000 of total_tokens" in caplog.text
+    caplog.clear()
+    tokpack.load_dataset("packed_text", tokenizer=tiny, data_files="part0.jsonl", total_tokens=18)
+    assert "20 tokens, not the 18" in caplog.text
+    caplog.clear()
+    tokpack.stats("packed_text", "part0.jsonl", tokenizer=tiny, total_tokens=19)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "lengths", "cause"),
+    [
+        ({"dedup": True}, [1, 2], "2 skipped as duplicate"),
+        ({"packing": "best_fit", "overflow": "drop", "seq_len": 8}, [9] * 3, "3 longer than a row"),
+        ({"validation_fraction": 0.999}, [9] * 3, "3 in other splits"),
+        ({}, [], "holds no documents"),
+    ],
+)
+def test_an_emptied_part_gives_the_true_cause(tiny, options, lengths, cause):
+    write_part(0, lengths)
+    Path("part0.jsonl").rename("b.jsonl")
+    mix = {"b": "b.jsonl"} if "validation_fraction" in options else {}
+    mix |= {"a": write_part(0, [1, 2, 3]), "b": "b.jsonl"}
+    with pytest.raises(TokpackError, match=f"The part 'b' has no tokens for train: .*{cause}"):
+        tokpack.stats("packed_text", tokenizer=tiny, mix=mix, share=1, **options)
+
+
+def test_every_remedy_for_too_few_tokens_works(tiny):
+    mix = {"a": write_part(0, [6] * 20), "b": write_part(1, [6] * 3), "c": write_part(2, [6] * 99)}
+
+    def remedies(total, **options):
+        with pytest.raises(TokpackError) as refusal:
+            run(total_tokens=total, **options)
+        found = re.findall(
+            r"(max_repeats|total_tokens) to (?:at most )?([\d,.]*\d)", str(refusal.value)
+        )
+        return {name: json.loads(value.replace(",", "")) for name, value in found}
+
+    def run(**options):
+        return tokpack.stats(
+            "packed_text", tokenizer=tiny, share=1, workers=1, **{"mix": mix} | options
+        )
+
+    assert remedies(1000) == {"max_repeats": 11.14, "total_tokens": 90}
+    assert run(total_tokens=1000, max_repeats=11.14) and run(total_tokens=90)
+    assert remedies("1T") == {"total_tokens": 90}
+    assert remedies(1000, max_repeats=0.01) == {"max_repeats": 11.14}
+    mix["b"] = {"data_files": mix["b"], "max_repeats": 2}
+    with pytest.raises(TokpackError, match="Set max_repeats to 1.67 in 'a' and 11.14 in 'b'"):
+        run(total_tokens=1000)
+
+
+def test_a_plan_that_cannot_fit_in_memory_is_refused_with_what_it_needs(tiny):
+    path = write_jsonl("a.jsonl", [{"text": [1]}] * 300_000)
+    options = {"tokenizer": tiny, "total_tokens": "6B", "max_repeats": 10_000, "workers": 1}
+
+    def capped():
+        resource.setrlimit(resource.RLIMIT_DATA, (20 * 10**9, 20 * 10**9))
+        with pytest.raises(
+            TokpackError, match=r"3,000,000,000 documents.* about 60.0 GB of memory"
+        ):
+            tokpack.stats("packed_text", path, **options)
+
+    (process := multiprocessing.get_context("fork").Process(target=capped)).start()
+    process.join()
+    assert process.exitcode == 0
+
+
+def test_an_option_that_every_part_overrides_is_warned_of(tiny, caplog):
+    own = {"share": 1, "max_repeats": 2, "text_column": "text"}
+    mix = {name: {"data_files": write_part(n, [1] * 9), **own} for n, name in enumerate("ab")}
+    tokpack.stats("packed_text", tokenizer=tiny, mix=mix, max_repeats=1, text_column="x", seed=1)
+    assert [record.message for record in caplog.records] == [
+        f"{name} changed nothing, since every part sets its own."
+        for name in ("max_repeats", "text_column")
+    ]
+    caplog.clear()
+    del mix["a"]["max_repeats"]
+    tokpack.stats("packed_text", tokenizer=tiny, mix=mix, max_repeats=1)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"text_column": "other"},
+        {"data_files": "missing.jsonl"},
+        {"data_files": "broken.parquet"},
+        {"validation_docs": 5},
+        {"filters": "score>1"},
+        {"max_docs": -1},
+        {},
+    ],
+)
+def test_an_error_inside_a_part_names_the_part(tiny, options):
+    Path("broken.parquet").write_text("not Parquet")
+    mix = {"fine": write_part(0, [1]), "odd": {"data_files": write_part(1, [1, 20]), **options}}
+    packing = {"packing": "none", "overflow": "error", "seq_len": 10}
+    with pytest.raises(TokpackError, match="the part 'odd'"):
+        tokpack.build("packed_text", tokenizer=tiny, mix=mix, out="out", **packing)

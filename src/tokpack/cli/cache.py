@@ -21,14 +21,14 @@ class _Cache(Options):
 
 def cache() -> Command:
     def action(words: list[str], options: dict[str, Any]) -> Result:
-        from tokpack.documents.cache.files import cache_folder, clear_cache, survey_cache
+        from tokpack.documents.cache.files import CacheFolder
 
-        folder, age = cache_folder(options.get("token_cache")), options.get("older_than")
+        cache, age = CacheFolder.at(options.get("token_cache")), options.get("older_than")
         if age is None and not options.get("clear"):
-            entries = survey_cache(folder)
-            return Result(entries, lambda: _print_entries(entries, str(folder)))
-        freed = clear_cache(folder, 0 if age is None else _seconds(age))
-        summary = printable(f"Freed {freed / 1e6:,.1f} MB in {folder}.")
+            entries = cache.survey()
+            return Result(entries, lambda: _print_entries(entries, str(cache.folder)))
+        freed = cache.clear(0 if age is None else _seconds(age))
+        summary = printable(f"Freed {freed / 1e6:,.1f} MB in {cache.folder}.")
         return Result({"freed_bytes": freed}, lambda: click.echo(summary))
 
     return Command({"Options": _Cache.declared() | JSON}, action)

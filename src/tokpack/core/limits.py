@@ -1,5 +1,10 @@
 """Sizes past which input is refused. docs/input.md states them for users."""
 
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
 MIB = 2**20
 
 # One document, line or JSON value. The longest books are under 10 MB.
@@ -21,3 +26,22 @@ RECIPE_FILE_BYTES = 16 * MIB
 
 # Not a limit: the text that is read at a time. Much more would fall out of a core's cache.
 BATCH_BYTES = MIB
+
+
+def memory() -> float:
+    """The most bytes that the machine, `ulimit` and a container or Slurm job allow this process."""
+    caps = [math.inf]
+    with suppress(ImportError, OSError):  # Windows has none of these, and only Linux has the last.
+        import resource
+
+        caps += [resource.getrlimit(cap)[0] for cap in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+        caps.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            for folder in (Path(group), *Path(group).parents):
+                with suppress(OSError, ValueError):
+                    caps.append(
+                        int(Path(f"/sys/fs/cgroup/{controllers}/{folder}", name).read_text())
+                    )
+    return min(cap for cap in caps if cap > 0)

@@ -30,5 +30,6 @@ class Unit:
     part: int = 0  # Which part of a mix `spans` lie in.
     # Or else its documents are drawn from the token cache, by their numbers there.
     picks: np.ndarray | range | None = field(default=None, compare=False)
+    spreads_repeats: bool = False  # Whether some are repeated, and the packing keeps them apart.
     # What was counted for it before it was drawn.
     ledger: Ledger | None = field(default=None, compare=False)

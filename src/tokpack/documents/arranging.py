@@ -1,7 +1,7 @@
 """Arrangements say which documents each unit has, and in what order."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -40,6 +40,9 @@ class Arrangement(Options, ABC):
         names = [name for part in parts for name in part.input.inputs.splits]
         held_out = any(part.input.validation_docs for part in parts)
         return list(dict.fromkeys([*names, *(["validation"] if held_out else [])]))
+
+    def warn_of_idle(self, keywords: Mapping[str, Any]) -> None:
+        """Of those that were given, and that change nothing."""
 
     def record(self, parts: list[Corpus]) -> dict[str, Any]:
         """Its entries in the provenance's recipe that are no plain options."""

@@ -4,11 +4,13 @@ import dataclasses
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
+from tokpack.core.errors import TokpackError, printable
 from tokpack.core.ledger import Ledger
 from tokpack.core.unit import Unit
 from tokpack.core.user_code import keeps_state
@@ -43,6 +45,17 @@ class Encoding(TokenizerOptions, ABC):
         """What each live record says, whatever the tokenizer. `validation_fraction` hashes it."""
 
 
+@contextmanager
+def in_part(name: str | None) -> Iterator[None]:
+    """Name a part of a mix in the errors that come from it."""
+    try:
+        yield
+    except TokpackError as error:
+        if name and (words := printable(f"part {name!r}")) not in str(error):
+            error.args = (f"{error}\nThat is in the {words}.",)
+        raise
+
+
 @dataclasses.dataclass(frozen=True)
 class Corpus:
     input: InputOptions
@@ -56,8 +69,11 @@ class Corpus:
     def columns(self) -> Columns:
         return dataclasses.replace(self.encoding.columns, takes_tokens=True)
 
-    def records(self, unit: Unit, ledger: Ledger) -> Iterator[Records]:
-        yield from read_unit(self.input, unit, self.columns, ledger)
+    def in_errors(self) -> AbstractContextManager[None]:
+        return in_part(self.name)
+
+    def records(self, unit: Unit, ledger: Ledger, checks_filters: bool = True) -> Iterator[Records]:
+        yield from read_unit(self.input, unit, self.columns, ledger, checks_filters)
         sources = self.input.inputs.splits[unit.origin]
         if any(sources[span.source].changes_state for span in unit.spans):
             ledger.examples["the script's state"] = keeps_state("documents()")

@@ -18,6 +18,7 @@ from tokpack.core.errors import (
     refuse,
     shorten,
     suggestion,
+    warn,
 )
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import Options, count_of, option
@@ -29,9 +30,9 @@ from tokpack.documents.cache.fetching import fetch, fetch_in_order
 from tokpack.documents.cache.replaying import replayed
 from tokpack.documents.cache.store import TokenCache
 from tokpack.documents.choosing import choose
-from tokpack.documents.corpus import Corpus
+from tokpack.documents.corpus import Corpus, in_part
 from tokpack.documents.decontaminating import Evaluation
-from tokpack.documents.drawing import Rules, draw_split
+from tokpack.documents.drawing import Rules, draw_split, in_passes
 from tokpack.packing.documents import ORIGINS, Documents
 from tokpack.packing.packing import Packing
 from tokpack.sources.inputs import InputOptions, Inputs
@@ -186,7 +187,7 @@ class Mixing(Arrangement):
 
     def _part(self, whole: Corpus, name: str, given: Mapping[str, Any]) -> Corpus:
         known = {*InputOptions.declared(), *whole.encoding.declared(), *Weight.declared()}
-        with blaming("mix", name), as_keys(known - _OF_THE_WHOLE):
+        with blaming("mix", name), in_part(name), as_keys(known - _OF_THE_WHOLE):
             for key in given:
                 if key in _OF_THE_WHOLE:
                     refuse(f"All parts share one {named(key)}. Set it outside {named('mix')}.", key)
@@ -205,6 +206,11 @@ class Mixing(Arrangement):
             weight = dataclasses.replace(self.weight, **Weight.among(given))
             encoding = dataclasses.replace(whole.encoding, **whole.encoding.among(given))
         return Corpus(input, encoding, name, weight.share, weight.max_repeats)
+
+    def warn_of_idle(self, keywords: Mapping[str, Any]) -> None:
+        for name, value in sorted(keywords.items()) if self.mix else ():
+            if value is not None and all(name in given for given in self.mix.values()):
+                warn(f"{named(name)} changed nothing, since every part sets its own.")
 
     def splits(self, parts: list[Corpus]) -> list[str]:
         held_out = ["validation"] if self.validation_fraction else []
@@ -259,7 +265,13 @@ class Mixing(Arrangement):
             )
         _ = cache.evaluation and cache.evaluation.ids  # A mistake shows before hours of tokenizing.
         chosen = choose(cache, packing, self.dedup, self.validation_fraction)
-        rules = Rules(self.total_tokens, self.is_shuffled, self.seed, corpus.input.unit_bytes)
+        rules = Rules(
+            self.total_tokens,
+            self.is_shuffled,
+            self.seed,
+            corpus.input.unit_bytes,
+            packing.sorts_by_length,
+        )
         return {split: draw_split(cache, chosen, split, rules) for split in chosen.names}
 
     def runs(self, cache: TokenCache, unit: Unit, ledger: Ledger) -> Iterable[Iterator[Documents]]:
@@ -270,7 +282,8 @@ class Mixing(Arrangement):
         if isinstance(picks, range):
             return [fetch_in_order(cache, picks, ledger, self.origins)]
         if self.is_shuffled:
-            picks = shuffled(picks, self.seed, unit.split, "unit", unit.index)
+            order = in_passes if unit.spreads_repeats else shuffled
+            picks = order(picks, self.seed, unit.split, "unit", unit.index)
         return [fetch(cache, picks, ledger, self.origins)]
 
     @functools.cached_property

@@ -41,7 +41,9 @@ class ComposedRecipe(Recipe):
         cls, keywords: Mapping[str, Any], also_known: Iterable[str] = (), **fields: Any
     ) -> Self:
         is_named = keywords.get("tokenizer") is not None
-        return super().from_keywords(keywords, also_known, **fields, names_tokenizer=is_named)
+        recipe = super().from_keywords(keywords, also_known, **fields, names_tokenizer=is_named)
+        recipe.arrangement.warn_of_idle(keywords)
+        return recipe
 
     def check(self) -> None:
         super().check()
@@ -56,7 +58,7 @@ class ComposedRecipe(Recipe):
     def inputs(self) -> Inputs:
         splits: dict[str, list[Source]] = {}
         for part in self.parts:
-            with blaming(*(("mix", part.name) if part.name else ("data_files",))):
+            with blaming(*(("mix", part.name) if part.name else ("data_files",))), part.in_errors():
                 for split, sources in part.input.inputs.splits.items():
                     splits.setdefault(split, []).extend(sources)
         return Inputs(splits, None if self.parts[0].name else self.input.inputs.hub)
@@ -94,6 +96,8 @@ class ComposedRecipe(Recipe):
 
     def pack(self, unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
         packer, ids = self._packer, self.cache.corpora[0].encoding
+        if unit.spreads_repeats:
+            packer = dataclasses.replace(packer, has_repeats=True)
         for documents in self.arrangement.runs(self.cache, unit, ledger):
             if ledger.exact_lengths is not None:
                 documents = _measured(documents, ledger.exact_lengths)

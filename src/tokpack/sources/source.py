@@ -87,6 +87,10 @@ class Source(ABC):
         """How many records `read` gives, block by block."""
         return (len(block.items) for block in self.read(start, stop, columns))
 
+    def content_key(self, columns: Columns) -> Any:
+        """What differs if its records do. The token cache goes by it."""
+        return [self.place, self.size, self.stamp]
+
     def line_at(self, offset: int) -> str:
         return f"{self.label}, byte {offset}"
 

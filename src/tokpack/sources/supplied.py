@@ -36,6 +36,11 @@ class SuppliedSource(Source):
             self._checked(next(self._blocks(columns), None))
             self.changes_state = True
 
+    def content_key(self, columns: Columns) -> Any:
+        """A script may read any file or server, so only its documents can tell."""
+        blocks = self.read(0, self.size, columns)
+        return [hash_code(block.items).digest for block in blocks]
+
     def _blocks(self, columns: Columns) -> Iterator[Block]:
         def parse(document: Any) -> dict[str, Any]:
             return (

@@ -5,18 +5,15 @@ Each document is checked by its hash whenever it is read, so no build reads more
 """
 
 import dataclasses
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import pairwise, repeat
-from pathlib import Path
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
-from tokpack.core.folder import CountedFile
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import Ragged
 from tokpack.core.unit import Unit
@@ -35,6 +32,7 @@ INDEX = np.dtype(
         ("added", "u1"),
         ("first_label", "<u4"),
         ("ids_hash", "<u8", 2),  # For `dedup`.
+        ("labels_hash", "<u4"),
         ("side", "<u8"),  # For `validation_fraction`.
         ("check", "<u8"),
     ]
@@ -64,7 +62,7 @@ def as_documents(stored: Ragged, has_labels: bool) -> Documents:
     return Documents(stored.with_values(ids >> 1), stored.with_values((ids & 1).astype(bool)))
 
 
-def write_entry(corpus: Corpus, run: Unit, file: CountedFile) -> None:
+def write_entry(corpus: Corpus, run: Unit, file: BinaryIO) -> None:
     sources = [corpus.input.inputs.splits[run.origin][span.source] for span in run.spans]
     run = dataclasses.replace(run, spans=tuple(span._replace(first=0) for span in run.spans))
     span_sources = np.array([span.source for span in run.spans])
@@ -77,7 +75,7 @@ def write_entry(corpus: Corpus, run: Unit, file: CountedFile) -> None:
         rows["span"], rows["record"] = spans[which], records.numbers[which]
         return rows
 
-    for records in corpus.records(run, ledger):
+    for records in corpus.records(run, ledger, checks_filters=False):
         documents = corpus.encode(records, ledger)
         spans = span_sources.searchsorted(records.sources)
         assert documents.of_records is not None
@@ -89,7 +87,9 @@ def write_entry(corpus: Corpus, run: Unit, file: CountedFile) -> None:
         )
         rows["added"] = np.broadcast_to(documents.added, len(documents))[live]
         rows["start"] = tokens + documents.offsets[live]
-        file.write(_stored(documents.cut(np.unique(documents.offsets)), token_type(corpus), rows))
+        file.write(
+            _stored(documents.cut(np.unique(documents.offsets)), token_type(corpus), rows).data
+        )
         index.append(rows)
         notes += [] if documents.notes is None else [documents.notes.take(live)]
         for is_skip, name, which in records.events:
@@ -125,6 +125,8 @@ def _stored(documents: Documents, kind: np.dtype, rows: np.ndarray) -> np.ndarra
         stored = ids + ids + documents.loss_mask.values
         labels, starts = np.flatnonzero(documents.loss_mask.values), documents.offsets[:-1]
         rows["first_label"] = np.append(labels, len(ids))[labels.searchsorted(starts)] - starts
+        masks = _each(documents.loss_mask.values.view(np.uint8), documents.offsets)
+        rows["labels_hash"] = list(map(xxhash.xxh32_intdigest, masks))
     hashes = b"".join(map(xxhash.xxh3_128_digest, _each(ids, documents.offsets)))
     rows["length"] = documents.lengths
     rows["ids_hash"] = np.frombuffer(hashes, "<u8").reshape(-1, 2)
@@ -144,28 +146,14 @@ def _checks(stored: Iterable[Any], rows: np.ndarray) -> np.ndarray:
     return np.fromiter(checks, np.uint64, len(rows))
 
 
-def _seek_and_read(descriptor: int, size: int, start: int) -> bytes:
-    os.lseek(descriptor, start, os.SEEK_SET)
-    return os.read(descriptor, size)
-
-
-_read_at = getattr(os, "pread", _seek_and_read)  # Windows lacks it.
-
-
-def read_entry(path: Path, checksum: int, kind: np.dtype, numbers: np.ndarray) -> Read:
-    """Tokens are read by offset. A map would swell each worker by the pages around them."""
-    entry = CacheFile(path, checksum)
-    if has_kept := "kept" in entry.about["arrays"]:
-        entry = CacheFile(path)  # Kept columns have no check but the hash of all the arrays.
+def read_entry(entry: CacheFile, kind: np.dtype, numbers: np.ndarray) -> Read:
+    has_kept = "kept" in entry.about["arrays"]
+    if has_kept and not entry.is_intact():  # Kept columns have no check of their own.
+        raise Damaged
     rows = entry.array("index", INDEX)[numbers]
-    starts, sizes = rows["start"] * kind.itemsize, rows["length"].astype(np.int64) * kind.itemsize
-    try:
-        with path.open("rb", buffering=0) as file:
-            if starts.min() < 0 or (sizes > file.seek(0, os.SEEK_END) - starts).any():
-                raise Damaged
-            stored = list(map(_read_at, repeat(file.fileno()), sizes.tolist(), starts.tolist()))
-    except FileNotFoundError:
-        raise Damaged from None
+    stored = entry.read(
+        rows["start"] * kind.itemsize, rows["length"].astype(np.int64) * kind.itemsize
+    )
     if not np.array_equal(_checks(stored, rows), rows["check"]):
         raise Damaged
     if not has_kept:

@@ -81,5 +81,4 @@ def _notes(cache: TokenCache, entry: Entry, read: Read, origins: bool) -> pa.Tab
 
 def _place(cache: TokenCache, owners: np.ndarray, rows: np.ndarray, index: int) -> str:
     entry = cache.entries[owners[index]]
-    source = cache.sources(entry.run)[rows["span"][index]]
-    return f"{source.label}, record {cache.record_numbers(entry, rows)[index]} (from 0)"
+    return cache.place(entry, rows[index : index + 1])

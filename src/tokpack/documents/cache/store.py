@@ -2,16 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import chain, pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokpack.core.errors import TokpackError, first_line, log, warn
-from tokpack.core.folder import CountedFile, Folder
+from tokpack.core.errors import TokpackError, log, warn
 from tokpack.core.hashing import digest
 from tokpack.core.identity import ROWS_VERSION
 from tokpack.core.ledger import Ledger
@@ -28,16 +25,17 @@ from tokpack.documents.cache.entries import (
     token_type,
     write_entry,
 )
-from tokpack.documents.cache.files import CacheFile, Damaged, cache_folder, mark_used, write_tail
+from tokpack.documents.cache.files import CacheFile, CacheFolder, Damaged, has_note, write_tail
 from tokpack.documents.corpus import Corpus
 from tokpack.documents.decontaminating import Evaluation
 from tokpack.documents.matching import MATCH
 from tokpack.engines.engine import Engine
 from tokpack.sources.plan import plan_units
+from tokpack.sources.reading import check_filter_columns
 from tokpack.sources.source import Source
 
 # Raise it when what an entry holds changes.
-_LAYOUT = 1
+_LAYOUT = 2
 # These choose which records are read, and show in an entry's spans.
 _NOT_IN_KEYS = ("splits", "max_docs", "validation_docs", "unit_bytes")
 _MATCHED_TOKENS = 2**19  # At a time.
@@ -45,10 +43,22 @@ _MATCHED_TOKENS = 2**19  # At a time.
 
 class Entry(NamedTuple):
     run: Unit
-    path: Path
     checksum: int
     documents: range  # Their numbers among those of all the entries.
     first_record: int  # In its first source.
+
+
+class _Summary(NamedTuple):
+    checksum: int
+    documents: int
+    tokens: int
+    last_records: int
+
+    @classmethod
+    def of(cls, file: CacheFile) -> "_Summary":
+        tokens = Ledger.from_dict(file.about["ledger"]).document_tokens
+        count = len(file.array("index", INDEX))
+        return cls(file.checksum, count, tokens, file.about["last_records"])
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,22 +71,28 @@ class TokenCache:
     is_wanted: bool = False
     engine: Engine = dataclasses.field(default_factory=lambda: Engine(workers=1))
 
-    @functools.cached_property
-    def folder(self) -> Path:
-        return cache_folder(self.given_folder)
+    @property
+    def folder(self) -> CacheFolder:
+        return CacheFolder.at(self.given_folder, is_read_only=not self.is_wanted)
 
     @functools.cached_property
     def is_in_use(self) -> bool:
-        """A build that needs no cache still uses one that `stats` or `tokenize` filled for it."""
-        is_alone = self.engine.engine == "local" and self.engine.rank is None
-        return self.is_allowed and (self.is_wanted or (is_alone and self._marker.exists()))
+        """A build that needs no cache still reads one that has all of its entries."""
+        if self.is_wanted or not self.is_allowed:
+            return self.is_allowed
+        if self.engine.engine == "local" and self.engine.rank is None and has_note(self._marker):
+            with suppress(TokpackError):
+                return all(self.folder.open(self._names[run]) for run in self._runs_by_part)
+        return False
 
     @functools.cached_property
     def runs(self) -> dict[str, list[Unit]]:
         """The runs of input that become entries, by split."""
         runs: dict[str, list[Unit]] = {}
         for part, corpus in enumerate(self.corpora):
-            for split, units in plan_units(corpus.input, corpus.columns, by_file=True).items():
+            with corpus.in_errors():
+                plan = plan_units(corpus.input, corpus.columns, by_file=True)
+            for split, units in plan.items():
                 runs.setdefault(split, []).extend(dataclasses.replace(u, part=part) for u in units)
         return runs
 
@@ -84,11 +100,22 @@ class TokenCache:
     def _runs_by_part(self) -> list[Unit]:
         return sorted(chain(*self.runs.values()), key=lambda run: run.part)
 
-    def fill(self, ranks_may: bool) -> None:
+    @functools.cached_property
+    def filter_ledgers(self) -> dict[Unit, Ledger]:
+        """An entry depends on no other file, so a split's filters are checked apart from it."""
+        ledgers = {run: Ledger() for run in self._runs_by_part if run.index == 0}
+        for run, ledger in ledgers.items():
+            with (corpus := self.corpora[run.part]).in_errors():
+                check_filter_columns(corpus.input, run.origin, corpus.columns, ledger)
+        return ledgers
+
+    def fill(self, ranks_may: bool) -> dict[Unit, _Summary]:
         """Make the missing entries. A rank makes only its share, and only if `ranks_may`."""
+        _ = self.filter_ledgers
         runs = self.engine.share(self._runs_by_part) if ranks_may else self._runs_by_part
-        absent = {run for run in runs if not _is_sound(self._path(run))}
-        missing = [run for run in runs if run in absent or not self._has_matches(run)]
+        files = ((run, self.folder.open(self._names[run])) for run in runs)
+        found = {run: _Summary.of(file) for run, file in files if file}
+        missing = [run for run in runs if run not in found or not self._has_matches(run)]
         if missing and self.engine.rank is not None and not ranks_may:
             raise TokpackError(
                 f"Entries of the token cache are missing ({len(missing):,} of {len(runs):,}). Run "
@@ -97,75 +124,58 @@ class TokenCache:
             )
         if missing:
             encoder = self.corpora[0].encoding.encoder
-            encoder.suggest_extra(absent)
+            encoder.suggest_extra(run for run in missing if run not in found)
             encoder.load_backend()
             _ = self.evaluation and self.evaluation.matcher  # Once, before workers are forked.
-        with self.engine.run(
-            self._make, missing, "Tokenizing", lambda r, _: self._tokens(r)
-        ) as finished:
-            list(finished)
-        tokens = {False: 0, True: 0}
-        for run in runs:
-            tokens[run in absent] += self._tokens(run)
+        with self.engine.run(self._make, missing, "Tokenizing", lambda _, s: s.tokens) as finished:
+            made = {run: summary for run, summary in finished if run not in found}
         log.info(
             "Found %s in the token cache, and tokenized %s.",
-            counted(tokens[False], "token"),
-            f"{tokens[True]:,}",
+            counted(sum(summary.tokens for summary in found.values()), "token"),
+            f"{sum(summary.tokens for summary in made.values()):,}",
         )
-        with suppress(OSError):
-            self._marker.touch()
-        mark_used(path for run in runs for path in (self._path(run), self._matches_path(run)))
-
-    def _tokens(self, run: Unit) -> int:
-        ledger = self._open(self._path(run)).about["ledger"]
-        return ledger["text_tokens"] + ledger["special_tokens"]
+        self.folder.leave_note(self._marker)
+        self.folder.mark_used(
+            n for run in runs for n in (self._names[run], self._matches_name(run))
+        )
+        return found | made
 
     @functools.cached_property
     def entries(self) -> list[Entry]:
         """In the order of the parts, and within each in the input's."""
-        self.fill(ranks_may=False)
+        summaries = self.fill(ranks_may=False)
         found, documents, records = [], 0, 0
         for run in self._runs_by_part:
-            file = self._open(path := self._path(run))
+            checksum, count, _, last_records = summaries[run]
             # Where records were not counted beforehand, a run goes on from the one before.
             is_counted = run.records is not None or not run.spans[0].start
             first = run.spans[0].first if is_counted else records
-            count = len(file.array("index", INDEX))
-            found.append(
-                Entry(run, path, file.checksum, range(documents, documents + count), first)
-            )
+            found.append(Entry(run, checksum, range(documents, documents + count), first))
             documents += count
-            records = first * (len(run.spans) == 1) + file.about["last_records"]
+            records = first * (len(run.spans) == 1) + last_records
         return found
 
     def index(self, entry: Entry) -> np.ndarray:
         return self.file(entry).array("index", INDEX)
 
     def file(self, entry: Entry) -> CacheFile:
-        try:
-            return CacheFile(entry.path, entry.checksum)
-        except Damaged:
-            return self._mended(entry)
+        return self.folder.open(self._names[entry.run], entry.checksum) or self._mended(entry)
 
     def reading_ledger(self, entry: Entry) -> Ledger:
-        return reading_ledger(self.file(entry), [s.name for s in self.sources(entry.run)])
+        ledger = reading_ledger(self.file(entry), [s.name for s in self.sources(entry.run)])
+        return Ledger.total([ledger, self.filter_ledgers.get(entry.run, Ledger())])
 
     def matches(self, entry: Entry) -> np.ndarray:
         """The documents that share a run with the evaluation data, each with the strings."""
-        if not self._has_matches(entry.run):
-            self._make(entry.run)
-        return self._open(self._matches_path(entry.run)).array("matches", MATCH)
+        file = self.folder.open(self._matches_name(entry.run))
+        return (file or self._matched(entry, self.file(entry))).array("matches", MATCH)
 
-    def read(self, entry: Entry, numbers: np.ndarray) -> Read:
-        arguments = entry.path, entry.checksum, token_type(self.corpora[0]), numbers
+    def read(self, entry: Entry, numbers: np.ndarray, file: CacheFile | None = None) -> Read:
+        kind = token_type(self.corpora[0])
         try:
-            return read_entry(*arguments)
+            return read_entry(file or self.file(entry), kind, numbers)
         except Damaged:
-            self._mended(entry)
-        try:
-            return read_entry(*arguments)
-        except Damaged:
-            raise self._unsound() from None
+            return read_entry(self._mended(entry), kind, numbers)
 
     def sources(self, run: Unit) -> list[Source]:
         sources = self.corpora[run.part].input.inputs.splits[run.origin]
@@ -179,83 +189,79 @@ class TokenCache:
     def record_numbers(self, entry: Entry, rows: np.ndarray) -> np.ndarray:
         return rows["record"] + entry.first_record * (rows["span"] == 0)
 
+    def place(self, entry: Entry, rows: np.ndarray) -> str:
+        """Of the first of these rows of its index."""
+        source, name = self.sources(entry.run)[rows["span"][0]], self.corpora[entry.run.part].name
+        part = f" of the part {name!r}" * bool(name)
+        return f"{source.label}, record {self.record_numbers(entry, rows)[0]} (from 0){part}"
+
+    def place_of(self, number: int) -> str:
+        entry = self.entries[self.ends.searchsorted(number, "right")]
+        return self.place(entry, self.index(entry)[number - entry.documents.start :][:1])
+
     def _mended(self, entry: Entry) -> CacheFile:
         source = self.sources(entry.run)[0].label
         warn(
-            f"An entry of the token cache is gone or damaged, so part of {source} is tokenized again."
+            f"An entry of the token cache is gone or damaged, so part of {source} is tokenized "
+            f"again. If that goes on, check that every machine sees {self.folder.folder}."
         )
-        with self._creating(entry.path) as file:
-            write_entry(self.corpora[entry.run.part], entry.run, file)
-        if (mended := self._open(entry.path)).checksum != entry.checksum:
+        if (mended := self._tokenized(entry.run)).checksum != entry.checksum:
             raise TokpackError(f"{source} changed while it was read. Build again.")
         return mended
 
-    def _make(self, run: Unit) -> None:
+    def _tokenized(self, run: Unit) -> CacheFile:
+        with (corpus := self.corpora[run.part]).in_errors():
+            return self.folder.store(self._names[run], functools.partial(write_entry, corpus, run))
+
+    def _make(self, run: Unit) -> _Summary:
         """Another build may have made the entry meanwhile, or only its matches are missing."""
-        if not _is_sound(path := self._path(run)):
-            with self._creating(path) as file:
-                write_entry(self.corpora[run.part], run, file)
-        if self.evaluation and not self._has_matches(run):
-            stored = self._open(path)
-            lengths = stored.array("index", INDEX)["length"]
-            entry, found = Entry(run, path, stored.checksum, range(0), 0), [np.empty(0, MATCH)]
-            for start, stop in pairwise(batch_edges(lengths, _MATCHED_TOKENS)):
-                read = self.read(entry, np.arange(start, stop))
-                tokens = joined(read.stored, read.rows["length"], token_type(self.corpora[0]))
-                if self.corpora[0].encoding.HAS_LABELS:
-                    tokens = tokens.with_values(tokens.values >> 1)
-                found.append(self.evaluation.matcher.find(tokens))
-                found[-1]["document"] += start
-            with self._creating(self._matches_path(run)) as file:
-                matches = np.concatenate(found).view(np.uint8)
-                write_tail(file, {"matches": matches}, {"source": stored.about["source"]})
+        stored = self.folder.open(self._names[run]) or self._tokenized(run)
+        if not self._has_matches(run):
+            self._matched(Entry(run, stored.checksum, range(0), 0), stored)
+        return _Summary.of(stored)
 
-    def _has_matches(self, run: Unit) -> bool:
-        return not self.evaluation or run.split != "train" or _is_sound(self._matches_path(run))
-
-    @contextmanager
-    def _creating(self, path: Path) -> Iterator[CountedFile]:
-        try:
-            with Folder.at(self.folder).create(path.name, hashed=False) as file:
-                yield file
-        except OSError as error:
-            raise TokpackError(
-                f"Cannot write to the token cache in {self.folder}: {first_line(error)}. Set "
-                f"{named('token_cache')} to a folder with more room, or make some with `tokpack "
-                "cache --clear`."
-            ) from error
-
-    def _open(self, path: Path) -> CacheFile:
-        try:
-            return CacheFile(path)
-        except Damaged:
-            raise self._unsound() from None
-
-    def _unsound(self) -> TokpackError:
-        return TokpackError(
-            f"An entry that was just made is not in {self.folder}, or is damaged. "
-            f"{named('token_cache')} must be a sound folder that every machine sees. Check that, "
-            "and run again."
+    def _matched(self, entry: Entry, stored: CacheFile) -> CacheFile:
+        assert self.evaluation
+        found, lengths = [np.empty(0, MATCH)], stored.array("index", INDEX)["length"]
+        for start, stop in pairwise(batch_edges(lengths, _MATCHED_TOKENS)):
+            read = self.read(entry, np.arange(start, stop), stored)
+            tokens = joined(read.stored, read.rows["length"], token_type(self.corpora[0]))
+            if self.corpora[0].encoding.HAS_LABELS:
+                tokens = tokens.with_values(tokens.values >> 1)
+            found.append(self.evaluation.matcher.find(tokens))
+            found[-1]["document"] += start
+        arrays, about = (
+            {"matches": np.concatenate(found).view(np.uint8)},
+            {"source": stored.about["source"]},
+        )
+        return self.folder.store(
+            self._matches_name(entry.run), lambda file: write_tail(file, arrays, about)
         )
 
-    def _path(self, run: Unit) -> Path:
-        spans = zip(self.sources(run), run.spans, strict=True)
-        read = [[s.place, s.size, s.stamp, span.start, span.stop] for s, span in spans]
-        # A mistyped filter is looked for in a split's first run.
-        is_probed = run.index == 0 and bool(self.corpora[run.part].input.filters)
-        key = digest([self._settings[run.part], read, run.skip, run.records, is_probed])
-        return self.folder / f"{key[:32]}.tokens"
-
-    def _matches_path(self, run: Unit) -> Path:
-        key = digest([self._path(run).name, self.evaluation and self.evaluation.key])
-        return self.folder / f"{key[:32]}.matches"
+    def _has_matches(self, run: Unit) -> bool:
+        is_needed = self.evaluation and run.split == "train"
+        return not is_needed or bool(self.folder.open(self._matches_name(run)))
 
     @functools.cached_property
-    def _marker(self) -> Path:
+    def _names(self) -> dict[Unit, str]:
+        def name(run: Unit) -> str:
+            corpus, spans = self.corpora[run.part], zip(self.sources(run), run.spans, strict=True)
+            with corpus.in_errors():
+                read = [[s.content_key(corpus.columns), span.start, span.stop] for s, span in spans]
+            return f"{digest([self._settings[run.part], read, run.skip, run.records])[:32]}.tokens"
+
+        return {run: name(run) for run in self._runs_by_part}
+
+    def _matches_name(self, run: Unit) -> str:
+        return f"{digest([self._names[run], self.evaluation and self.evaluation.key])[:32]}.matches"
+
+    @functools.cached_property
+    def _marker(self) -> str:
+        """It spares a build that has no entries the work of naming them."""
         sources = [
             [s.place, s.stamp] for corpus in self.corpora for s in corpus.input.inputs.sources
         ]
-        return self.folder / f"{digest([self._settings, sources])[:32]}.used"
+        return f"{digest([self._settings, sources])[:32]}.used"
 
     @functools.cached_property
     def _settings(self) -> list[str]:
@@ -278,10 +284,3 @@ class TokenCache:
             )
             for corpus in self.corpora
         ]
-
-
-def _is_sound(path: Path) -> bool:
-    try:
-        return bool(CacheFile(path))
-    except Damaged:
-        return False
