@@ -18,7 +18,12 @@ from tokpack.documents.corpus import Encoding
 from tokpack.documents.tokens import are_below, id_bytes, id_lists
 from tokpack.packing.documents import Documents, delimit
 from tokpack.sources.columns import LAYOUT, NOT_DOCUMENTS, Columns
+from tokpack.sources.filters import Condition
 from tokpack.sources.records import Records
+from tokpack.sources.text_files import TextFile
+
+# Corpora such as TinyStories part their documents with it, whatever the tokenizer.
+_END_OF_TEXT = "<|endoftext|>"
 
 
 class TextEncoding(Encoding):
@@ -34,6 +39,12 @@ class TextEncoding(Encoding):
     @property
     def eos_id(self) -> int | None:
         return self.role_id("eos", f"set {named('doc_eos', False)}") if self.doc_eos else None
+
+    @property
+    def pad_id(self) -> int:
+        # Where both are lacking, ask for EOS, which pads too.
+        eos_id = None if "pad" in self.encoder.role_ids else self.eos_id
+        return super().pad_id if eos_id is None else eos_id
 
     def encode(self, records: Records, ledger: Ledger) -> Documents:
         self._refuse_rows(records)
@@ -193,9 +204,36 @@ class PlainEncoding(TextEncoding):
         with_bos = self.encoder.adds_bos if self.doc_bos is None else self.doc_bos
         bos_id = self.role_id("bos", f"set {named('doc_bos', False)}") if with_bos else None
         self._refuse_rows(records)
+        blank = self._doubt_text_files(records)
         documents = self.tokenize(records, ledger, special_text=self.special_tokens == "text")
         records.skip(documents.lengths == 0, "empty")
+        if blank := [index for index in blank if records.live[index]]:
+            text = records.values(self.text_column)[blank[0]][:80]
+            skipping = named("filters", str(Condition(self.text_column, "!=", text)))
+            problem = f"is only white space. To skip those like it, set {skipping}"
+            records.add("blank_documents", blank, problem)
         return delimit(documents, records.live, bos_id, self.eos_id, ledger, unless_present=True)
+
+    def _doubt_text_files(self, records: Records) -> list[int]:
+        """Count what should have been cut further, and return the documents that are blank."""
+        files = [n for n in np.unique(records.sources) if isinstance(records.split[n], TextFile)]
+        indices = np.flatnonzero(np.isin(records.sources, files) & records.live).tolist()
+        texts = records.values(self.text_column) if indices else []
+        for end in self._document_ends:
+            for index in (index for index in indices if end in texts[index]):
+                problem = (
+                    f"holds {end!r}, which stays text. To cut the file into documents there, set "
+                    f"{named('doc_separator', end)}."
+                )
+                records.count("documents_with_special_text", index, problem)
+        return [index for index in indices if texts[index].isspace()]
+
+    @functools.cached_property
+    def _document_ends(self) -> list[str]:
+        """The texts that would end a document if they were tokens, and that are not parsed."""
+        eos = self.encoder.special_tokens.get("eos_token", _END_OF_TEXT)
+        parsed = self.encoder.special_texts if self.special_tokens == "parse" else []
+        return [end for end in dict.fromkeys([_END_OF_TEXT, eos]) if end not in parsed]
 
 
 def _as_bytes(value: Any) -> bytes:

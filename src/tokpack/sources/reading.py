@@ -50,6 +50,7 @@ def read_unit(
     columns = columns.with_paths([c.column for group in options.filters for c in group])
     for blocks in _batches(_blocks(options, unit, columns)):
         records = _records(blocks, columns, ledger, options.on_bad_record == "skip")
+        records.split = options.inputs.splits[unit.origin]
         if options.filters:
             records.filter(options.filters)
         yield records

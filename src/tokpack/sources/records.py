@@ -12,7 +12,7 @@ from tokpack.core.no_pandas import use_pandas_for
 from tokpack.core.wording import named
 from tokpack.sources.arrow_values import restorer
 from tokpack.sources.filters import Filters
-from tokpack.sources.source import BadRecord, Line, Place
+from tokpack.sources.source import BadRecord, Line, Place, Source
 
 
 def example(place: Place, problem: str) -> str | dict[str, Any]:
@@ -32,6 +32,7 @@ class Records:
 
     sources: np.ndarray  # The index of each record's source in its split.
     numbers: np.ndarray  # Its number there.
+    split: Sequence[Source] = ()  # The sources that those indices lead to.
 
     def __init__(
         self, size: int, place: Callable[[int], Place], ledger: Ledger, skip_bad: bool
