@@ -50,10 +50,10 @@ def with_recipe_file(
             "token_cache",
         }
         idle = OutputOptions.declared().keys() - {*run.declared(), *declared, *keywords}
-        merged = file.overridden(keywords, of_rows)
+        declared |= ProcessorFlags.declared() | OutputOptions.declared()
         # What the caller gave keeps the caller's name. So does advice on how to run.
-        with as_keys({*of_rows, *file.keywords} - {*keywords}):
-            yield file.builder, with_processors({k: v for k, v in merged.items() if k not in idle})
+        with as_keys({*of_rows, *file.names} - {*keywords}):
+            yield file.builder, with_processors(file.overridden(keywords, declared, of_rows, idle))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import posixpath
 import re
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
 import click
@@ -85,10 +85,12 @@ def _with_builder(
     from tokpack.core.no_pandas import go_without_pandas
     from tokpack.documents.mixing import Mixing
     from tokpack.processors.flags import ProcessorFlags, with_processors
+    from tokpack.recipes.files import RecipeFile, is_recipe_file
     from tokpack.sources.inputs import InputOptions
 
-    with with_recipe_file(builder, {}, run) as (name, _):
-        found = find_recipe(name)
+    file = RecipeFile(builder) if is_recipe_file(builder) else None
+    with file.naming_lines() if file else nullcontext():
+        found = find_recipe(file.builder if file else builder)
     declared = found.recipe_class.declared()
     reads = "data_files" in declared
 
@@ -112,23 +114,25 @@ def _with_builder(
     taken = {"--help", *(option.flag for panel in panels.values() for option in panel.values())}
     own = {k: option for k, option in found.script_options.items() if option.flag not in taken}
     panels = {"The script's own": own} | panels
-    return Command(panels, with_flags, _INPUT if reads else {}, found.summary)
+    return Command(
+        panels, with_flags, _INPUT if reads else {}, found.summary, file.names if file else None
+    )
 
 
 def with_inputs(inputs: list[str], options: dict[str, Any]) -> dict[str, Any]:
     """Turn INPUT, and the `--split NAME=GLOB` that only the command line has, into keywords."""
     options = dict(options)
     for name in ("doc_separator", "delimiter"):
-        if name in options:
+        if options.get(name):
             options[name] = re.sub(r"\\([nrt])", lambda match: _ESCAPES[match[1]], options[name])
     files: dict[str, Any] = {"train": inputs} if inputs else {}
     with value_of("splits"):
-        splits = [pair for text in options.get("splits", []) for pair in pairs(text).items()]
+        splits = [pair for text in options.get("splits") or [] for pair in pairs(text).items()]
     if "sources" in options:
         if inputs or splits:
             raise TokpackError("--sources names all the input. Leave out INPUT and --split.")
         files = _files_listed_in(options.pop("sources"))
-    elif "dataset" not in options and {source for _, source in splits} - {"train"}:
+    elif not options.get("dataset") and {source for _, source in splits} - {"train"}:
         del options["splits"]
         if any(source == "train" for _, source in splits):
             files = {}

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
@@ -37,6 +37,7 @@ class Command(click.Command):
 
     `action` gets the positional words, and only the options that are given. `positional` has names
     with their help: all required, or one name in brackets, which takes any number of words.
+    `in_file` are the options that a recipe file sets, which `none` and `--no-` flags then unset.
     """
 
     allow_extra_args = True
@@ -47,10 +48,13 @@ class Command(click.Command):
         action: Callable[[list[str], dict[str, Any]], Result | None],
         positional: Mapping[str, str] | None = None,
         summary: str | None = None,
+        in_file: Collection[str] | None = None,
     ) -> None:
         self.panels, self._action, self._positional = panels, action, positional or {}
         self._options = {k: option for panel in panels.values() for k, option in panel.items()}
-        flags = [_flag(k, option) for k, option in self._options.items() if option.cli != "none"]
+        flags = [
+            _flag(k, option, in_file) for k, option in self._options.items() if option.cli != "none"
+        ]
         super().__init__(None, params=[*flags], help=summary, short_help=summary)
 
     def invoke(self, ctx: click.Context) -> None:
@@ -59,7 +63,7 @@ class Command(click.Command):
             wanted = " and ".join(self._positional) or "only flags"
             ctx.fail(f"Give {wanted}. Found: {listing(ctx.args)}.")
         given = {
-            key: list(value) if isinstance(value, tuple) else value
+            key: _listed(value) if isinstance(value, tuple) else value
             for key, value in ctx.params.items()
             if ctx.get_parameter_source(key) is ParameterSource.COMMANDLINE
         }
@@ -90,6 +94,10 @@ class Command(click.Command):
                     formatter.write_dl(lines, col_max=24)
 
 
+def _listed(values: tuple[Any, ...]) -> list[Any] | None:
+    return [value for value in values if value is not None] or None
+
+
 def spelling(option: Option) -> str:
     """The flag as `--help` shows it, with what it takes."""
     kind = option.flag_type
@@ -109,18 +117,22 @@ def _described(option: Option) -> str:
     return " ".join(filter(None, sentences))
 
 
-def _switches(option: Option) -> list[str]:
-    return [*option.words(True), *([] if option.default is False else option.words(False))]
+def _switches(option: Option, has_file: bool = False) -> list[str]:
+    is_off = option.default is False and not has_file
+    return [*option.words(True), *([] if is_off else option.words(False))]
 
 
-def _flag(name: str, option: Option) -> click.Option:
+def _flag(name: str, option: Option, in_file: Collection[str] | None) -> click.Option:
     kind = option.flag_type
     if kind is bool:
-        return click.Option(["/".join(_switches(option)), name], is_flag=True)
-    kind = click.Choice(get_args(kind)) if get_origin(kind) is Literal else kind
-    return click.Option(
-        [str(option.flag), name], type=_Value(option, kind), multiple=option.cli == "repeated"
-    )
+        return click.Option(["/".join(_switches(option, in_file is not None)), name], is_flag=True)
+    is_choice = get_origin(kind) is Literal
+    # "none" may be a value of its own. Any text may, unless there is something to unset.
+    unsets = in_file is not None and (name in in_file or kind in (int, float) or is_choice)
+    unsets = unsets and "none" not in (*get_args(kind), *option.presets)
+    unsets = unsets and (object not in option.kinds or option.default is None)
+    value = _Value(name, option, click.Choice(get_args(kind)) if is_choice else kind, unsets)
+    return click.Option([str(option.flag), name], type=value, multiple=option.cli == "repeated")
 
 
 class _Value(click.ParamType):  # type: ignore[type-arg]
@@ -128,8 +140,14 @@ class _Value(click.ParamType):  # type: ignore[type-arg]
 
     name = "value"
 
-    def __init__(self, option: Option, kind: Any) -> None:
-        self._option, self._type = option, click.types.convert_type(kind)
+    def __init__(self, keyword: str, option: Option, kind: Any, unsets: bool) -> None:
+        self._keyword, self._option, self._unsets = keyword, option, unsets
+        self._type = click.types.convert_type(kind)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return None if self._option.means_none(value) else self._type.convert(value, param, ctx)
+        if self._unsets and value.lower() == "none":
+            return None
+        try:
+            return self._option.parse(self._keyword, value)
+        except ValueError:
+            return self._type.convert(value, param, ctx)  # It words the refusal.

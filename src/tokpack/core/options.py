@@ -78,6 +78,11 @@ class Option:
         return self.takes_none and isinstance(value, str) and value.lower() == "none"
 
     @property
+    def allows_none(self) -> bool:
+        """Whether None is a value of its own. `object` marks a script's option with no type."""
+        return type(None) in self.kinds or object in self.kinds
+
+    @property
     def takes_none(self) -> bool:
         """Text takes the word only where leaving the flag out does not give None."""
         kind = self.kinds[0]
@@ -252,7 +257,13 @@ def written_out(value: Any) -> Any:
 
 def count_of(name: str, maximum: int) -> Callable[[Any], int]:
     """An option's `convert` for a count of tokens."""
-    return lambda value: number(named(name), written_out(value), int, 1, maximum)
+
+    def convert(value: Any) -> int:
+        with suppress(ValueError):
+            value = from_text(value, int) if isinstance(value, str) else written_out(value)
+        return number(named(name), value, int, 1, maximum)
+
+    return convert
 
 
 class _Misshapen(TokpackError):

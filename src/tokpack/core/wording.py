@@ -63,6 +63,15 @@ def as_keys(names: Iterable[str]) -> AbstractContextManager[None]:
     return speaking(Voice(current_voice().flags, current_voice().keys.union(names)))
 
 
+def unsetting(values: Mapping[str, Any]) -> str:
+    """A sentence on how to give these values, for those that a recipe file sets. Or nothing."""
+    voice = current_voice()
+    caller = Voice(voice.flags)
+    words = [caller.spelling(k, [v], None) for k, v in values.items() if k in voice.keys]
+    given = (", " if voice.flags is None else " ").join(words)
+    return f" To override the recipe file, give {given}." if words else ""
+
+
 def named(name: str, *value: Any, python: str | None = None) -> str:
     """An option for a message, alone or set to a value. `python` is for where that differs."""
     content = json.dumps([name, value, python])

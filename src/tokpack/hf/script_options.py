@@ -45,10 +45,8 @@ def _type_of(parameter: inspect.Parameter) -> Any:
     kind: Any = unknown
     if isinstance(default, list | tuple):
         kind = GenericAlias(list, type(default[0]) if default else unknown)
-    elif isinstance(default, str | Path):
-        return Path if isinstance(default, Path) else str
     elif default is not None and default is not parameter.empty:
-        kind = type(default)
+        kind = Path if isinstance(default, Path) else type(default)
     return kind | object  # A flag takes the first, but a recipe file may give any value.
 
 
@@ -59,8 +57,6 @@ def _option(name: str, annotation: Any, default: Any) -> Option:
         help = " ".join(note for note in notes if isinstance(note, str))
     option = Option(help, flag=plain_flag(name), default=default, annotation=annotation)
     kind = option.kinds[0]
-    if Path in (kind, *get_args(kind)):
-        option = replace(option, holds="paths")
     if kind in (bool, *_PLAIN) or get_origin(kind) is Literal:
         return option
     is_list = (get_origin(kind) or kind) in (list, tuple, Sequence)

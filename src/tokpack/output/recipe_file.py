@@ -15,10 +15,10 @@ from tokpack.documents.mixing import Mixing
 from tokpack.processors.flags import flag_values
 from tokpack.processors.processor import name_of
 from tokpack.recipes.composed import ComposedRecipe
+from tokpack.recipes.file_values import JSON_EXPONENT, WRITTEN_HEAD
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.source import Source
 
-_HEAD = "# Build these rows again with: tokpack build recipe.yaml --out OUT\n"
 _LACKING = "# Only Python can give {}: pass it to tokpack.build beside this file.\n"
 
 
@@ -43,9 +43,11 @@ def recipe_text(recipe: Recipe, folder: Folder) -> str:
         keys["fingerprint"] = recipe.identity.fingerprint[:16]
     # libyaml is ten times as fast on a long list of files, but refuses a name that is not UTF-8.
     is_plain = yaml.__with_libyaml__ and "\\ud" not in repr(keys)
-    dumper = yaml.CSafeDumper if is_plain else yaml.SafeDumper
+    dumper: Any = type("Dumper", (yaml.CSafeDumper if is_plain else yaml.SafeDumper,), {})
+    # So the text "1e3" gets quotes.
+    dumper.add_implicit_resolver("tag:yaml.org,2002:float", JSON_EXPONENT, list("-0123456789"))
     text = yaml.dump(_plain(keys), Dumper=dumper, sort_keys=False, width=100)
-    return _HEAD + "".join(map(_LACKING.format, lacking)) + text
+    return WRITTEN_HEAD + "".join(map(_LACKING.format, lacking)) + text
 
 
 def _reading_keys(recipe: ComposedRecipe, folder: Folder) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from tokpack.packing.whole import one_a_row
 
 
 class SpecialIds(Protocol):
-    """They are asked for only when needed, since a tokenizer may lack them."""
+    """They are asked for only by what needs them, since a tokenizer may lack them."""
 
     @property
     def pad_id(self) -> int: ...
@@ -36,6 +36,9 @@ class Packing(Options, ABC):
     def sorts_by_length(self) -> bool:
         """Whether a document's repeats would meet in a row, without `has_repeats`."""
         return False
+
+    def check_ids(self, ids: SpecialIds) -> None:
+        """Refuse a tokenizer that lacks a token which any row would need, before any is made."""
 
     @abstractmethod
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:

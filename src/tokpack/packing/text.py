@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError
+from tokpack.core import limits
+from tokpack.core.errors import TokpackError, warn
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option
 from tokpack.core.ragged import Ragged
@@ -19,6 +20,13 @@ from tokpack.packing.whole import best_fit, fit, one_a_row
 
 
 class TextPacking(Packing):
+    seq_len: int | None = option(  # type: ignore[assignment]
+        1024,
+        "Tokens a row, or none for a format that is not packed.",
+        minimum=3,
+        maximum=limits.SEQ_LEN,
+        is_length=True,
+    )
     packing: Literal["concat", "best_fit", "none"] = option(
         "concat", "Join and cut documents, fit whole ones together, or give each a row."
     )
@@ -45,7 +53,12 @@ class TextPacking(Packing):
     def sorts_by_length(self) -> bool:
         return self.packing == "best_fit"
 
+    def check_ids(self, ids: SpecialIds) -> None:
+        if self.short_rows == "pad":
+            _ = ids.pad_id
+
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:
+        assert self.seq_len
         width, drops = self.seq_len, self.short_rows == "drop"
         if self.packing == "concat":
             packed = concatenate(batches, width, ledger, drop_short_row=drops)
@@ -60,6 +73,7 @@ class TextPacking(Packing):
             yield rows.padded(width, ids.pad_id, ledger) if self.short_rows == "pad" else rows
 
     def kept_tokens(self, lengths: np.ndarray, first_labels: np.ndarray) -> np.ndarray:
+        assert self.seq_len
         left = {"truncate": self.seq_len, "drop": 0}.get(self.overflow, lengths)
         return np.where(lengths > self.seq_len, left, lengths)
 
@@ -71,6 +85,16 @@ class FramedPacking(Packing):
 
     short_rows: Literal["drop", "pad"] = option("drop", "What becomes of a window's remainder.")
     frame: bool = option(True, "Start each row with BOS and end it with EOS.")
+
+    def check_ids(self, ids: SpecialIds) -> None:
+        if self.frame:  # Its EOS can pad too.
+            for role in ("bos", "eos"):
+                ids.role_id(role, f"set {named('frame', False)}")
+        elif self.short_rows == "pad":
+            try:
+                _ = ids.pad_id
+            except TokpackError as error:  # Documents that fill their windows' rows need none.
+                warn(f"The first window with a remainder will stop the build. {error}")
 
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:
         width, drops = self.seq_len - 2 * self.frame, self.short_rows == "drop"

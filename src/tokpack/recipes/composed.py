@@ -81,6 +81,7 @@ class ComposedRecipe(Recipe):
             dataclasses.replace(part, encoding=dataclasses.replace(part.encoding, **self.settled()))
             for part in self.parts
         ]
+        self._packer.check_ids(corpora[0].encoding)
         return self.arrangement.cache(corpora, self.made_by())
 
     def run_on(self, engine: Engine) -> None:

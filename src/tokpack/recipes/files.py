@@ -1,9 +1,10 @@
 """Recipe files: a builder's name and keywords, as YAML or JSON."""
 
+import json
 import os
-import posixpath
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,19 @@ import yaml
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, first_line, refuse, shorten
-from tokpack.core.options import written_out
+from tokpack.core.options import Option
 from tokpack.recipes.by_name import RECIPES
+from tokpack.recipes.file_values import WRITTEN_HEAD, FileValues
 
 RECIPE_FILE = "recipe.yaml"
 SUFFIXES = (".yaml", ".yml", ".json")
-_PATHS = ("data_files", "decontaminate", "token_cache", "out", "reduce_vocab")
-# These may also be a name on the Hub, a preset or a template.
-_PATHS_OR_NAMES = ("builder", "dataset", "tokenizer", "chat_template", "schema")
+_BUILDER = Option(
+    "A name or a script.", holds="path or name", presets=tuple(RECIPES), annotation=str
+)
 _SOURCE = {"data_files", "dataset", "mix"}
-_COUNTS = ("max_docs", "validation_docs", "unit_bytes", "seq_len", "num_rows", "window_docs")
-_FRACTIONS = ("share", "max_repeats", "validation_fraction")
+_JSON_STRING_OR_TAB = re.compile(r'"(?:[^"\\]++|\\.)*+"?|\t')
+_MISREAD = re.compile("[\t\x7f-\x9f\u2028\u2029\ufffe\uffff]")
+_QUOTES = "put quotes around a value that starts with * or holds `: ` or braces"
 # Aliases can make a small file stand for a huge value.
 _MOST_VALUES = 2_000_000
 
@@ -31,13 +34,18 @@ def is_recipe_file(builder: str | os.PathLike[str]) -> bool:
 
 
 class RecipeFile:
+    """Its values are read only once the builder is loaded, whose options know their types."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._name, self._home = os.fspath(path), Path(path).expanduser().absolute().parent
+        self._name, path = os.fspath(path), Path(path).expanduser()
         self._lines: dict[tuple[str, ...], int] = {}
-        keywords = self._load(Path(path).expanduser())
-        with self.naming_lines():
-            self.keywords = self._settled(keywords)
-            builder = self.keywords.pop("builder", None)
+        with self._reading():
+            root, is_written = self._load(path)
+            self._values = FileValues(self._name, path.absolute().parent, is_written)
+            self._entries = self._values.entries(root)
+        entry = {k: self._entries.pop(k) for k in ["builder"] if k in self._entries}
+        with self.naming_lines(), self._reading():
+            builder = self._values.keywords(entry, {"builder": _BUILDER}).get("builder")
             if not isinstance(builder, str) or is_recipe_file(builder):
                 refuse(
                     f"{self._name} must name a builder, as in `builder: {next(iter(RECIPES))}`.",
@@ -45,15 +53,36 @@ class RecipeFile:
                 )
         self.builder: str = builder
 
-    def overridden(self, overrides: Mapping[str, Any], of_rows: Iterable[str]) -> dict[str, Any]:
-        """The file's keywords under `overrides`. `of_rows` are the names that change rows."""
-        replaced = set(overrides)
-        if replaced & _SOURCE:
+    @property
+    def names(self) -> Collection[str]:
+        """The options that it sets."""
+        return self._entries.keys()
+
+    def overridden(
+        self,
+        overrides: Mapping[str, Any],
+        declared: Mapping[str, Option],
+        of_rows: Collection[str],
+        idle: Collection[str],
+    ) -> dict[str, Any]:
+        """The file's keywords under `overrides`, where None takes an option out of the file.
+
+        `of_rows` are the names that change rows, and `idle` those that are not read at all.
+        """
+        replaced = {*overrides, *idle}
+        if any(overrides.get(name) is not None for name in _SOURCE):
             replaced |= {"dataset_config", "dataset_revision", *_SOURCE - {"mix"}}
-        if replaced.intersection(of_rows):
+        if any(name in of_rows for name in overrides):
             replaced.add("fingerprint")  # It vouches for the file's own rows.
         self._lines = {keys: line for keys, line in self._lines.items() if keys[0] not in replaced}
-        return {k: v for k, v in self.keywords.items() if k not in replaced} | dict(overrides)
+        with self._reading():
+            own = {name: node for name, node in self._entries.items() if name not in replaced}
+            keywords = self._values.keywords(own, declared)
+        return keywords | {
+            name: value
+            for name, value in overrides.items()
+            if value is not None or name not in declared or declared[name].allows_none
+        }
 
     @contextmanager
     def naming_lines(self) -> Iterator[None]:
@@ -68,27 +97,31 @@ class RecipeFile:
                 raise
             raise TokpackError(f"{self._name}, line {self._lines[keys]}: {error}") from None
 
-    def _load(self, path: Path) -> dict[Any, Any]:
+    def _load(self, path: Path) -> tuple[yaml.MappingNode, bool]:
+        """Its nodes, and whether a build wrote it."""
+        if path.stat().st_size > limits.RECIPE_FILE_BYTES:
+            raise TokpackError(
+                f"{self._name} is too large for a recipe. Name the builder first, then the data."
+            )
+        data = path.read_bytes()
+        # YAML tells UTF-16 by its mark.
+        text = _json_as_yaml(data) if path.suffix.lower() == ".json" else data
+        root = yaml.compose(text, yaml.SafeLoader)
+        if not isinstance(root, yaml.MappingNode):
+            raise TokpackError(
+                f"{self._name} must hold keys and values, such as `builder: packed_text`."
+            )
+        self._note_lines(root)
+        return root, data.startswith(WRITTEN_HEAD.strip().encode())
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            if path.stat().st_size > limits.RECIPE_FILE_BYTES:
-                raise TokpackError(
-                    f"{self._name} is too large for a recipe. Name the builder first, then the data."
-                )
-            data = path.read_bytes()
-            # JSON is YAML, but for its tabs. YAML tells UTF-16 by its mark.
-            loader = yaml.SafeLoader(data.replace(b"\t", b" ") if path.suffix == ".json" else data)
-            root = loader.get_single_node()
-            if not isinstance(root, yaml.MappingNode):
-                raise TokpackError(
-                    f"{self._name} must hold keys and values, such as `builder: packed_text`."
-                )
-            self._note_lines(root)
-            return loader.construct_document(root)
+            yield
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise TokpackError(
-                f"{self._name}, line {line}: {error.problem}. Indent with spaces, and put quotes "
-                "around a value that starts with * or holds `: `."
+                f"{self._name}, line {line}: {error.problem}. Indent with spaces, and {_QUOTES}."
             ) from None
         except (OSError, yaml.YAMLError, ValueError, RecursionError) as error:
             raise TokpackError(
@@ -107,7 +140,12 @@ class RecipeFile:
             if isinstance(node, yaml.SequenceNode):
                 waiting += [((*keys, str(n)), item) for n, item in enumerate(node.value)]
             for key, value in node.value if isinstance(node, yaml.MappingNode) else []:
-                inner, line = (*keys, str(key.value)), key.start_mark.line + 1
+                line = key.start_mark.line + 1
+                if not isinstance(key, yaml.ScalarNode):
+                    raise TokpackError(
+                        f"{self._name}, line {line}: a key is no name, so {_QUOTES}."
+                    )
+                inner = (*keys, key.value)
                 if inner in self._lines:
                     raise TokpackError(
                         f"{self._name}, line {line}: {shorten(key.value)} is given twice, first on "
@@ -119,34 +157,12 @@ class RecipeFile:
             f"{self._name} is nested or repeated too much for a recipe. Simplify it."
         )
 
-    def _settled(self, keywords: Mapping[Any, Any]) -> dict[str, Any]:
-        """With paths taken from the file's folder, and with numbers that YAML leaves as text."""
-        settled = {str(name): value for name, value in keywords.items()}
-        for name, value in settled.items():
-            if name in _PATHS:
-                settled[name] = self._located(value)
-            elif name in _PATHS_OR_NAMES and isinstance(value, str) and value not in RECIPES:
-                with suppress(OSError, ValueError):  # A template is no file's name.
-                    if value.endswith(".py") or (self._home / value).exists():
-                        settled[name] = self._located(value)
-            elif name in _COUNTS:
-                settled[name] = written_out(value)
-            elif name in _FRACTIONS and isinstance(value, str):
-                with suppress(ValueError):
-                    settled[name] = float(value)
-            elif name == "mix" and isinstance(value, Mapping):
-                settled[name] = {
-                    key: self._settled(part) if isinstance(part, Mapping) else self._located(part)
-                    for key, part in value.items()
-                }
-        return settled
 
-    def _located(self, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {split: self._located(paths) for split, paths in value.items()}
-        if isinstance(value, list):
-            return list(map(self._located, value))
-        if not isinstance(value, str) or not value or "://" in value or value.startswith("~"):
-            return value
-        # The system follows `..` from where a linked folder really lies.
-        return posixpath.normpath(posixpath.join(self._home.resolve().as_posix(), value))
+def _json_as_yaml(data: bytes) -> str:
+    """YAML gives the lines that errors name, but reads tabs and a few characters in its own way."""
+
+    def readable(found: re.Match[str]) -> str:
+        text = " " if found[0] == "\t" else found[0]
+        return _MISREAD.sub(lambda each: f"\\u{ord(each[0]):04x}", text)
+
+    return _JSON_STRING_OR_TAB.sub(readable, data.decode(json.detect_encoding(data)))

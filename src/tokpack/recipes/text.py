@@ -4,12 +4,13 @@ import functools
 
 from tokpack.core.errors import TokpackError, refuse
 from tokpack.core.options import count_of, option
-from tokpack.core.wording import named
+from tokpack.core.wording import named, unsetting
 from tokpack.documents.arranging import Windows
 from tokpack.documents.mixing import Mixing
 from tokpack.documents.text import PlainEncoding, TextEncoding
 from tokpack.formats.format import Shape
 from tokpack.packing.text import FramedPacking, TextPacking
+from tokpack.processors.flags import flag_values
 from tokpack.recipes.composed import ComposedRecipe
 from tokpack.sources.inputs import InputOptions
 
@@ -31,21 +32,43 @@ class PackedTextRecipe(ComposedRecipe):
     )
 
     def check(self) -> None:
-        super().check()
-        if not self.file_format.holds_rows and (unused := self.packing.changed()):
-            raise TokpackError(
-                f"The format {self.format} is not packed, so leave out {named(min(unused))}."
-            )
-        if self.arrangement.origins and not self.file_format.holds_rows:
+        if not self.file_format.holds_rows:
+            self._check_unpacked()
+        elif self.packing.seq_len is None:
             refuse(
-                f"The format {self.format} has no columns for {named('origins')}. Use parquet.",
-                "origins",
+                f"{named('seq_len', None)} is for a format that is not packed, such as "
+                f"{named('format', 'megatron')}. Set that, or give a length.",
+                "seq_len",
             )
+        super().check()
         if "shard_tokens" in self.changed() and not self.file_format.cuts_shards:
             refuse(
                 f"{named('shard_tokens')} is for the format llmc. Set that, or use "
-                f"{named('unit_bytes')}.",
+                f"{named('unit_bytes')}.{unsetting({'shard_tokens': None})}",
                 "shard_tokens",
+            )
+
+    def _check_unpacked(self) -> None:
+        """Refuse what is only for rows, and say at once how to unset all of it."""
+        # No length and no packing are just what the format means.
+        idle = {k: v for k, v in self.packing.changed().items() if v not in (None, "none")}
+        self.set("packing", TextPacking())
+        columns = flag_values(self.processors) or {}
+        columns |= {"origins": True} if self.arrangement.origins else {}
+        remedy = unsetting({k: False if v is True else None for k, v in (idle | columns).items()})
+        if self.processors:
+            raise TokpackError(
+                f"The format {self.format} holds plain documents. Build it with no processors.{remedy}"
+            )
+        if idle:
+            names = " and ".join(map(named, sorted(idle)))
+            raise TokpackError(
+                f"The format {self.format} is not packed, so leave out {names}.{remedy}"
+            )
+        if columns:
+            refuse(
+                f"The format {self.format} has no columns for {named('origins')}. Use parquet.{remedy}",
+                "origins",
             )
 
     @functools.cached_property

@@ -61,7 +61,11 @@ class ChatEncoding(Encoding):
     HAS_LABELS = True
 
     tokenizer: Any = option(
-        None, "A Hub name, a folder or a tokenizer.json. Required.", cli="text", recorded=False
+        None,
+        "A Hub name, a folder or a tokenizer.json. Required.",
+        cli="text",
+        recorded=False,
+        holds="path or name",
     )
     chat_template: str | None = option(
         None,
