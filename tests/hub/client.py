@@ -1,8 +1,9 @@
 """Fixtures that run the real clients in a subprocess, against the test Hub and nothing else.
 
 The clients read HF_ENDPOINT on import, hence the subprocess. What they would send elsewhere is off:
-telemetry, download counts (S3), Xet, and the dataset viewer, whose host is derived from the
-endpoint. An audit hook refuses any other host before it is looked up, and fails the test.
+telemetry, download counts (S3), and the dataset viewer, whose host is derived from the endpoint. An
+audit hook refuses any other host before it is looked up, and fails the test. Xet is off unless a test
+turns it on, and then goes where the test Hub's token says, which is back to that Hub.
 """
 
 import json
@@ -77,6 +78,10 @@ def environment(hub, home):
         "HF_HOME": str(home / "hf"),
         "HF_TOKEN": WRITE_TOKEN,
         "HF_HUB_DISABLE_XET": "1",
+        # For the tests that turn Xet on. Its own pauses between tries add up to minutes.
+        "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "1",
+        "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms",
+        "HF_XET_TELEMETRY_ENABLED": "0",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_UPDATE_DOWNLOAD_COUNTS": "0",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",

@@ -1,7 +1,8 @@
 """What the test Hub answers, and the dataset repositories that it holds in memory.
 
 It was written from the clients' source: creation, branches, pull requests, pre-upload, LFS, commits,
-paged trees and ranged reads. It has no Xet and no multipart upload.
+paged trees and ranged reads. It has no multipart upload. It accepts Xet's uploads, but cannot put a
+file together from them.
 """
 
 import base64
@@ -41,6 +42,8 @@ _ROUTES = {
     "commit": rf"POST {_API}/commit/(?P<revision>[^/]+)",
     "batch": rf"POST /datasets/{_REPO}\.git/info/lfs/objects/batch",
     "store": r"PUT /store/(?P<oid>\w+)",
+    "xet_token": rf"GET {_API}/xet-write-token/(?P<revision>[^/]+)",
+    "xet_upload": r"POST /v1/(xorbs/.+|shards)",
     "resolve": rf"(GET|HEAD) /datasets/{_REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)",
 }
 
@@ -271,6 +274,14 @@ class Routes(BaseHTTPRequestHandler):
         self.server.stored.append(oid)
         self.server.bytes_in += len(self.body)
         return {}
+
+    def xet_token(self, name, revision):
+        self.find(name, revision, write=True)
+        return {"casUrl": self.server.url, "accessToken": WRITE_TOKEN, "exp": 2**33}
+
+    def xet_upload(self):
+        self.server.bytes_in += len(self.body)
+        return {"was_inserted": True, "result": 1}
 
     def commit(self, name, revision):
         repository, parent, files = self.find(name, revision, write=True)

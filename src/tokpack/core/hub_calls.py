@@ -1,7 +1,8 @@
 """Call the Hub: wait out its limits and outages, and then name the true cause of a failure.
 
 `huggingface_hub` retries only some of its calls, and which depends on its version. Its HTTP library
-does too, so errors are told apart by what they hold and by the names of their classes.
+does too, so errors are told apart by what they hold and by the names of their classes. `hf_xet`,
+which sends large files, raises built-in errors that tell what happened only in words.
 """
 
 import os
@@ -27,6 +28,8 @@ _BROKEN = {
     *("TransportError", "Timeout", "TimeoutError", "ChunkedEncodingError", "ProtocolError"),
     *("ShortAnswer", "JSONDecodeError"),
 }
+_XET_ANSWER = re.compile(r"HTTP status (?:client|server) error \((\d{3}) ?([^)]*)\)")
+_XET_BROKEN = re.compile(r"Network error: |error sending request for url")
 
 
 class ShortAnswer(OSError):
@@ -69,8 +72,9 @@ def patiently(call: Callable[[], T], is_first: bool = False) -> T:
 
 
 def status_of(error: BaseException) -> int | None:
-    response = _response(error)
-    return None if response is None else response.status_code
+    if (response := _response(error)) is not None:
+        return response.status_code
+    return int(answer[1]) if (answer := _xet_answer(error)) else None
 
 
 def explained(error: BaseException, otherwise: str = "") -> str:
@@ -91,7 +95,8 @@ def explained(error: BaseException, otherwise: str = "") -> str:
         remedy = (
             f"That is its rate limit: try again {f'in {duration(asked)}' if asked else 'later'}."
         )
-        is_anonymous = "authorization" not in _response(error).request.headers
+        response = _response(error)
+        is_anonymous = response is not None and "authorization" not in response.request.headers
         remedy += f"{' A token raises the limit.' if is_anonymous else ''} {longer}"
     elif status is None and kinds & _UNREACHABLE:
         remedy = "Check the connection."
@@ -106,8 +111,9 @@ def _problem(error: BaseException) -> str:
     """The client's messages open with a status and a request id, and give the cause further on."""
     response, kinds = _response(error), _kinds(error)
     if response is None:
-        if _may_pass(error):
-            passing = next(e for e in _chain(error) if _names(e) & (_BROKEN | _UNREACHABLE))
+        if answer := _xet_answer(error):
+            return f"the Hub answered {answer[1]}, {answer[2]}"
+        if passing := _broken_connection(error):
             return f"the connection to the Hub failed ({first_line(passing)})"
         cause = error.__cause__ if isinstance(error, RuntimeError) else None
         return first_line(Exception(" ".join(str(cause or error).splitlines()[:2]) or repr(error)))
@@ -132,7 +138,18 @@ def _may_pass(error: BaseException) -> bool:
     if (status := status_of(error)) is not None:
         # An allowance of bytes is not renewed within any wait of ours.
         return status in _PASSING and "EgressLimitError" not in _kinds(error)
-    return bool(_kinds(error) & (_BROKEN | _UNREACHABLE))
+    return _broken_connection(error) is not None
+
+
+def _broken_connection(error: BaseException) -> BaseException | None:
+    for cause in _chain(error):
+        if _names(cause) & (_BROKEN | _UNREACHABLE) or _XET_BROKEN.search(str(cause)):
+            return cause
+    return None
+
+
+def _xet_answer(error: BaseException) -> re.Match[str] | None:
+    return next(filter(None, (_XET_ANSWER.search(str(cause)) for cause in _chain(error))), None)
 
 
 def _asked_wait(error: BaseException) -> float:
