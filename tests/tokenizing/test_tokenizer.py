@@ -188,3 +188,20 @@ def test_text_that_is_not_unicode_is_a_bad_record(name, file):
         "packed_text", data_files=file, tokenizer=name, on_bad_record="skip"
     )
     assert tokpack.ledger(rows)["train"]["skipped_by_reason"] == {"bad_record": 1}
+
+
+@pytest.mark.parametrize("declared", [{"tokenizer_class": "PreTrainedTokenizerFast"}, {}])
+def test_a_tokenizer_json_is_loaded_where_transformers_would_prefer_tekken(monkeypatch, declared):
+    """mistral-common would hold NumPy back for all tests, so transformers is only told of it."""
+    from transformers.integrations.mistral import tokenizer as tekken
+    from transformers.models.auto import tokenization_auto as auto
+
+    monkeypatch.setattr(tekken, "is_mistral_common_available", lambda: True)
+    monkeypatch.setitem(auto.TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
+    numbers_tokenizer().save_pretrained("model")
+    Path("model/tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"} | declared))
+    Path("model/config.json").write_text('{"model_type": "mistral"}')
+    Path("model/tekken.json").write_text("{}")
+    tokenizer = load_tokenizer("model")
+    assert (tokenizer.size, tokenizer.role_ids["eos"]) == (100, 99)
+    assert b"mistral_format" not in tokenizer.files["tokenizer_config.json"]

@@ -140,6 +140,9 @@ def _from_pretrained(source: Any, arguments: dict[str, Any]) -> Any:
             loader = transformers.PreTrainedTokenizerFast
         if isinstance(extra := config.get("extra_special_tokens"), list):
             arguments = arguments | {"additional_special_tokens": extra, "extra_special_tokens": {}}
+    else:
+        # With mistral-common installed, it would pass over tokenizer.json for a tekken.json.
+        arguments = arguments | {"mistral_format": False}
     return loader.from_pretrained(source, trust_remote_code=False, **arguments)
 
 
@@ -147,7 +150,8 @@ def _backend_of(pretrained: Any, name: str) -> Any:
     if not hasattr(pretrained, "backend_tokenizer"):
         raise TokpackError(
             f"The tokenizer {name} is written in Python, and tokpack runs only those that have a "
-            "tokenizer.json. Tokenize the text yourself and give the column of ids."
+            "tokenizer.json. If its files include one, give that file's path. If not, tokenize the "
+            "text yourself and give the column of ids."
         )
     return pretrained.backend_tokenizer
 
@@ -217,7 +221,9 @@ def _saved_files(pretrained: Any) -> dict[str, bytes]:
         settings = {
             key: value
             for key, value in orjson.loads(config.read_bytes()).items()
-            if not key.endswith(("_file", "_path", "is_local", "local_files_only"))
+            if not key.endswith(
+                ("_file", "_path", "is_local", "local_files_only", "mistral_format")
+            )
         }
         config.write_bytes(orjson.dumps(settings, option=orjson.OPT_INDENT_2))
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
