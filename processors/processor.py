@@ -66,7 +66,7 @@ class Processor(ABC):
         return {}
 
     def __call__(self, batch: Any) -> Any:
-        """Run on a batch of `.map(batched=True)`, and return the changed columns as NumPy rows."""
+        """Run on a batch of `.map(batched=True)`, and return the changed columns."""
         if isinstance(batch, pa.Table):
             return apply_processor(self, batch, Counter())
         if hasattr(batch, "assign"):  # Under the pandas format, a whole frame must come back.
@@ -81,7 +81,8 @@ class Processor(ABC):
             names = [name for name in batch if self.reads is None or name in self.reads]
             rows = pa.table({name: _to_arrow(batch[name]) for name in names})
         changed = apply_processor(self, rows, Counter())
-        return {name: _to_rows(changed[name]) for name in self.features(rows.schema)}
+        convert = pa.ChunkedArray.to_pylist if _holds_lists(batch) else _to_rows
+        return {name: convert(changed[name]) for name in self.features(rows.schema)}
 
     def __repr__(self) -> str:
         return f"{name_of(self)}({', '.join(f'{k}={v!r}' for k, v in self.settings().items())})"
@@ -134,8 +135,17 @@ def _to_arrow(column: Any) -> pa.Array:
     return pa.array(np.asarray(column) if hasattr(column, "shape") else column)
 
 
+def _holds_lists(batch: Any) -> bool:
+    """As a stream's batch with no format does. A stream hands on whatever it gets, unconverted."""
+    if type(batch) is not dict:
+        return False
+    # Other columns may hold arrays that an earlier `.map` made.
+    ids = batch.get("input_ids", next(iter(batch.values()), []))
+    return not any(hasattr(row, "shape") for row in ids[:1])
+
+
 def _to_rows(column: pa.ChunkedArray) -> Any:
-    """`datasets` keeps the type of NumPy rows, where it would widen lists of Python numbers."""
+    """A `Dataset` keeps the type of NumPy rows, where it would widen lists of Python numbers."""
     if is_list(column.type) and pa.types.is_primitive(column.type.value_type):
         return list(Ragged.from_arrow(column))
     return column.to_numpy() if pa.types.is_primitive(column.type) else column.to_pylist()

@@ -2,6 +2,8 @@ import copy
 import pickle
 from pathlib import Path
 
+import datasets
+import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -137,10 +139,23 @@ def test_a_processor_gives_the_same_result_every_way(builder, processor):
             pickle.loads(pickle.dumps(processor)), batched=True, batch_size=7, num_proc=num_proc
         )
         assert mapped.to_list() == expected.to_list() and mapped.features == expected.features
-    streamed = stream.map(processor, batched=True, batch_size=5)
-    assert [
-        {name: list(values) for name, values in row.items()} for row in streamed
-    ] == expected.to_list()
+    assert list(stream.map(processor, batched=True, batch_size=5)) == expected.to_list()
+
+
+@pytest.mark.parametrize("format", [None, "numpy", "torch"])
+def test_a_stream_gives_values_of_the_kind_that_a_dataset_does(format):
+    rows = datasets.Dataset.from_dict({"input_ids": [[5, 6, 7]], "seq_lengths": [[2, 1]]})
+    stored, streamed = (
+        next(iter(kind.with_format(format).map(Positions(), batched=True)))["labels"]
+        for kind in (rows, rows.to_iterable_dataset())
+    )
+    assert repr(streamed) == repr(stored)
+
+
+def test_an_array_in_another_column_of_a_stream_changes_nothing():
+    rows = datasets.Dataset.from_dict({"input_ids": [[5, 6]]}).to_iterable_dataset()
+    (row,) = rows.map(lambda _: {"noise": np.zeros(2)}).map(Positions(eos_id=6), batched=True)
+    assert row["labels"] + [-100] == [-100, 6, -100]
 
 
 @pytest.mark.parametrize(

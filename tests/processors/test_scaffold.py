@@ -271,8 +271,7 @@ def test_map_gives_the_same_columns_on_a_dataset_a_stream_and_in_workers(monkeyp
     assert mapped.to_list() == expected
     assert mapped.data["block_idx"].type == pa.list_(pa.int32())
     stream = rows.to_iterable_dataset().map(scaffold, batched=True, batch_size=3)
-    for row, wanted in zip(stream, expected, strict=True):
-        assert {name: list(values) for name, values in row.items()} == wanted
+    assert list(stream) == expected
 
 
 def test_its_hash_follows_its_settings_and_nothing_else():

@@ -78,7 +78,7 @@ def test_a_policy_gives_the_same_rows_built_streamed_and_mapped(
         load(tiny, Positions(), streaming=True).map(reduce, batched=True),
     )
     for (row,) in (built, mapped, *streams):
-        assert (list(row["input_ids"]), list(row["labels"])) == (input_ids, labels)
+        assert (row["input_ids"], row["labels"]) == (input_ids, labels)
     assert built.features == mapped.features == plain.features
     ledger = tokpack.ledger(built)
     assert (ledger.get("replaced_input_ids"), ledger["replaced_labels"]) == counts
