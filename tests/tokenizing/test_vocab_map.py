@@ -145,3 +145,14 @@ def test_with_input_gives_a_new_map_that_is_for_the_same_tokenizer_but_not_lossl
     for ids, message in [([50257], "outside 0 to 50256"), ([-100], "-100"), ("a", "whole numbers")]:
         with pytest.raises(TokpackError, match=message):
             vocab.with_input(ids)
+
+
+@pytest.mark.parametrize(
+    "name", ["vocab_map.safetensors", "reduced_vocab.json", "eagle3_vocab.safetensors"]
+)
+def test_saving_replaces_no_file_of_another_tool(name):
+    Path("out").mkdir()
+    Path("out", name).write_text("{}")
+    with pytest.raises(TokpackError, match=f"did not write: '{name}'"):
+        VocabMap([2, 5]).save("out")
+    assert folder_files("out") == {name: b"{}"}

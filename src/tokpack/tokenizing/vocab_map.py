@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 import safetensors.numpy
 
-from tokpack.core.errors import TokpackError, first_line, shorten
+from tokpack.core.errors import TokpackError, first_line, listing, shorten
 from tokpack.core.folder import Folder
 from tokpack.core.hashing import sha256
 from tokpack.core.options import number
@@ -179,7 +179,14 @@ def replaced_files(folder: Folder, has_tokenizer: bool) -> list[str]:
             f"{folder.label} belongs to a built dataset, whose rows depend on its files. "
             "Choose another folder."
         )
-    own = [MAP_FILE, EAGLE_FILE, *_read_info(folder).get("files", [])]
+    info = _read_info(folder)
+    own = [MAP_FILE, EAGLE_FILE, *info.get("files", [])] if "ids_sha256" in info else []
+    taken = sizes.keys() & {MAP_FILE, EAGLE_FILE, TOKENS_FILE, *([] if own else [INFO_FILE])}
+    if foreign := sorted(taken - set(own)):
+        raise TokpackError(
+            f"{folder.label} holds files that tokpack did not write: {listing(foreign)}. "
+            "Move them, or choose another folder."
+        )
     if has_tokenizer and any(name.startswith("tokenizer/") for name in sizes.keys() - set(own)):
         raise TokpackError(
             f"{folder.label}/tokenizer holds files that are no map's. Choose another folder."
