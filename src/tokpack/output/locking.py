@@ -15,16 +15,15 @@ from huggingface_hub import cached_assets_path
 from tokpack.core.errors import TokpackError, warn
 from tokpack.core.folder import Folder
 from tokpack.core.hashing import digest
+from tokpack.core.storage import has_locks
 
 
 @contextmanager
 def locked(folder: Folder, is_rank: bool) -> Iterator[Callable[[], None]]:
     """Give a function with which a rank lets the other ranks in."""
-    home = Path(folder.url)
-    if not folder.is_local:  # An object store has no locks, so this guards one machine only.
-        home = cached_assets_path("tokpack", "locks", digest(folder.url)[:32])
-    if home.is_file():
-        raise TokpackError(f"{folder.label} is a file. Name a folder as the output.")
+    if (home := _home_of_locks(folder)) is None:
+        yield lambda: None
+        return
     with ExitStack() as own, ExitStack() as whole:
         whole.enter_context(_holding(home / ".tokpack.lock", folder))
         if is_rank:
@@ -33,6 +32,23 @@ def locked(folder: Folder, is_rank: bool) -> Iterator[Callable[[], None]]:
             for path in home.glob(".tokpack.*.lock"):
                 whole.enter_context(_holding(path, folder))
         yield whole.close if is_rank else lambda: None
+
+
+def _home_of_locks(folder: Folder) -> Path | None:
+    if folder.is_local:
+        if (home := Path(folder.url)).is_file():
+            raise TokpackError(f"{folder.label} is a file. Name a folder as the output.")
+        with suppress(FileExistsError):  # A failed build is removing its empty folder.
+            home.mkdir(parents=True, exist_ok=True)
+        if has_locks(home):
+            return home
+        warn(
+            f"The filesystem of {folder.label} has no locks, so another build may not be noticed. "
+            "Run only one there at a time, or the ranks of one."
+        )
+    # This guards only against builds that share the cache, as those on one machine do.
+    home = cached_assets_path("tokpack", "locks", digest(folder.url)[:32])
+    return home if has_locks(home) else None
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from huggingface_hub import cached_assets_path
 
 from tokpack.core import limits
 from tokpack.core.hashing import digest
+from tokpack.core.storage import has_locks
 
 KEPT_BYTES = 4096 * limits.MIB
 _BLOCK = 8 * limits.MIB
@@ -56,7 +57,8 @@ class Blocks:
             try:
                 path = cached_assets_path("tokpack", "downloads", "blocks") / name
                 locks = cached_assets_path("tokpack", "downloads", "locks")
-                held.enter_context(FileLock(locks / name[:3]))
+                if has_locks(locks):  # If not, two workers may fetch the same block.
+                    held.enter_context(FileLock(locks / name[:3]))
             except OSError:  # A full or read-only disk costs downloads, and no more.
                 return self._fetch(start, stop)
             with suppress(OSError):
