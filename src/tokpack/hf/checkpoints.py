@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import pyarrow as pa
-from datasets.iterable_dataset import ArrowExamplesIterable
 
 from tokpack.core.errors import TokpackError, listing
 from tokpack.core.hashing import digest
 from tokpack.core.identity import TIMES
+from tokpack.core.versions import import_private, require_private
+
+ArrowExamplesIterable: Any = import_private("iterable_dataset", "ArrowExamplesIterable")
 
 _SHARDS = "the shards that it reads"
 
@@ -30,7 +32,13 @@ class MarkedShards(ArrowExamplesIterable):
         order: str = "",
         sizes: Sequence[int] = (),
     ) -> None:
+        require_private(
+            ArrowExamplesIterable,
+            *("_init_state_dict", "_iter_arrow", "load_state_dict"),
+            *("shard_data_sources", "shuffle_data_sources"),
+        )
         super().__init__(tables, kwargs)
+        require_private(self, "_state_dict", "kwargs")
         self._marks, self._order, self._sizes = marks, order, sizes
 
     def _init_state_dict(self) -> dict[str, Any]:
@@ -89,7 +97,7 @@ class MarkedShards(ArrowExamplesIterable):
     def reshard_data_sources(self) -> Self:
         return self._like(self)
 
-    def _like(self, stock: ArrowExamplesIterable) -> Self:
+    def _like(self, stock: Any) -> Self:
         other = copy.copy(self)
         other.kwargs, other._state_dict = stock.kwargs, None
         return other

@@ -8,15 +8,23 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
-from datasets.arrow_reader import ReadInstruction
-from datasets.arrow_writer import ArrowWriter, ParquetWriter
-from datasets.naming import filenames_for_dataset_split
+from datasets import ReadInstruction
 
 from tokpack.core.errors import TokpackError, first_line
 from tokpack.core.overlapping import write_behind
+from tokpack.core.versions import import_private, require_private
 from tokpack.engines.local import exit_if_rerunning_script
 
+ArrowWriter = import_private("arrow_writer", "ArrowWriter")
+ParquetWriter = import_private("arrow_writer", "ParquetWriter")
+filenames_for_dataset_split = import_private("naming", "filenames_for_dataset_split")
+
 _TABLES_IN_FLIGHT = 8
+# The methods that it and its subclasses call or override.
+_STOCK_METHODS = (
+    *("_as_dataset", "_build_cache_dir", "_download_and_prepare", "_generate_tables"),
+    *("_get_examples_iterable_for_split", "_info", "_prepare_split", "_split_generators"),
+)
 
 
 class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
@@ -25,6 +33,11 @@ class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     A subclass fills its cache itself, in `fill_cache`, with `write_part` and `gather_parts`.
     The stock way hides errors, waits forever for a killed worker and returns no ledger.
     """
+
+    def __init__(self, **arguments: Any) -> None:
+        require_private(datasets.ArrowBasedBuilder, *_STOCK_METHODS)
+        super().__init__(**arguments)
+        require_private(self, "_cache_dir", "_fs", "_output_dir")
 
     def __init_subclass__(cls) -> None:
         if "_generate_examples" in vars(cls):
