@@ -57,6 +57,13 @@ class Format(ABC):
     reader: ClassVar[str] = ""
     loading: ClassVar[str] = ""
 
+    def advice(self, id_limit: int | None) -> str:
+        """How to open files whose ids are below the limit."""
+        return self.loading
+
+    def review(self, shards: list[Shard], shape: Shape) -> None:  # noqa: B027
+        """Warn of a split's files that its reader would refuse."""
+
     @abstractmethod
     def names(self, splits: Iterable[str]) -> list[str]:
         """The files and folders that it will write at the folder's top, as names or globs."""

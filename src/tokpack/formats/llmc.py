@@ -5,13 +5,18 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from tokpack.core.errors import warn
 from tokpack.core.folder import Folder
+from tokpack.core.wording import counted, named
 from tokpack.formats.flat import NanoGpt, read_array, shard_entry
 from tokpack.formats.format import Joined, Part, Shape
+from tokpack.formats.provenance import Shard
 
 HEADER_BYTES = 1024
 # The first two numbers of a header, by the type of the tokens.
 MARKS = {"<u2": (20240520, 1), "<u4": (20240801, 7)}
+# llm.c asserts that each file holds a batch and one token more. By default a batch is 4 rows of 1,024.
+_LEAST_TOKENS = 4 * 1024 + 1
 
 
 class LlmC(NanoGpt):
@@ -22,6 +27,30 @@ class LlmC(NanoGpt):
 
     def token_type(self, id_limit: int | None) -> np.dtype:
         return np.dtype("<u4" if (id_limit or 0) > 2**16 else "<u2")
+
+    def advice(self, id_limit: int | None) -> str:
+        if self.token_type(id_limit).itemsize == 2:
+            return self.loading
+        return (
+            "Give llm.c's `train_llama3.py` a split's files as a glob, such as `train_*.bin`. These "
+            "ids have 32 bits, and the loader of llm.c's C programs reads only those of 16."
+        )
+
+    def review(self, shards: list[Shard], shape: Shape) -> None:
+        if not shards:
+            return
+        last = shards[-1]  # No other is smaller.
+        tokens = (last["bytes"] - HEADER_BYTES) // self.token_type(shape.id_limit).itemsize
+        if tokens < _LEAST_TOKENS:
+            remedy = (
+                f"Choose another {named('shard_tokens')}, or leave that file out of the glob."
+                if len(shards) > 1
+                else "Give that split more documents."
+            )
+            warn(
+                f"{last['path']} has only {counted(tokens, 'token')}, and llm.c stops at any file "
+                f"that is not longer than a batch of all its processes. {remedy}"
+            )
 
     def names(self, splits: Iterable[str]) -> list[str]:
         return [name.removesuffix(".bin") + "_[0-9]*.bin" for name in super().names(splits)]
