@@ -146,3 +146,28 @@ def test_ids_never_wrap():
 def test_flat_formats_hold_nothing_but_documents(builder, options, message):
     with pytest.raises(TokpackError, match=message):
         tokpack.build(builder, "a.jsonl", format="megatron", out="out", **options)
+
+
+@pytest.mark.parametrize(
+    ("size", "reader", "other"),
+    [(100, "modded-nanogpt", "train_llama3.py"), (2**16 + 1, "train_llama3.py", "modded-nanogpt")],
+)
+def test_the_card_of_llmc_names_a_program_that_reads_its_ids(size, reader, other):
+    options = {"tokenizer": numbers_tokenizer(size=size), "format": "llmc", "workers": 1}
+    tokpack.build("packed_text", write_jsonl("in.jsonl", ["1 2"]), out="out", **options)
+    card = Path("out/README.md").read_text()
+    assert reader in card and other not in card
+
+
+@pytest.mark.parametrize(
+    ("options", "warnings"),
+    [
+        ({"shard_tokens": 4100}, []),
+        ({"shard_tokens": 8000}, ["train_000001.bin has only 200 tokens"]),
+        ({"validation_docs": 3}, ["val_000000.bin has only 300 tokens"]),
+    ],
+)
+def test_an_llmc_shard_that_is_smaller_than_a_batch_gets_a_warning(tiny, caplog, options, warnings):
+    path = write_jsonl("in.jsonl", ["1 " * 99] * 82)
+    tokpack.build("packed_text", path, tokenizer=tiny, format="llmc", out="out", **options)
+    assert [message.partition(",")[0] for message in caplog.messages] == warnings

@@ -86,8 +86,7 @@ class RowBuilder(TableBuilder):
     def _key(self) -> str:
         # One version of `datasets` cannot read the cache of a later one.
         library = datasets.__version__.split(".")[:2]
-        places = [source.place for source in self.recipe.inputs.sources]
-        return digest([self.recipe.identity.key, places, library])[:32]
+        return digest([self.recipe.identity.key, self.recipe.places, library])[:32]
 
     def documents(self, path: str | None) -> Iterable[Any]:
         """Override this to supply the documents yourself.

@@ -26,7 +26,7 @@ from tokpack.hub.committing import Addition, Branch, changed_meanwhile
 from tokpack.hub.limits import check_card, check_counts
 from tokpack.hub.locating import config_prefix, repository_folder
 from tokpack.hub.replacing import stale_files
-from tokpack.output.card import CARD, make_card, split_card
+from tokpack.output.card import CARD, make_card, read_card, split_card
 from tokpack.output.verifying import verify_folder
 
 _PUSHED_CARDS = ".tokpack-cards"
@@ -75,7 +75,7 @@ def push(
         )
     check_counts([PROVENANCE, *listed_files(provenance)], provenance, source.label)
     provenance = verify_folder(source)
-    card = _card_of(source) or make_card(provenance, None, None)
+    card = read_card(source) or make_card(provenance, None, None)
     split_card(card)  # Broken YAML is refused before a repository is made.
 
     try:
@@ -135,7 +135,9 @@ class _Push:
         files = self.branch.files(parent)
         root = repository_folder(repo_id, parent, "", api.token)
         base_path = f"{_PUSHED_CARDS}/{self.config}.md"
-        base, on_hub = (_card_of(root, path) if path in files else "" for path in (base_path, CARD))
+        base, on_hub = (
+            read_card(root, path) if path in files else "" for path in (base_path, CARD)
+        )
         try:
             metadata = split_card(on_hub)[0]
         except TokpackError as error:
@@ -163,15 +165,6 @@ class _Push:
         check_counts(after, self.provenance, self.source.label)
         title = f"{'Replace' if before else 'Add'} the {self.config} config with tokpack"
         return self.branch.change(parent, files, additions, stale, title)
-
-
-def _card_of(folder: Folder, name: str = CARD) -> str:
-    try:
-        return folder.read(name).decode("utf-8-sig")
-    except FileNotFoundError:
-        return ""
-    except UnicodeDecodeError:
-        raise TokpackError(f"{folder.label}/{name} is not UTF-8. Save it as that.") from None
 
 
 def _explained(error: Exception, repo_id: str) -> TokpackError:

@@ -15,6 +15,7 @@ import yaml
 from huggingface_hub import DatasetCardData
 
 from tokpack.core.errors import TokpackError, first_line, printable, warn
+from tokpack.core.folder import Folder
 from tokpack.core.hashing import digest
 from tokpack.core.ledger_tables import figure_table, part_table
 from tokpack.core.wording import counted
@@ -47,6 +48,15 @@ def make_card(
     template = _TEMPLATES.get_template(f"{provenance['builder']}.md.jinja")
     block = template.render(provenance, format=format, description=description)
     return join_card(metadata, _with_block(text, block))
+
+
+def read_card(folder: Folder, name: str = CARD) -> str:
+    try:
+        return folder.read(name).decode("utf-8-sig")
+    except FileNotFoundError:
+        return ""
+    except UnicodeDecodeError:
+        raise TokpackError(f"{folder.label}/{name} is not UTF-8. Save it as that.") from None
 
 
 def split_card(card: str) -> tuple[dict[str, Any], str]:

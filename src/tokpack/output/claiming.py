@@ -1,14 +1,14 @@
 """Decide whether a recipe may write to a folder, so that no two builds mix and no file is lost."""
 
-import posixpath
 from fnmatch import fnmatchcase
+from pathlib import Path
 
-from tokpack.core.errors import TokpackError, listing
+from tokpack.core.errors import TokpackError, warn
 from tokpack.core.folder import Folder
 from tokpack.core.wording import named
 from tokpack.formats.provenance import PROVENANCE, Provenance, listed_files, read_provenance
 from tokpack.output.card import CARD
-from tokpack.output.staging import STAGING, Staging
+from tokpack.output.staging import STAGING, Staging, refuse_foreign
 from tokpack.recipes.files import RECIPE_FILE
 from tokpack.recipes.recipe import Recipe
 
@@ -17,41 +17,18 @@ _REMEDY = f"Choose another folder, or pass {named('overwrite', True)} to replace
 
 def claim(staging: Staging, recipe: Recipe, overwrite: bool) -> Provenance | None:
     """Return the provenance if the rows are already there."""
-    names = [*recipe.file_format.names(recipe.splits), *recipe.folder_files()]
     folder = staging.folder
     was_begun = bool(folder.sizes(STAGING))
     if was_begun:
         staging.take_back()
-    sizes = folder.sizes()
-    if "" in sizes:
-        raise TokpackError(f"{folder.label} is a file. Name a folder as the output.")
-    previous = read_provenance(folder) if PROVENANCE in sizes else None
-    if previous and not overwrite:
+    if not overwrite and folder.exists(PROVENANCE):
+        previous = read_provenance(folder)
         check_same(folder, previous, recipe)
         folder.remove(staging.root)
         staging.discard_if_idle()
         return previous
 
-    own = {PROVENANCE, *listed_files(previous)} if previous else set()
-    if previous or was_begun:
-        own.add(CARD)
-    if previous and "recipe_file" in previous:
-        own.add(RECIPE_FILE)
-    tops = {name.partition("/")[0] for name in [CARD, RECIPE_FILE, *names, *own]}
-    foreign = [
-        name
-        for name in sorted(sizes.keys() - own)
-        if posixpath.basename(name) != ".DS_Store"
-        and (
-            any(fnmatchcase(name.partition("/")[0], top) for top in tops)
-            or not (overwrite or name.startswith("."))
-        )
-    ]
-    if foreign:
-        raise TokpackError(
-            f"{folder.label} holds files that tokpack did not write: {listing(foreign, 3)}. "
-            "Move them, or choose an empty folder."
-        )
+    check_room(folder, recipe, owns_card=was_begun, is_shared=overwrite)
     for root in staging.other_builds():
         if not overwrite:
             raise TokpackError(
@@ -60,6 +37,29 @@ def claim(staging: Staging, recipe: Recipe, overwrite: bool) -> Provenance | Non
             )
         folder.remove(root)
     return None
+
+
+def check_room(folder: Folder, recipe: Recipe, *, owns_card: bool, is_shared: bool) -> None:
+    """Refuse others' files. In a folder that `is_shared`, only those where the recipe's own go."""
+    names = [*recipe.file_format.names(recipe.splits), *recipe.folder_files()]
+    if "" in (sizes := folder.sizes()):
+        raise TokpackError(f"{folder.label} is a file. Name a folder as the output.")
+    previous = read_provenance(folder) if PROVENANCE in sizes else None
+    own = {PROVENANCE, *listed_files(previous)} if previous else set()
+    if previous or owns_card:
+        own.add(CARD)
+    if previous and "recipe_file" in previous:
+        own.add(RECIPE_FILE)
+    tops = {name.partition("/")[0] for name in [CARD, RECIPE_FILE, *names, *own]}
+    refuse_foreign(
+        folder,
+        (
+            name
+            for name in sizes.keys() - own
+            if any(fnmatchcase(name.partition("/")[0], top) for top in tops)
+            or not (is_shared or name.startswith("."))
+        ),
+    )
 
 
 def check_same(folder: Folder, previous: Provenance, recipe: Recipe) -> None:
@@ -71,6 +71,13 @@ def check_same(folder: Folder, previous: Provenance, recipe: Recipe) -> None:
     if previous["sources_fingerprint"] != recipe.identity.stamp:
         raise TokpackError(f"The input has changed since {folder.label} was built. {_REMEDY}")
     check_sizes(folder, previous)
+    if folder.is_local:
+        built = Path(folder.url, PROVENANCE).stat().st_mtime
+        if later := [source for source in recipe.all_sources if source.changed_at > built]:
+            warn(
+                f"{later[0].label} was written or copied after {folder.label} was built, though its "
+                f"size and time are the same. If its content is not, pass {named('overwrite', True)}."
+            )
 
 
 def check_sizes(folder: Folder, provenance: Provenance) -> None:

@@ -19,8 +19,8 @@ from tokpack.formats.provenance import (
     library_versions,
     write_provenance,
 )
-from tokpack.output.card import CARD, make_card
-from tokpack.output.claiming import check_sizes
+from tokpack.output.card import CARD, make_card, read_card
+from tokpack.output.claiming import check_room, check_sizes
 from tokpack.output.options import OutputOptions
 from tokpack.output.recipe_file import recipe_text
 from tokpack.output.staging import Receipt, Staging
@@ -66,6 +66,8 @@ def publish(
         moves |= joined.moves
     next(finished, None)  # The progress bar ends before any warning.
     _review(recipe, staging, receipts)
+    for listed_split in splits.values():
+        recipe.file_format.review(listed_split["shards"], recipe.shape)
     provenance = _provenance(recipe, listed, splits)
     if recipe.BUILDER in RECIPES:
         # It is the user's to edit, and names local paths, so it is neither hashed nor pushed.
@@ -74,14 +76,14 @@ def publish(
     for path, data in {**files, CARD: card_for(folder, provenance, options)}.items():
         folder.write(staging.waiting(path), data)
     write_provenance(folder, staging.waiting(PROVENANCE), provenance)
+    check_room(folder, recipe, owns_card=True, is_shared=True)  # Hours may have passed.
     staging.publish(moves)
     check_sizes(folder, provenance)  # On an object store, no lock keeps other machines out.
     return provenance
 
 
 def card_for(folder: Folder, provenance: Provenance, options: OutputOptions) -> bytes:
-    existing = folder.read(CARD).decode("utf-8-sig", "replace") if folder.exists(CARD) else ""
-    return make_card(provenance, options.license, options.description, existing).encode()
+    return make_card(provenance, options.license, options.description, read_card(folder)).encode()
 
 
 def _provenance(recipe: Recipe, files: list[Entry], splits: dict[str, Split]) -> Provenance:

@@ -4,6 +4,7 @@
     .tokpack/<job>/train-00007.json     its receipt, written next: the unit is finished
     .tokpack/<job>/whole/               joined files, the card, the tokenizer and the provenance
     .tokpack/moving/                    an empty file named for each path that is being replaced
+    .tokpack/moving.json                the files under those paths that are tokpack's
     .tokpack/moves.json                 where the units go
 
 Nothing appears under its final name before all is there, because `datasets` opens half a `data/`
@@ -13,17 +14,19 @@ the units that still have their hash, and writes the rest again.
 
 import json
 import posixpath
+import re
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import file_digest
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from tokpack.core.errors import TokpackError
+from tokpack.core.errors import TokpackError, listing
 from tokpack.core.folder import Folder
 from tokpack.core.hashing import digest
 from tokpack.core.identity import Identity
@@ -34,7 +37,10 @@ from tokpack.recipes.files import RECIPE_FILE
 
 STAGING = ".tokpack"
 _MOVING = f"{STAGING}/moving"
+_MOVING_FILES = f"{STAGING}/moving.json"
 _MOVES = f"{STAGING}/moves.json"
+# All that any release keeps there, with the drafts of its files.
+_STAGED = re.compile(rf"{STAGING}/(([0-9a-f]{{8,}}|moving)/.+|\.?(moves|moving|replaced)\.json.*)")
 
 Receipt = dict[str, Any]
 
@@ -105,7 +111,9 @@ class Staging:
         moves = {name: name.removeprefix(prefix) for name in folder.sizes(prefix)} | dict(parts)
         before = read_provenance(folder) if folder.exists(PROVENANCE) else None
         old = [*listed_files(before), *[RECIPE_FILE] * ("recipe_file" in before)] if before else []
-        for top in _tops([*old, *moves.values()]) - {CARD, PROVENANCE}:
+        own = sorted({*old, *moves.values()})
+        folder.write_json(_MOVING_FILES, [digest(own), own])
+        for top in _tops(own) - {CARD, PROVENANCE}:
             folder.write(f"{_MOVING}/{top}", b"")
         for name in (PROVENANCE, *_tops(old)):
             folder.remove(name)
@@ -123,8 +131,14 @@ class Staging:
     def take_back(self) -> None:
         """Undo a publishing that was interrupted."""
         folder = self.folder
+        refuse_foreign(folder, filterfalse(_STAGED.fullmatch, folder.sizes(STAGING)))
         if not folder.exists(PROVENANCE):
             sizes, tops = folder.sizes(), list(map(posixpath.basename, folder.sizes(_MOVING)))
+            with suppress(FileNotFoundError, ValueError, TypeError):
+                seal, own = json.loads(folder.read(_MOVING_FILES))
+                if seal == digest(own):
+                    others = sizes.keys() - set(own)
+                    refuse_foreign(folder, (n for n in others if n.partition("/")[0] in tops))
             # This only saves work: a unit that is not found is built again.
             with suppress(FileNotFoundError, ValueError, AttributeError):
                 for part, name in json.loads(folder.read(_MOVES)).items():
@@ -133,8 +147,16 @@ class Staging:
                             folder.move(place, part)
             for top in tops:
                 folder.remove(top)
-        for name in (_MOVES, _MOVING, self.waiting("")):
+        for name in (_MOVES, _MOVING, _MOVING_FILES, self.waiting("")):
             folder.remove(name)
+
+
+def refuse_foreign(folder: Folder, names: Iterable[str]) -> None:
+    if foreign := sorted(name for name in names if posixpath.basename(name) != ".DS_Store"):
+        raise TokpackError(
+            f"{folder.label} holds files that tokpack did not write: {listing(foreign, 3)}. "
+            "Move them, or choose an empty folder."
+        )
 
 
 def _tops(paths: Iterable[str]) -> set[str]:

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
@@ -94,8 +95,9 @@ def _finished_units(
 ) -> Iterator[Iterator[tuple[Unit, Receipt]]]:
     """Those of earlier runs, and then the missing ones as they are built."""
     recipe.warm_up()
+    _ = recipe.places  # Once, for all the workers.
     units = options.share(recipe.units)
-    receipts = staging.receipts(units)
+    receipts = _of_this_input(recipe, staging.receipts(units))
     if receipts:
         log.info("Resuming: %d of %s finished.", len(receipts), counted(len(units), "unit"))
     missing = [unit for unit in units if unit not in receipts]
@@ -104,12 +106,30 @@ def _finished_units(
         yield chain(receipts.items(), built)
 
 
+def _of_this_input(recipe: Recipe, receipts: dict[Unit, Receipt]) -> dict[Unit, Receipt]:
+    """A file can be replaced by one of the same size and time, which the stamp does not show."""
+
+    def is_current(unit: Unit) -> bool:
+        if receipts[unit].get("places") == recipe.places:
+            return True
+        checksum = receipts[unit].get("input_checksum")
+        return checksum is not None and checksum == recipe.input_checksum(unit)
+
+    with ThreadPoolExecutor(8) as pool:
+        kept = {unit: receipts[unit] for unit in compress(receipts, pool.map(is_current, receipts))}
+    if lost := len(receipts) - len(kept):
+        log.info("The input has been written or copied: building %s again.", counted(lost, "unit"))
+    return kept
+
+
 def _tokens_in(unit: Unit, receipt: Receipt) -> int:
     return Ledger.from_dict(receipt["ledger"]).document_tokens
 
 
 def _build_unit(recipe: Recipe, staging: Staging, unit: Unit) -> Receipt:
     ledger, format = Ledger(), recipe.file_format
+    # Taken first, so that it never vouches for rows of a file that was replaced meanwhile.
+    read = {"places": recipe.places, "input_checksum": recipe.input_checksum(unit)}
 
     def footer() -> dict[str, Any]:
         origin = {
@@ -124,5 +144,5 @@ def _build_unit(recipe: Recipe, staging: Staging, unit: Unit) -> Receipt:
         hashes = format.write_unit(recipe.rows(unit, ledger), recipe.shape, footer, file)
     recipe.check_written(unit, staging.folder, staging.part(unit))
     receipt = {**file.describe(), **hashes, "ledger": ledger.as_dict(), "examples": ledger.examples}
-    staging.sign_off(unit, receipt)
+    staging.sign_off(unit, receipt | read)
     return receipt

@@ -22,6 +22,7 @@ from tokpack.packing.documents import Documents
 from tokpack.packing.packing import Packing, Unpacked
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.inputs import InputOptions, Inputs
+from tokpack.sources.reading import checksum_unit
 from tokpack.sources.source import Source
 from tokpack.tokenizing.tokenizer import Tokenizer
 
@@ -123,6 +124,16 @@ class ComposedRecipe(Recipe):
     def stamp(self) -> str:
         others = self.arrangement.other_inputs.describe()
         return digest([self.inputs.describe(), others] if others else self.inputs.describe())
+
+    @property
+    def all_sources(self) -> list[Source]:
+        return [*self.inputs.sources, *self.arrangement.other_inputs.sources]
+
+    def input_checksum(self, unit: Unit) -> str | None:
+        if unit.picks is not None:  # What is drawn depends on the whole corpus.
+            return None
+        corpus = self.cache.corpora[unit.part]
+        return checksum_unit(corpus.input, unit, corpus.columns)
 
     def doubts(self) -> list[str]:
         code = self.input.supplier and self.input.supplier.state()

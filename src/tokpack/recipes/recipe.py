@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from tokpack.core.errors import TokpackError
 from tokpack.core.folder import Folder
+from tokpack.core.hashing import digest
 from tokpack.core.identity import Identity, recipe_parts
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import Option, Options, option
@@ -25,6 +26,7 @@ from tokpack.processors.function import MapFunction, as_processors
 from tokpack.processors.processor import Context, Processor, changed_schema, name_of
 from tokpack.processors.reduce_vocab import input_reducer
 from tokpack.sources.inputs import Inputs
+from tokpack.sources.source import Source
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 # A stream's checkpoint counts tables, so a change here would break the stored ones.
@@ -128,6 +130,20 @@ class Recipe(Options, ABC):
     @functools.cached_property
     def identity(self) -> Identity:
         return Identity.of(recipe_parts(self.record, self.declared()), self.stamp, self.doubts())
+
+    @property
+    def all_sources(self) -> list[Source]:
+        """The input's, and any others that decide the rows."""
+        return self.inputs.sources
+
+    @functools.cached_property
+    def places(self) -> str:
+        """Unlike the stamp, it changes whenever a local file is written or copied."""
+        return digest([source.place for source in self.all_sources])[:32]
+
+    def input_checksum(self, unit: Unit) -> str | None:
+        """A hash of all the input that decides the unit's rows, where that costs little."""
+        return None
 
     def doubts(self) -> list[str]:
         """What could change without changing the identity."""

@@ -4,19 +4,21 @@ import codecs
 import functools
 import io
 import lzma
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError
 from tokpack.core.hashing import digest
 from tokpack.core.storage import locate, shown
 from tokpack.core.wording import named
+from tokpack.sources.columns import Columns
 from tokpack.sources.source import Source
 
 NOT_UTF8 = (
@@ -83,6 +85,7 @@ class FileSource(Source):
         self.size, self.stamp = info["size"], digest(self._state)[:16]
         # For a local file, `created` is when its inode last changed, which no copy or edit keeps.
         self.place = f"{self.label} {info.get('created')}"
+        self.changed_at = 0.0 if "://" in url else info.get("created", 0.0)
         self.compression = split_compression(name)[1]
         self.is_slow_to_read = self.size > limits.BATCH_BYTES or "://" in url
 
@@ -100,7 +103,29 @@ class FileSource(Source):
             info = filesystem.info(path)
         except OSError:
             return False
-        return [info["size"], _version_of(info)] == self._state
+        is_untouched = not self.changed_at or info["created"] == self.changed_at
+        return is_untouched and [info["size"], _version_of(info)] == self._state
+
+    def checksum(self, start: int, stop: int, columns: Columns) -> str | None:
+        if (
+            "://" in self.url
+        ):  # It is not downloaded twice. A store gives each upload its own stamp.
+            return self.stamp
+        checksum = xxhash.xxh3_128()
+        with self.open_stored() as stored:
+            if (ranges := self.byte_ranges(stored, start, stop, columns)) is None:
+                return None
+            for first, last in ranges:
+                stored.seek(first)
+                for position in range(first, last, _READ_BYTES):
+                    checksum.update(stored.read(min(_READ_BYTES, last - position)))
+        return checksum.hexdigest()
+
+    def byte_ranges(
+        self, stored: BinaryIO, start: int, stop: int, columns: Columns
+    ) -> Iterable[tuple[int, int]] | None:
+        """Those on which the records of these segments depend, if they are known."""
+        return [(0, self.size)] if (start, stop) == (0, self.size) else None
 
     def open_stored(self, read_ahead: bool = True) -> BinaryIO:
         filesystem, path = locate(self.url, self.settings.storage_options)

@@ -6,7 +6,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 import orjson
@@ -39,6 +39,12 @@ class JsonLinesFile(FileSource):
             firsts = text[np.append(0, np.flatnonzero(text[:-1] == ord("\n")) + 1)]
             none_is_blank = (firsts == ord("{")).all()
             yield len(firsts if none_is_blank else self._block(data, position).items)
+
+    def byte_ranges(
+        self, stored: BinaryIO, start: int, stop: int, columns: Columns
+    ) -> list[tuple[int, int]]:
+        stored.seek(stop)
+        return [(max(start - 1, 0), stop + len(stored.readline(limits.DOCUMENT_BYTES)))]
 
     def _whole_lines(self, start: int, stop: int) -> Iterator[tuple[bytes, int]]:
         """Runs of lines, each with its offset."""

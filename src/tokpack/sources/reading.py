@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, first_line, listing, shorten
+from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.core.overlapping import read_ahead
 from tokpack.core.unit import Unit
@@ -40,6 +41,20 @@ def reading(source: Source) -> Iterator[Source]:
             f"Cannot read {source.label}: {first_line(error)}. "
             "If it is cut off or damaged, fetch it again; if it is misnamed, rename it."
         ) from error
+
+
+def checksum_unit(options: InputOptions, unit: Unit, columns: Columns) -> str | None:
+    """A hash of what `read_unit` reads, if every source can give one at little cost."""
+    if options.max_docs is not None:  # It may read very little of a large file.
+        return None
+    columns = columns.with_paths([c.column for group in options.filters for c in group])
+    checksums = []
+    for span in unit.spans:
+        with reading(options.inputs.splits[unit.origin][span.source]) as source:
+            checksums.append(source.checksum(span.start, span.stop, columns))
+    if None in checksums:
+        return None
+    return digest([checksums, unit.spans, unit.skip, unit.records, unit.windows])[:32]
 
 
 def read_unit(

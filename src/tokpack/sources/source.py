@@ -72,6 +72,7 @@ class Source(ABC):
     stamp: str  # Changes when the content does.
     doubt = ""  # Why the stamp may miss a change.
     place = ""  # Tells it from a like file elsewhere on this machine.
+    changed_at = 0.0  # When a local file was last written or copied, whatever time it was given.
     is_slow_to_read = False
     changes_state = False
 
@@ -90,6 +91,10 @@ class Source(ABC):
     def content_key(self, columns: Columns) -> Any:
         """What differs if its records do. The token cache goes by it."""
         return [self.place, self.size, self.stamp]
+
+    def checksum(self, start: int, stop: int, columns: Columns) -> str | None:
+        """It changes if what `read` gives does, and a copy keeps it. None if there is no cheap one."""
+        return None
 
     def line_at(self, offset: int) -> str:
         return f"{self.label}, byte {offset}"

@@ -24,6 +24,7 @@ class SuppliedSource(Source):
         self.name, self.label = (file.name, file.label) if file else ("documents", "the script")
         self.size, self.stamp = (file.size, file.stamp) if file else (1, "")
         self.doubt, self.place = (file.doubt, file.place) if file else ("", "")
+        self.changed_at = file.changed_at if file else 0.0
         self._opening: str | None = None
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
@@ -64,6 +65,10 @@ class SuppliedSource(Source):
             )
         self._opening = opening
         return first
+
+    def checksum(self, start: int, stop: int, columns: Columns) -> str | None:
+        # A script may read any of the file, whatever its format.
+        return self._file.checksum(0, self.size, columns) if self._file else ""
 
     def is_unchanged(self) -> bool:
         return self._file is None or self._file.is_unchanged()

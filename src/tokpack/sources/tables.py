@@ -5,14 +5,16 @@ from abc import abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import accumulate, islice
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 from tokpack.core import limits
 from tokpack.core.ragged import holds_integer_lists
-from tokpack.sources.columns import Columns
+from tokpack.core.versions import require_private
+from tokpack.sources.columns import Columns, MissingColumn
 from tokpack.sources.files import FileSource, too_long
 from tokpack.sources.remote_arrow import MAGIC, UNTHREADED, remote_batches
 from tokpack.sources.source import Block, Segment, Source
@@ -93,6 +95,26 @@ class ParquetFile(_GroupedFile):
                 for batch in file.iter_batches(rows, [index], names, use_threads=False):
                     yield _wanted(batch, found)
 
+    def byte_ranges(
+        self, stored: BinaryIO, start: int, stop: int, columns: Columns
+    ) -> list[tuple[int, int]] | None:
+        """The footer, and the wanted columns of each row group that is read."""
+        footer = pq.read_metadata(stored)
+        try:
+            found = columns.in_record(tuple(footer.schema.to_arrow_schema().names))
+        except MissingColumn:
+            return None
+        wanted = tuple(f"{name}." for name in found.values())
+        ranges, row = [(self.size - footer.serialized_size - 8, self.size)], 0
+        for group in map(footer.row_group, range(footer.num_row_groups)):
+            if row < stop and start < row + group.num_rows:
+                for chunk in map(group.column, range(group.num_columns)):
+                    if f"{chunk.path_in_schema}.".startswith(wanted):
+                        first = chunk.dictionary_page_offset or chunk.data_page_offset
+                        ranges.append((first, first + chunk.total_compressed_size))
+            row += group.num_rows
+        return ranges
+
 
 class ArrowFile(_GroupedFile):
     """Arrow IPC, as a file (Feather) or as a stream (the `datasets` cache)."""
@@ -106,6 +128,19 @@ class ArrowFile(_GroupedFile):
             wanted = _wanted(batch, columns.in_header(batch.schema.names, self.label))
             rows = _batch_rows(len(batch), batch.nbytes)
             yield from (wanted.slice(start, rows) for start in range(0, len(batch), rows))
+
+    def checksum(self, start: int, stop: int, columns: Columns) -> str | None:
+        """A mapped file needs no decoding, so its rows are hashed in place of its bytes."""
+        if "://" in self.url:
+            return super().checksum(start, stop, columns)
+        checksum = xxhash.xxh3_128()
+        for block in self.read(start, stop, columns):
+            # Unlike `serialize`, a stream holds the schema and the dictionaries too.
+            rows, sink = pa.table(block.items), pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, rows.schema) as stream:
+                stream.write_table(rows)
+            checksum.update(sink.getvalue())
+        return checksum.hexdigest()
 
     def _stored_batches(self, start: int, stop: int | None) -> Iterator[pa.RecordBatch]:
         # In a mapped file, a batch that is passed over is never read.
@@ -123,6 +158,7 @@ class ArrowFile(_GroupedFile):
 
 class DatasetSource(Source):
     def __init__(self, dataset: Any, split: str) -> None:
+        require_private(dataset, "_fingerprint")
         self.stamp = str(dataset._fingerprint)  # `datasets` gives it no public name.
         self.name = f"{split}@{self.stamp}"
         self.label = f"the dataset's {split} split"

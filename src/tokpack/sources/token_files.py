@@ -8,6 +8,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -50,6 +51,9 @@ class TokenFile(FileSource):
             arrays |= {} if batch.loss_mask is None else {MASK: batch.loss_mask.to_arrow()}
             name = functools.partial("{}, from {}, document {}".format, self.label, place)
             yield Block(pa.record_batch(arrays), batch.tokens * _TOKEN_WEIGHT, name)
+
+    def byte_ranges(self, stored: BinaryIO, start: int, stop: int, columns: Columns) -> None:
+        """What is read is not `columns`, and may lie in a second file."""
 
     def _array(self, kind: str | np.dtype, offset: int, count: int) -> np.ndarray:
         with self.open_stored(read_ahead=False) as file:
