@@ -3,6 +3,7 @@
 from itertools import accumulate, pairwise
 
 import datasets
+import numpy as np
 import pytest
 import transformers
 from training_support import tiny_llama
@@ -202,3 +203,41 @@ def test_each_blocks_section_is_passed_on_when_asked_for(flatten):
 def test_a_dataset_serves_as_a_list_of_rows():
     rows = datasets.Dataset.from_dict({"input_ids": [[5, 6], [7]], "seq_lengths": [[2], [1]]})
     assert tokpack.Collator()(rows)["input_ids"].tolist() == [[5, 6], [7, 0]]
+
+
+def as_lists(rows, **options):
+    batch = tokpack.Collator(return_tensors="np", **options)(rows)
+    return {name: np.asarray(value).tolist() for name, value in batch.items()}
+
+
+def test_a_short_row_is_filled_with_pad_id_as_one_more_document_in_no_block():
+    columns = ("input_ids", "seq_lengths", "scaffold_mask", "block_idx", "turn_idx")
+    rows = [
+        ([5, 6, 7, 8], [4], [True] * 4, [0, 0, 1, 1], [0, 0, 1, 1]),
+        ([9, 1], [2], [True] * 2, [0, 0], [0, 0]),
+    ]
+    batch = as_lists([dict(zip(columns, row, strict=True)) for row in rows], pad_id=3)
+    assert {name: values[1] for name, values in batch.items()} == {
+        "input_ids": [9, 1, 3, 3],
+        "position_ids": [0, 1, 0, 1],
+        "labels": [-100, 1, -100, -100],
+        "scaffold_mask": [True, True, False, False],
+        "block_idx": [0, 0, -1, -1],
+        "turn_idx": [0, 0, -1, -1],
+    }
+
+
+def test_eos_id_ends_the_documents_of_rows_that_lack_seq_lengths():
+    batch = as_lists([{"input_ids": [5, 0, 6, 7, 0]}], eos_id=0)
+    assert batch["position_ids"] == [[0, 1, 0, 1, 2]]
+    assert batch["labels"] == [[-100, 0, -100, 7, 0]]
+
+
+def test_a_prompt_stays_in_no_block_in_every_row_of_a_flat_batch():
+    row = {"input_ids": [5, 6, 7], "seq_lengths": [3], "block_idx": [-1, 0, 1]}
+    assert as_lists([row] * 3, flatten=True)["block_idx"] == [[-1, 0, 1, -1, 2, 3, -1, 4, 5]]
+
+
+def test_a_flat_batchs_max_length_is_that_of_its_longest_document():
+    batch = as_lists([{"input_ids": [5] * 7, "seq_lengths": [1, 4, 2]}], flatten=True)
+    assert batch["max_length_q"] == batch["max_length_k"] == 4

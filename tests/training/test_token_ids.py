@@ -39,6 +39,13 @@ def test_an_added_token_has_the_id_that_the_rows_hold(options, tiny, columns):
         assert token_id("<mask>", tokenizer=tiny, add_tokens=ADDED, vocab=given) == expected
 
 
+def test_tokens_are_added_in_the_order_given_as_in_a_build(options, tiny):
+    added = ADDED[::-1]
+    tokpack.build("packed_text", out="out", workers=1, **options | {"add_tokens": added})
+    found = token_id("<mask>", tokenizer=tiny, add_tokens=added)
+    assert found == folder_rows("out")[0]["input_ids"][1] == 100
+
+
 def test_a_hub_dataset_gives_its_reduced_id(options, client):
     reduce = ReduceVocab(VocabMap([5, 7, EOS, 101]))
     tokpack.build("packed_text", out="out", workers=1, processors=[reduce], **options)

@@ -81,6 +81,11 @@ def test_a_first_token_that_positions_hid_is_noised_in_a_text_but_not_in_a_promp
     assert blocks_of(row | {"position_ids": [0, 1, 2, 0, 1, 2]}) == [[0, 1, 2], [5]]
 
 
+def test_a_batch_with_no_labels_at_all_has_no_first_token_to_noise():
+    row = {"input_ids": [5, 6, 7], "labels": [-100] * 3, "position_ids": [0, 0, 1]}
+    assert blocks_of(row) == []
+
+
 def test_labels_in_the_ids_of_a_reduced_head_are_the_targets():
     row = {"input_ids": [40, 1, 30, 2], "labels": [-100, 1, -100, 7], "position_ids": [0, 1, 0, 1]}
     batch = collate([row], t_range=(1, 1))
@@ -135,6 +140,22 @@ def test_each_row_names_its_own_sections_and_an_invalid_answer_is_plain():
     sections = {"a": {"loss_weight": 2}, "b": {"loss_weight": 3}}
     batch = collate(rows, mode="block", sections=sections, t_range=(1, 1))
     assert np.allclose(batch["loss_weights"][:, [1, 5, 8, 10]] * 14, [[1, 2, 3, 1], [1, 1, 2, 1]])
+
+
+def test_a_block_that_opens_a_row_has_that_rows_section():
+    row = {"input_ids": [5, 6], "seq_lengths": [2], "block_idx": [0, 1]}
+    rows = [row | {"block_section": names} for names in (["a", "b"], ["b", "a"])]
+    rows.insert(0, {"input_ids": [7], "seq_lengths": [1], "block_idx": [0], "block_section": [""]})
+    sections = {"a": {"loss_weight": 2}, "b": {"loss_weight": 3}}
+    batch = collate(rows, mode="block", sections=sections, t_range=(1, 1))
+    assert np.allclose(batch["loss_weights"] * 5, [[1, 0], [2, 3], [3, 2]])
+
+
+def test_a_symmetric_beta_is_scaled_to_the_range_and_is_not_uniform():
+    options = {"mode": "block", "sections": {"a": {"noise": [2, 2]}, "b": {}}, "attention": "none"}
+    t = collate([SCAFFOLDED] * 1000, t_range=(0.2, 0.7), **options)["t"]
+    x = (np.sort(t[:, 5]) - 0.2) / 0.5
+    assert np.allclose(3 * x**2 - 2 * x**3, np.linspace(0, 1, 1000), atol=0.02)
 
 
 def test_seeded_noise_depends_on_the_seed_the_epoch_and_the_rows_alone():
