@@ -103,6 +103,20 @@ def test_a_script_supplies_its_own_documents(tiny):
     assert tokpack.load_dataset("stanzas.py", **options)["train"][0]["input_ids"][0] == 6
 
 
+def test_a_script_that_supplies_documents_refuses_a_dataset_that_it_would_not_see(tiny):
+    Path("stanzas.py").write_text(SUPPLYING_SCRIPT)
+    Path("a.poem").write_text("1 2/3")
+    dataset = datasets.Dataset.from_dict({"text": ["5"]})
+    dataset.save_to_disk("saved")
+    options = {"tokenizer": tiny, "seq_len": 8, "short_rows": "keep", "split": "train"}
+    mix = {"a": "a.poem", "b": {"dataset": dataset}}
+    for source in ({"dataset": dataset}, {"dataset": "saved"}, {"mix": mix}):
+        with pytest.raises(tokpack.TokpackError, match=r"documents\(\) reads files"):
+            tokpack.load_dataset("stanzas.py", **source, **options)
+    rows = tokpack.load_dataset("stanzas.py", mix={"a": "a.poem"}, shuffle=False, **options)
+    assert rows[0]["input_ids"] == [1, 2, EOS, 3, EOS]
+
+
 def test_any_other_path_goes_to_datasets():
     rows = tokpack.load_dataset("json", data_files=write_jsonl("in.jsonl", ["a"]), split="train")
     assert rows.to_list() == [{"text": "a"}]

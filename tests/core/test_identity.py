@@ -71,6 +71,8 @@ OTHER_VALUES = {
     "packing": ["best_fit", "none"],
     "pad_token": ["c"],
     "processors": [[Positions()], [Blocks(2)], [Blocks(3)], [scaled]],
+    "prompt_format": ["{prompt}\n\n{score}"],
+    "system_column": ["other"],
     "prompt_column": ["text"],
     "schema": [
         {"mask_token": "<|turn|>", "fill_token": "<|end|>", "sections": {"a": leaf}}

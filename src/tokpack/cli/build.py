@@ -122,7 +122,7 @@ def _with_builder(
 def with_inputs(inputs: list[str], options: dict[str, Any]) -> dict[str, Any]:
     """Turn INPUT, and the `--split NAME=GLOB` that only the command line has, into keywords."""
     options = dict(options)
-    for name in ("doc_separator", "delimiter"):
+    for name in ("doc_separator", "delimiter", "prompt_format"):
         if options.get(name):
             options[name] = re.sub(r"\\([nrt])", lambda match: _ESCAPES[match[1]], options[name])
     files: dict[str, Any] = {"train": inputs} if inputs else {}

@@ -23,6 +23,7 @@ _TALLIES = {
     "lengths": "documents_by_length",
 }
 _DETAILS = ("parts", "most_matched")
+_MOST_NAMES = 40
 _DROP_REMEDIES = {
     "short_rows": f"at the ends of windows or units ({named('short_rows', 'pad')} keeps them)",
     "overflow": f"of documents longer than a row (see {named('seq_len')} and {named('overflow')})",
@@ -50,6 +51,9 @@ class Ledger:
     # The first case of a skip reason or a count, for its warning. It names local paths, so it is
     # never published. A dict is a case whose line `Inputs.name_lines` has yet to find.
     examples: dict[str, str | dict[str, Any]] = field(default_factory=dict, compare=False)
+    # Names in the input that nothing read, with the records that have each, under the phrase that
+    # warns of them. They are the user's own text, so they are never published either.
+    unread: dict[str, dict[str, int]] = field(default_factory=dict, compare=False)
 
     @classmethod
     def total(cls, ledgers: Iterable["Ledger"]) -> Self:
@@ -64,8 +68,15 @@ class Ledger:
         for name in (*_TALLIES, "counts", "details"):
             getattr(self, name).update(getattr(other, name))
         self.examples = other.examples | self.examples
+        for phrase, names in other.unread.items():
+            self.count_unread(phrase, names)
         if self.exact_lengths is not None:
             self.exact_lengths.update(other.exact_lengths)
+
+    def count_unread(self, phrase: str, names: Mapping[str, int]) -> None:
+        """The first names in sorted order stay, so their counts are exact however work is cut."""
+        total = Counter(self.unread.get(phrase)) + Counter(names)
+        self.unread[phrase] = dict(sorted(total.items())[: _MOST_NAMES + 1])
 
     def count_lengths(self, lengths: np.ndarray) -> None:
         _, exponents = np.frexp(lengths[lengths > 0] - 1)
@@ -118,6 +129,10 @@ class Ledger:
                 if count
                 else str(self.examples[name])
             )
+        for phrase, names in sorted(self.unread.items()):
+            shown = [f"{name} ({counted(n, 'record')})" for name, n in sorted(names.items())]
+            more = " and more" * (len(shown) > _MOST_NAMES)
+            phrases.append(f"{phrase}: {', '.join(shown[:_MOST_NAMES])}{more}")
         return phrases
 
     def _first(self, name: str) -> str:

@@ -126,4 +126,5 @@ def _total(units: list[Unit], receipts: dict[Unit, Receipt]) -> Ledger:
     ledgers = [Ledger.from_dict(receipts[unit]["ledger"]) for unit in units]
     for unit, ledger in zip(units, ledgers, strict=True):
         ledger.examples = receipts[unit]["examples"]
+        ledger.unread = receipts[unit].get("unread", {})
     return Ledger.total(ledgers)

@@ -143,6 +143,7 @@ def _build_unit(recipe: Recipe, staging: Staging, unit: Unit) -> Receipt:
     with staging.folder.create(staging.part(unit), hashed=format.holds_rows) as file:
         hashes = format.write_unit(recipe.rows(unit, ledger), recipe.shape, footer, file)
     recipe.check_written(unit, staging.folder, staging.part(unit))
-    receipt = {**file.describe(), **hashes, "ledger": ledger.as_dict(), "examples": ledger.examples}
+    receipt = {**file.describe(), **hashes, "ledger": ledger.as_dict()}
+    receipt |= {"examples": ledger.examples, "unread": ledger.unread}
     staging.sign_off(unit, receipt | read)
     return receipt

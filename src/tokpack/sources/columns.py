@@ -27,6 +27,7 @@ class Columns:
     takes_rows: bool = False
     takes_tokens: bool = False  # Whether token files may give their documents in place of these.
     takes_all: bool = False  # Every column, whatever its name.
+    warns_of_others: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -37,6 +38,11 @@ class Columns:
         plain = [path for path in paths if "." not in path]
         dotted = [name for path in paths if "." in path for name in (path, path.split(".")[0])]
         return replace(self, extra=(*self.extra, *plain), optional=(*self.optional, *dotted))
+
+    def unread(self, keys: Sequence[str], found: dict[str, str]) -> tuple[str, ...]:
+        """The keys that are passed over, where a builder warns of those."""
+        read = set(found.values())
+        return tuple(key for key in keys if key not in read) if self.warns_of_others else ()
 
     def in_header(
         self, header: Sequence[str], label: str, is_shard: bool = False

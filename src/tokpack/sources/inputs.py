@@ -178,6 +178,12 @@ class InputOptions(Options):
         if dataset is not None:
             if is_named and is_built(*locate(dataset)):
                 return Inputs(self._find_files({"train": [os.fspath(dataset)]}))
+            if self.supplier:
+                raise TokpackError(
+                    f"documents() reads files, so it would not be called for this {named('dataset')}. "
+                    f"Give files in {named('data_files')}, or change the dataset with .map and use "
+                    "the stock builder."
+                )
             splits = self._chosen(dataset_splits(dataset))
             return Inputs({name: [DatasetSource(rows, name)] for name, rows in splits.items()})
         if self.supplier is not None:

@@ -162,9 +162,11 @@ def _records(blocks: list[Block], columns: Columns, ledger: Ledger, skip_bad: bo
     records.numbers = np.arange(starts[-1]) + np.repeat(shifts, sizes)
     if isinstance(batch := blocks[0].items, pa.RecordBatch):
         records.columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        records.unread = [blocks[0].unread] * len(records)
         return records
     parsed: list[dict[str, Any]] = []
     matches: dict[tuple[str, ...], dict[str, str]] = {}
+    unread: dict[tuple[str, ...], tuple[str, ...]] = {}
     for block in blocks:
         for item in block.items:
             try:
@@ -178,7 +180,11 @@ def _records(blocks: list[Block], columns: Columns, ledger: Ledger, skip_bad: bo
                 if isinstance(record, Doubted):
                     records.count(record.name, len(parsed), record.problem)
                 keys = tuple(record)
-                found = matches.get(keys) or matches.setdefault(keys, columns.in_record(keys))
+                if (found := matches.get(keys)) is None:
+                    found = matches[keys] = columns.in_record(keys)
+                    unread[keys] = columns.unread(keys, found)
+                if columns.warns_of_others:
+                    records.unread[len(parsed)] = block.unread or unread[keys]
                 parsed.append({name: record[spelling] for name, spelling in found.items()})
             except (BadRecord, MissingColumn) as error:
                 records.reject(len(parsed), str(error))

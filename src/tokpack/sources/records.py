@@ -1,12 +1,13 @@
 """A batch of records, each of which is used, skipped and counted, or refused by its place."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError
+from tokpack.core.errors import TokpackError, shorten
 from tokpack.core.ledger import Ledger
 from tokpack.core.no_pandas import use_pandas_for
 from tokpack.core.wording import named
@@ -27,6 +28,11 @@ def example(place: Place, problem: str) -> str | dict[str, Any]:
     return f"{place} {problem}"
 
 
+def is_null(value: Any) -> bool:
+    """pandas writes a blank as NaN."""
+    return value is None or (isinstance(value, float) and value != value)
+
+
 class Records:
     """A batch of records. Those that are no longer `live` have been counted as skipped."""
 
@@ -38,6 +44,9 @@ class Records:
         self, size: int, place: Callable[[int], Place], ledger: Ledger, skip_bad: bool
     ) -> None:
         self.columns: dict[str, list[Any] | pa.Array] = {}
+        # For each record, the names of its other columns, where the builder warns of those.
+        self.unread: list[tuple[str, ...]] = [()] * size
+        self.filtered_by: set[str] = set()
         self.live = np.ones(size, bool)
         self.place = place
         # All that was counted, for the token cache: whether as skipped, its name, and which records.
@@ -67,7 +76,7 @@ class Records:
         dicts: list[dict[str, Any]] = [{} for _ in range(len(self))]
         for name in sorted(self.columns):
             for record, value in zip(dicts, self.values(name, drops_nulls=True), strict=True):
-                if value is not None:
+                if not is_null(value):
                     record[name] = value
         return dicts
 
@@ -80,6 +89,7 @@ class Records:
     def filter(self, filters: Filters) -> None:
         """Skip the records that meet no group of conditions."""
         values = {c.column: self._nested(c.column) for group in filters for c in group}
+        self.filtered_by = {path if path in self.columns else path.split(".")[0] for path in values}
         fails = np.zeros(len(self), bool)
         for index in np.flatnonzero(self.live).tolist():
             try:
@@ -121,6 +131,14 @@ class Records:
             self._ledger.counts[name] += len(indices)
             self.events.append((False, name, indices))
             self.note(name, indices[0], problem)
+
+    def count_unread(self, phrase: str, names: Mapping[str, int]) -> None:
+        """Warn of these names from the input, each of which so many records have."""
+        shown = Counter[str]()
+        for name, count in names.items():
+            shown[shorten(name)] += count
+        if shown:
+            self._ledger.count_unread(phrase, shown)
 
     def note(self, name: str, index: int, problem: str) -> None:
         """Keep the first case of something that the ledger counts, for its warning."""

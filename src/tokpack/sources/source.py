@@ -54,13 +54,14 @@ class Block:
     place: Callable[[int], Place]
     # Turns one item of a list into a record, or raises `BadRecord`.
     parse: Callable[[Any], Any] = lambda item: item
+    unread: tuple[str, ...] = ()  # The columns of a table that `items` lack.
     # Its source's index in the split, and its first record's number there. The reader sets them.
     source: int = 0
     first: int = 0
 
     def sliced(self, start: int, stop: int, source: int, first: int) -> "Block":
         items, place = self.items[start:stop], lambda index: self.place(start + index)
-        return Block(items, self.weight, place, self.parse, source, first + start)
+        return Block(items, self.weight, place, self.parse, self.unread, source, first + start)
 
 
 class Source(ABC):

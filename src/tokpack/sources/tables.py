@@ -23,6 +23,8 @@ from tokpack.sources.source import Block, Segment, Source
 _MOST_BATCH_ROWS = 2048
 # Every piece of a row group decodes the pieces before it. A cap keeps that cost linear.
 _MOST_PIECES = 8
+# The wanted columns, and the names of the others.
+_Batch = tuple[pa.RecordBatch, tuple[str, ...]]
 
 
 def _batch_rows(rows: int, size: int) -> int:
@@ -39,8 +41,8 @@ def _wanted(batch: pa.RecordBatch, found: dict[str, str]) -> pa.RecordBatch:
     return pa.record_batch({name: batch[spelling] for name, spelling in found.items()})
 
 
-def _block(batch: pa.RecordBatch, label: str, first_row: int) -> Block:
-    return Block(batch, batch.nbytes, lambda index: f"{label}, row {first_row + index + 1}")
+def _block(batch: pa.RecordBatch, unread: tuple[str, ...], label: str, first_row: int) -> Block:
+    return Block(batch, batch.nbytes, lambda i: f"{label}, row {first_row + i + 1}", unread=unread)
 
 
 class _GroupedFile(FileSource):
@@ -52,8 +54,8 @@ class _GroupedFile(FileSource):
         """The rows and the decoded bytes of each group."""
 
     @abstractmethod
-    def batches(self, groups: range, columns: Columns) -> Iterator[pa.RecordBatch]:
-        """The wanted columns of those groups."""
+    def batches(self, groups: range, columns: Columns) -> Iterator[_Batch]:
+        """The rows of those groups."""
 
     def segments(self, weight: int) -> list[Segment]:
         segments, start = [], 0
@@ -68,9 +70,9 @@ class _GroupedFile(FileSource):
         firsts = [0, *accumulate(rows for rows, _ in self.groups)]
         groups = range(bisect_right(firsts, start) - 1, bisect_left(firsts, stop))
         row = firsts[groups.start]
-        for batch in self.batches(groups, columns):
+        for batch, unread in self.batches(groups, columns):
             if len(wanted := batch[max(start - row, 0) : stop - row]):
-                yield _block(wanted, self.label, max(start, row))
+                yield _block(wanted, unread, self.label, max(start, row))
             row += len(batch)
             if row >= stop:
                 return
@@ -84,16 +86,17 @@ class ParquetFile(_GroupedFile):
         groups = map(footer.row_group, range(footer.num_row_groups))
         return [(group.num_rows, group.total_byte_size) for group in groups]
 
-    def batches(self, groups: range, columns: Columns) -> Iterator[pa.RecordBatch]:
+    def batches(self, groups: range, columns: Columns) -> Iterator[_Batch]:
         with self.open_stored() as stored:
             # With these settings a row group is read page by page, however large it is.
             file = pq.ParquetFile(stored, buffer_size=limits.BATCH_BYTES, pre_buffer=False)
             is_shard = b"tokpack" in (file.metadata.metadata or {})  # Its writer signs the footer.
             found = columns.in_header(file.schema_arrow.names, self.label, is_shard)
+            unread = columns.unread(file.schema_arrow.names, found)
             for index in groups:
                 rows, names = _batch_rows(*self.groups[index]), list(found.values())
                 for batch in file.iter_batches(rows, [index], names, use_threads=False):
-                    yield _wanted(batch, found)
+                    yield _wanted(batch, found), unread
 
     def byte_ranges(
         self, stored: BinaryIO, start: int, stop: int, columns: Columns
@@ -123,11 +126,12 @@ class ArrowFile(_GroupedFile):
     def groups(self) -> list[tuple[int, int]]:
         return [(len(batch), batch.nbytes) for batch in self._stored_batches(0, None)]
 
-    def batches(self, groups: range, columns: Columns) -> Iterator[pa.RecordBatch]:
+    def batches(self, groups: range, columns: Columns) -> Iterator[_Batch]:
         for batch in self._stored_batches(groups.start, groups.stop):
-            wanted = _wanted(batch, columns.in_header(batch.schema.names, self.label))
+            found = columns.in_header(batch.schema.names, self.label)
+            wanted, unread = _wanted(batch, found), columns.unread(batch.schema.names, found)
             rows = _batch_rows(len(batch), batch.nbytes)
-            yield from (wanted.slice(start, rows) for start in range(0, len(batch), rows))
+            yield from ((wanted.slice(start, rows), unread) for start in range(0, len(batch), rows))
 
     def checksum(self, start: int, stop: int, columns: Columns) -> str | None:
         """A mapped file needs no decoding, so its rows are hashed in place of its bytes."""
@@ -171,6 +175,7 @@ class DatasetSource(Source):
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
         found = columns.in_header(self._dataset.column_names, self.label)
+        unread = columns.unread(self._dataset.column_names, found)
         # An id takes far less work than text of its size, so a batch's fixed cost would rule.
         types = self._dataset.data.schema
         are_ids = all(holds_integer_lists(types.field(name).type) for name in found.values())
@@ -178,4 +183,4 @@ class DatasetSource(Source):
         for first in range(start, stop, rows):
             table = self._dataset[first : min(first + rows, stop)]
             (batch,) = table.select(list(set(found.values()))).combine_chunks().to_batches()
-            yield _block(_wanted(batch, found), self.label, first)
+            yield _block(_wanted(batch, found), unread, self.label, first)

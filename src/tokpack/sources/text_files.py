@@ -100,9 +100,10 @@ class CsvFile(FileSource):
                     f"{error}\nIf line {line} is not the header, remove it."
                 ) from None
             places = {name: header.index(spelling) for name, spelling in found.items()}
+            unread = columns.unread(header, found)
             for block in in_blocks(rows, f"{self.label}, line"):
                 # Any row up to the block's last may have shown the quotes to be real.
-                yield replace(block, parse=functools.partial(parse, quotes.are_real))
+                yield replace(block, parse=functools.partial(parse, quotes.are_real), unread=unread)
 
     def _rows(
         self, text: TextIO, columns: Columns, quotes: "_Quotes"

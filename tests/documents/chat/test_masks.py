@@ -170,7 +170,7 @@ def test_with_no_end_token_an_answer_stops_at_a_turn_of_any_role():
 
 def test_consecutive_and_empty_answers():
     messages = [*turns("Hi", "One"), {"role": "assistant", "content": ""}]
-    assert supervised("smollm2", messages) == ["One<|im_end|>", "<|im_end|>"]
+    assert supervised("smollm2", messages) == ["One<|im_end|>"]
     with pytest.raises(tokpack.TokpackError, match="line 1 has an answer, in turn 3, that cannot"):
         supervised("mistral", messages)
 

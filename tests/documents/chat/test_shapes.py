@@ -52,6 +52,85 @@ SHAPES = {
         {},
         [said("system", "S"), *EARLIER, ASK, REPLY],
     ),
+    "alpaca, named": (
+        {"Instruction": "Add.", "input": "1 2", "output": "3", "history": [["Hi", "Hello"]]},
+        {"prompt_column": "Instruction"},
+        [*EARLIER, ASK, REPLY],
+    ),
+    "alpaca, both named": (
+        {"instruction": "Add.", "input": "1 2", "a": "3"},
+        {"prompt_column": "instruction", "completion_column": "a"},
+        [ASK, REPLY],
+    ),
+    "alpaca, the instruction as the system turn": (
+        {"instruction": "S", "input": "Hi", "output": "Hello"},
+        {"system_column": "instruction", "prompt_column": "input", "completion_column": "output"},
+        [said("system", "S"), *EARLIER],
+    ),
+    "history of pairs": (
+        {"q": ASK["content"], "a": "3", "history": [["Hi", "Hello"]]},
+        COLUMNS,
+        [*EARLIER, ASK, REPLY],
+    ),
+    "history of messages": (
+        {"q": ASK["content"], "a": "3", "history": [EARLIER[0], EARLIER[1] | {"weight": 0}]},
+        COLUMNS,
+        [EARLIER[0], EARLIER[1] | {"weight": 0}, ASK, REPLY],
+    ),
+    "a prompt of several columns": (
+        {"task": "Add.", "x": 1, "input": "2", "a": "3", "role": "S"},
+        {"prompt_format": "{task}\n{x} {input}", "completion_column": "a", "system_column": "role"},
+        [said("system", "S"), ASK, REPLY],
+    ),
+    "a blank in such a prompt": (
+        {"instruction": "{a}", "context": "", "output": "3"},
+        {"prompt_format": "{{{instruction}}}{context}"},
+        [said("user", "{{a}}"), REPLY],
+    ),
+    "an empty system turn": (
+        {"messages": [said("system", ""), *EARLIER], "system": "S"},
+        {},
+        [said("system", "S"), *EARLIER],
+    ),
+    "a refusal": (
+        {"messages": [*EARLIER, ASK, said("assistant", None, refusal="3")]},
+        {},
+        [*EARLIER, ASK, REPLY],
+    ),
+    "a refusal as a part": (
+        {
+            "messages": [
+                said("user", [{"text": ASK["content"]}]),
+                said("assistant", [{"type": "refusal", "refusal": "3"}]),
+            ]
+        },
+        {},
+        [ASK, REPLY],
+    ),
+    "reasoning beside a blank name for it": (
+        {"messages": [ASK, REPLY | {"reasoning_content": "", "reasoning": "Hm."}]},
+        {},
+        [ASK, REPLY | {"reasoning_content": "Hm."}],
+    ),
+    "llama-factory's parts": (
+        {
+            "messages": [
+                said("user", [{"type": "text", "value": ASK["content"]}]),
+                said(
+                    "assistant",
+                    [
+                        *({"type": "reasoning", "value": text} for text in ("H", "m.")),
+                        {"type": "text", "value": "Wait."},
+                        *({"type": "tool_call", "value": json.dumps(f)} for f in (A, B)),
+                    ],
+                ),
+                said("tool", [{"type": "tool_result", "value": r["content"]} for r in RESULTS]),
+                said("assistant", [{"type": "text", "value": "3"}]),
+            ]
+        },
+        {},
+        [ASK, TOOL_USE[1] | {"reasoning_content": "Hm."}, *RESULTS, REPLY],
+    ),
     "two columns": ({"q": ASK["content"], "a": 3}, COLUMNS, [ASK, REPLY]),
     "two messages": ({"q": ASK, "a": REPLY}, COLUMNS, [ASK, REPLY]),
     "an answer in the prompt": (
@@ -179,6 +258,17 @@ def test_a_shape_gives_the_rows_of_its_messages_from_every_source(shape):
     assert contents(record, **options) != contents({"messages": messages[1:]})
 
 
+def test_nan_is_blank():
+    nan = float("nan")
+    blanks = dict.fromkeys(["input", "system", "history", "tools", "weight"], nan)
+    record = {"instruction": "Hi", "output": "Hello"} | blanks
+    expected = load(write_jsonl("messages.jsonl", [{"messages": EARLIER}]))
+    Path("nan.jsonl").write_text(json.dumps(record))
+    assert load("nan.jsonl") == load(datasets.Dataset.from_list([record])) == expected
+    turns = [turn | {"weight": nan, "reasoning": nan} for turn in EARLIER]
+    assert load(datasets.Dataset.from_list([{"messages": turns}])) == expected
+
+
 @pytest.mark.skipif(not hasattr(datasets, "Json"), reason="This datasets has no Json feature.")
 def test_json_features_give_the_values_that_they_hold():
     messages = [ASK, calling([A, {"name": "max", "arguments": {"b": None}}]), *RESULTS, REPLY]
@@ -244,6 +334,18 @@ def test_calls_get_ids_where_the_template_insists_on_them():
         ({"messages": [ASK, calling([A | {"arguments": '{"a":'}])]}, {}, "Mend their JSON"),
         ({"messages": EARLIER, "audios": ["a.wav"]}, {}, r'keep_columns=\["audios"\]'),
         ({"messages": [said("user", [{"type": "video"}]), REPLY]}, {}, "other media"),
+        (
+            {"messages": [said("assistant", [{"type": "plan", "value": "1"}])]},
+            {"keep_columns": "messages", "packing": "none"},
+            "a part of the unknown type 'plan'",
+        ),
+        ({"q": "1", "completion": "2"}, {"prompt_format": "{q}{x}"}, "no column 'x'"),
+        ({"q": ["1"], "completion": "2"}, {"prompt_format": "{q}"}, "only text and numbers"),
+        ({"q": "1", "a": "2"}, COLUMNS | {"prompt_format": "{q}"}, "both give the prompt"),
+        *(
+            ({"q": "1", "completion": "2"}, {"prompt_format": text}, "a plain column name")
+            for text in ("{q.__class__}", "{q[0]}", "{q!r}", "{q:>9}", "{}", "{q", "q", "")
+        ),
     ],
 )
 def test_a_record_that_cannot_be_read_is_refused_with_a_remedy(record, options, message):

@@ -77,7 +77,8 @@ def test_each_gives_every_sample_its_context_its_kept_columns_and_a_place_in_the
     ("name", "off", "on"),
     [
         *((name, 0, 1.0) for name in ("weight", "loss_mask", "loss_scale")),
-        *((name, False, True) for name in ("train", "training", "loss")),
+        *((name, 0.0, 1) for name in ("loss_weight", "step_loss_mask")),
+        *((name, False, True) for name in ("train", "training", "trainable", "loss")),
         ("masked", True, False),
     ],
 )
@@ -101,6 +102,29 @@ def test_records_with_nothing_to_learn_are_skipped_by_reason(load):
     assert labels(rows) == [[5, EOS]]
     skipped = {"empty": 2, "undesirable": 2, "no_supervised_token": 1}
     assert tokpack.ledger(rows)["skipped_by_reason"] == skipped
+
+
+@pytest.mark.parametrize("blank", [None, "", " ", [], float("nan")])
+@pytest.mark.parametrize(
+    ("supervise", "expected"),
+    [
+        ("answers", [[2, EOS]]),
+        ("each", [[2, EOS]]),
+        ("all", [[1, EOS, 91, 2, EOS, 90, 3, EOS, 91]]),
+    ],
+)
+def test_an_empty_answer_among_others_is_not_supervised(load, supervise, expected, blank):
+    rows = load(chat(None, {"content": blank}), supervise=supervise)
+    assert labels(rows) == expected and tokpack.ledger(rows)["empty_answers"] == 1
+
+
+@pytest.mark.parametrize("supervise", ["answers", "each"])
+def test_an_answer_that_the_template_empties_is_not_supervised(load, supervise):
+    calling = chat({"content": "", "tool_calls": [{"name": "f"}]})
+    assert labels(load(calling, supervise=supervise)) == [[4, EOS]]
+    thinking = chat({"content": "", "thinking": "7"})
+    rows = load(thinking, supervise=supervise, chat_template_kwargs={"think": False})
+    assert labels(rows) == [[4, EOS]]
 
 
 LOSSES = {
@@ -170,6 +194,8 @@ def test_a_tokenizer_that_sanitizes_control_tokens_refuses_their_text(load):
     [
         (chat({"weight": 0.5}), {}, "line 1 has a turn whose weight is 0.5"),
         (chat({"train_detail": [{"train": False}]}), {}, "train_detail"),
+        (chat({"training_detail": [{"train": False}]}), {}, "training_detail"),
+        (chat({"content": [{"text": "2", "train": False}]}), {}, "train in a part"),
         (chat(), {"chat_template": "none"}, "more than a prompt and its completion"),
         (chat(), {"chat_template": None, "tokenizer": GPT2}, 'chat_template="none"'),
         (chat(), {"chat_template": "none", "chat_template_kwargs": "a=1"}, "has no effect"),
@@ -232,6 +258,16 @@ def test_a_recipe_file_takes_the_chat_options(tiny, keys, expected):
     assert (
         labels(folder_rows("out")) == labels(folder_rows("again")) == labels(loaded) == [expected]
     )
+
+
+def test_the_flag_of_prompt_format_takes_escapes_and_parts_have_their_own(load, tiny):
+    path = write_jsonl("a.jsonl", [{"x": "1", "y": "2", "completion": "3"}])
+    flags = ["--tokenizer", tiny, "--chat-template", TEMPLATE, "--prompt-format", r"{y}\n{x}"]
+    run("build", "packed_chat", path, *flags, "--out", "out")
+    assert folder_rows("out")[0]["input_ids"] == [90, 2, 1, EOS, 91, 3, EOS]
+    mix = {"a": {"prompt_format": "{x} {y}"}, "b": {"prompt_format": "{x}", "system_column": "y"}}
+    rows = load(data_files=path, mix=mix, shuffle=False)
+    assert [row["input_ids"][:-4] for row in rows] == [[90, 1, 2], [90, 2, EOS, 90, 1]]
 
 
 def test_the_summary_gives_the_supervised_share_and_inspect_says_why(tiny):

@@ -115,7 +115,8 @@ def write_entry(corpus: Corpus, run: Unit, file: BinaryIO) -> None:
     }
     more = f" and {len(sources) - 1:,} more" * (len(sources) > 1)
     about = {"source": sources[0].label + more, "last_records": last_records, "kinds": list(kinds)}
-    write_tail(file, arrays, about | {"ledger": ledger.as_dict(), "examples": examples})
+    about |= {"ledger": ledger.as_dict(), "examples": examples, "unread": ledger.unread}
+    write_tail(file, arrays, about)
 
 
 def _stored(documents: Documents, kind: np.dtype, rows: np.ndarray) -> np.ndarray:
@@ -170,4 +171,7 @@ def reading_ledger(entry: CacheFile, names: list[str]) -> Ledger:
         for name, case in entry.about["examples"].items()
     }
     skipped: Counter[str] = whole.skipped
-    return Ledger(skipped.total(), skipped=skipped, counts=whole.counts, examples=examples)
+    unread = dict(entry.about.get("unread", {}))
+    return Ledger(
+        skipped.total(), skipped=skipped, counts=whole.counts, examples=examples, unread=unread
+    )

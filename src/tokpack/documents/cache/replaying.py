@@ -47,7 +47,9 @@ def replayed(cache: TokenCache, split: str, units: list[Unit]) -> list[Unit]:
         (first,) = units_of(entry, np.zeros(1, EVENT))
         placed = {name for _, name in file.about["kinds"]}
         examples = {name: case for name, case in unplaced.examples.items() if name not in placed}
-        ledgers[first].add(Ledger(counts=+unplaced.counts, examples=examples))
+        ledgers[first].add(
+            Ledger(counts=+unplaced.counts, examples=examples, unread=unplaced.unread)
+        )
     edges = (entries[0].documents.start + offsets_of(counts)).tolist()
     for ledger, count in zip(ledgers, counts.tolist(), strict=True):
         ledger.documents += count

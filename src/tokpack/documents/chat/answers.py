@@ -13,7 +13,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 from typing import Any
 
@@ -34,6 +34,7 @@ _TAGGINGS: list[Callable[[Piece, str], bool]] = [
     lambda piece, text: bool(text.strip()) and piece.role == "assistant" and piece.kind != "call",
 ]
 _MOST_STYLES = 64
+_MOST_KEYS = 4096
 
 
 @dataclass(slots=True)
@@ -51,6 +52,8 @@ class _Style:
     marks: Marks
     # Of the roles that may open a plain conversation, those for which the marks alone are right.
     plain_openers: frozenset[str]
+    setting: Conversation  # It has those arguments and tools, and no turns.
+    reads: dict[tuple[str, str], bool] = field(default_factory=dict)  # By role and key.
 
 
 class AnswerFinder:
@@ -75,6 +78,15 @@ class AnswerFinder:
         ):
             return Rendering(text, answers)
         return self._find_by_tags(conversation, text, style.marks)
+
+    def reads(self, conversation: Conversation, role: str, key: str) -> bool:
+        """Whether this key of a turn of this role can change the text."""
+        style = self._style(conversation)
+        if (role, key) not in style.reads:
+            if len(style.reads) >= _MOST_KEYS:
+                style.reads.clear()
+            style.reads[role, key] = self.template.reads(style.setting, role, key)
+        return style.reads[role, key]
 
     def _find_by_tags(self, conversation: Conversation, text: str, marks: Marks) -> Rendering:
         defaced = replace(
@@ -136,7 +148,7 @@ class AnswerFinder:
         with suppress(BadRecord):
             if marks_suffice([USER | {"role": "system"}, *turns]):
                 openers.add("system")
-        return _Style(marks, frozenset(openers))
+        return _Style(marks, frozenset(openers), setting)
 
     def _unmaskable(self, cause: str) -> TokpackError:
         return TokpackError(

@@ -4,7 +4,13 @@ import json
 from typing import Any
 
 from tokpack.core.errors import shorten
+from tokpack.documents.chat.conversations import Unread
+from tokpack.documents.chat.unread import keys_beside
 from tokpack.sources.source import BadRecord
+
+# Llama says `parameters`, Anthropic `input`, and LangChain `args`.
+_ARGUMENTS = ("arguments", "parameters", "input", "args")
+_OF_A_CALL = ("id", "type", "index", "function")
 
 
 def parsed(value: Any) -> Any:
@@ -22,10 +28,10 @@ def as_list(value: Any, column: str) -> list[Any]:
     return items
 
 
-def read_calls(value: Any) -> list[dict[str, Any]]:
+def read_calls(value: Any, unread: Unread) -> list[dict[str, Any]]:
     """One call or a list, as JSON text or not."""
     calls = parsed(value)
-    return [_call(parsed(call)) for call in (calls if isinstance(calls, list) else [calls])]
+    return [_call(parsed(c), unread) for c in (calls if isinstance(calls, list) else [calls])]
 
 
 def read_tools(tools: Any, functions: Any) -> list[Any] | None:
@@ -35,15 +41,17 @@ def read_tools(tools: Any, functions: Any) -> list[Any] | None:
     return [_tool(parsed(tool)) for tool in as_list(tools, "tools")] or None
 
 
-def _call(call: Any) -> dict[str, Any]:
+def _call(call: Any, unread: Unread) -> dict[str, Any]:
     function = parsed(call.get("function") or call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise BadRecord(
             f"has the tool call {shorten(call, 50)}. Give each call a name and arguments, as JSON."
         )
-    # Llama says `parameters`, Anthropic `input`, and LangChain `args`.
-    given = (function.get(key) for key in ("arguments", "parameters", "input", "args"))
-    arguments: Any = next((value for value in given if value not in (None, "")), {})
+    key = next((key for key in _ARGUMENTS if function.get(key) not in (None, "")), "")
+    arguments = function[key] if key else {}
+    unread |= keys_beside(function, ("name", key, *_OF_A_CALL))
+    if function is not call:
+        unread |= keys_beside(call, _OF_A_CALL)
     if isinstance(decoded := parsed(arguments), dict):
         arguments = decoded
     if function is call:

@@ -9,6 +9,8 @@ from typing import Any
 Message = dict[str, Any]
 # Counts something under a name in the ledger. With a phrase about the record, it is warned about.
 Note = Callable[[str, str], None]
+# Names that nothing reads, each after the phrase that warns of it.
+Unread = set[tuple[str, str]]
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
 
@@ -22,6 +24,7 @@ class Conversation:
     # Whether a turn is to be trained on, by its index, where it says so itself.
     marks: Mapping[int, bool] = field(default_factory=dict)
     prompt_turns: int = 0  # So many turns come before a completion.
+    unread: Unread = field(default_factory=set, repr=False)
 
 
 def text_of(message: Message) -> str:
@@ -40,7 +43,7 @@ def is_empty(message: Message) -> bool:
     return not (
         text_of(message).strip()
         or message.get("tool_calls")
-        or message.get("reasoning_content")
+        or str(message.get("reasoning_content") or "").strip()
         or has_media(message)
     )
 

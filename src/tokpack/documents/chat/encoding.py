@@ -10,16 +10,24 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, shorten
+from tokpack.core.errors import TokpackError, blaming, shorten
 from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option, strings
 from tokpack.core.wording import named
-from tokpack.documents.chat.answers import AnswerFinder, Rendering
+from tokpack.documents.chat.answers import AnswerFinder
 from tokpack.documents.chat.checks import SpecialText, check_media
-from tokpack.documents.chat.conversations import Conversation, Note, has_media, is_empty, text_of
+from tokpack.documents.chat.conversations import (
+    Conversation,
+    Note,
+    Unread,
+    has_media,
+    is_empty,
+    text_of,
+)
 from tokpack.documents.chat.kept_columns import kept_columns
 from tokpack.documents.chat.options import NO_TEMPLATE, template_arguments, template_text
+from tokpack.documents.chat.prompt_format import PromptFormat
 from tokpack.documents.chat.samples import Supervise, samples_of, supervised_turns, without_template
 from tokpack.documents.chat.shapes import (
     ChatColumns,
@@ -29,6 +37,7 @@ from tokpack.documents.chat.shapes import (
     read_conversation,
 )
 from tokpack.documents.chat.template import ChatTemplate
+from tokpack.documents.chat.unread import add_unrendered_keys, count_unread
 from tokpack.documents.corpus import Encoding
 from tokpack.packing.documents import Documents, delimit
 from tokpack.sources.records import Records
@@ -84,7 +93,11 @@ class ChatEncoding(Encoding):
     supervise: Supervise = option("answers", "Which tokens get labels.")
     messages_column: str | None = option(None, "The column of messages, if it has another name.")
     prompt_column: str | None = option(None, "The column of prompts, if it has another name.")
+    prompt_format: str | None = option(
+        None, "Make each prompt from the columns in braces, as in '{instruction} {context}'."
+    )
     completion_column: str | None = option(None, "The column of answers to those prompts.")
+    system_column: str | None = option(None, "The column of system turns, if it has another name.")
     keep_columns: tuple[str, ...] = option(
         (), "A column to carry along, with packing none.", convert=strings, cli="repeated"
     )
@@ -99,6 +112,15 @@ class ChatEncoding(Encoding):
                 f"{named('messages_column')} holds whole conversations, so {named('prompt_column')} "
                 f"and {named('completion_column')} have no effect. Set the one or the others."
             )
+        if self.prompt_format is not None:
+            with blaming("prompt_format"):
+                PromptFormat.of(self.prompt_format)
+                if other := next(
+                    filter(vars(self).get, ("messages_column", "prompt_column")), None
+                ):
+                    raise TokpackError(
+                        f"{named('prompt_format')} and {named(other)} both give the prompt. Set one."
+                    )
         if self.chat_template_kwargs and not self.has_template:
             raise TokpackError(
                 f"{named('chat_template_kwargs')} has no effect with "
@@ -111,8 +133,13 @@ class ChatEncoding(Encoding):
 
     @functools.cached_property
     def columns(self) -> ChatColumns:
+        prompt = PromptFormat.of(self.prompt_format) if self.prompt_format else self.prompt_column
         return chat_columns(
-            self.messages_column, self.prompt_column, self.completion_column, self.keep_columns
+            self.messages_column,
+            prompt,
+            self.completion_column,
+            self.system_column,
+            self.keep_columns,
         )
 
     def tokenizer_changes(self) -> dict[str, Any]:
@@ -152,22 +179,27 @@ class ChatEncoding(Encoding):
     def encode(self, records: Records, ledger: Ledger) -> Documents:
         found = [_NOTHING] * len(records)
         skipped = {reason: np.zeros(len(records), bool) for reason in _SKIP_REASONS}
+        unread: dict[int, Unread] = {}
         for index, record in enumerate(records.dicts()):
             if not records.live[index]:
                 continue
             try:
-                result = self._samples(record, functools.partial(_note, records, index))
+                conversation = read_conversation(record, self.columns)
+                note = functools.partial(_note, records, index)
+                result = self._samples(record, conversation, note) if conversation else "null"
             except BadRecord as error:
                 records.reject(index, str(error))
             except RecursionError:
                 records.reject(index, "is nested too deeply to render.")
             else:
+                unread[index] = conversation.unread if conversation else set()
                 if isinstance(result, str):
                     skipped[result][index] = True
                 else:
                     found[index] = result
         for reason, which in skipped.items():
             records.skip(which, reason)
+        count_unread(records, unread)
         return self._tokenized(found, records, ledger)
 
     def contents(self, records: Records) -> list[bytes]:
@@ -181,10 +213,10 @@ class ChatEncoding(Encoding):
                 contents[index] = _canonical(conversation)
         return contents
 
-    def _samples(self, record: dict[str, Any], note: Note) -> list[tuple[str, Spans]] | str:
+    def _samples(
+        self, record: dict[str, Any], conversation: Conversation, note: Note
+    ) -> list[tuple[str, Spans]] | str:
         """The record's samples, or the reason to skip it."""
-        if (conversation := read_conversation(record, self.columns)) is None:
-            return "null"
         if len(record) > 1:
             if is_undesirable(record, self.columns):
                 return "undesirable"
@@ -192,8 +224,11 @@ class ChatEncoding(Encoding):
         messages, turns = conversation.messages, supervised_turns(conversation, self.supervise)
         if not turns and (self.supervise != "all" or all(map(is_empty, messages))):
             return _NOTHING
-        if turns and all(is_empty(messages[turn]) for turn in turns):
-            return "empty"
+        if empty := [turn for turn in turns if is_empty(messages[turn])]:
+            if empty == turns:
+                return "empty"
+            turns = sorted({*turns} - {*empty})
+            note("empty_answers", "has an empty answer, which is not supervised")
         check_media(record, conversation, self.columns)
         self._special_text.check(conversation, note)
         if self.rewrite:
@@ -203,15 +238,19 @@ class ChatEncoding(Encoding):
             for name in sorted(conversation.arguments.keys() - self._template_words):
                 problem = f"has the argument {shorten(name)}, which the template never reads"
                 note("template_arguments_ignored", problem)
-        return list(samples_of(conversation, turns, self.supervise, self._find, note))
+        finder = self._finder(conversation)
+        find = finder.find if finder else without_template
+        samples = list(samples_of(conversation, turns, self.supervise, find, note))
+        add_unrendered_keys(conversation, finder.reads if finder else lambda *_: False)
+        return samples or _NOTHING
 
-    def _find(self, conversation: Conversation) -> Rendering:
+    def _finder(self, conversation: Conversation) -> AnswerFinder | None:
         if not (finders := self.finders):
-            return without_template(conversation)
+            return None
         name = "tool_use" if conversation.tools and "tool_use" in finders else "default"
         if name not in finders:
             raise self._no_template()
-        return finders[name].find(conversation)
+        return finders[name]
 
     def _tokenized(
         self, found: list[list[tuple[str, Spans]]], records: Records, ledger: Ledger

@@ -1,12 +1,14 @@
 """Turns, as ShareGPT, ms-swift, OpenAI, Anthropic and torchtune write them, as messages."""
 
-import json
 from collections.abc import Iterable
 from typing import Any
 
 from tokpack.core.errors import shorten
 from tokpack.documents.chat.calls import parsed, read_calls
-from tokpack.documents.chat.conversations import REASONING, Message
+from tokpack.documents.chat.content import read_content
+from tokpack.documents.chat.conversations import REASONING, Message, Unread
+from tokpack.documents.chat.unread import KEYS, ROLES, is_blank, own_keys
+from tokpack.sources.records import is_null
 from tokpack.sources.source import BadRecord
 
 _PLAIN_ROLES = ("user", "assistant", "system")
@@ -16,16 +18,17 @@ _ROLES = {
     **dict.fromkeys(["observation", "tool_response", "function_response", "function"], "tool"),
     **dict.fromkeys(["gpt", "chatgpt", "bot", "model", *_CALL_ROLES], "assistant"),
 }
-_CONTENT_KEYS = ("content", "value", "tool_calls", "function_call", *REASONING)
-# The last two are OpenAI's.
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_KNOWN_ROLES = {*_PLAIN_ROLES, *_ROLES, "tool", "ipython", "developer"}
+_CONTENT_KEYS = ("content", "value", "refusal", "tool_calls", "function_call", *REASONING)
 # Each mark, and the value by which it says that a turn is trained on.
-_MARKS = dict.fromkeys(["weight", "loss_mask", "loss_scale", "train", "training", "loss"], 1) | {
-    "masked": 0
+_MARKS = {
+    **dict.fromkeys(["weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"], 1),
+    **dict.fromkeys(["train", "training", "trainable", "loss"], 1),
+    "masked": 0,
 }
 
 
-def read_messages(turns: Iterable[Any]) -> tuple[list[Message], dict[int, bool]]:
+def read_messages(turns: Iterable[Any], unread: Unread) -> tuple[list[Message], dict[int, bool]]:
     """The messages, and by index whether each one that has a mark is to be trained on."""
     messages: list[Message] = []
     marks: dict[int, bool] = {}
@@ -38,15 +41,16 @@ def read_messages(turns: Iterable[Any]) -> tuple[list[Message], dict[int, bool]]
         ):
             messages.append(turn)
             continue
-        role, message = _fields(turn)
+        role, message = _fields(turn, unread)
         mark = _pop_mark(message)
         if role in _CALL_ROLES:
             message |= _call_turn(message["content"])
-        made = _messages(message)
+        made = _messages(message, unread)
         # ms-swift gives each of an answer's calls a turn of its own, after the answer's text.
         if role in _CALL_ROLES and _continues(messages, marks, made[-1], mark):
             calls = [*messages[-1].get("tool_calls", []), *made[-1].get("tool_calls", [])]
             messages[-1] = messages[-1] | {"tool_calls": calls}
+            unread |= own_keys(made[-1])
             continue
         if mark is not None:
             marks |= dict.fromkeys(range(len(messages), len(messages) + len(made)), mark)
@@ -54,25 +58,32 @@ def read_messages(turns: Iterable[Any]) -> tuple[list[Message], dict[int, bool]]
     return messages, marks
 
 
-def _fields(turn: Any) -> tuple[str, Message]:
+def _fields(turn: Any, unread: Unread) -> tuple[str, Message]:
     """The role as it is written, and the turn with its fields under their usual names."""
     turn = parsed(turn)
-    message = {k: v for k, v in turn.items() if v is not None} if isinstance(turn, dict) else {}
+    message = {k: v for k, v in turn.items() if not is_null(v)} if isinstance(turn, dict) else {}
     role = message.get("role", message.pop("from", None))
     if not isinstance(role, str) or turn.keys().isdisjoint(_CONTENT_KEYS):
         remedy = "Give each a role and content, or from and value."
         if isinstance(turn, dict) and role is None:
             remedy += " If the object is itself a prompt or an answer, store it as JSON text."
         raise BadRecord(f"has the message {shorten(turn, 50)}. {remedy}")
-    role = role.strip().lower()
-    content = message.get("content", message.pop("value", ""))
+    written, role = role, role.strip().lower()
+    if role not in _KNOWN_ROLES:
+        unread.add((ROLES, written))
+    value = message.pop("value", "")
+    content = message.get("content", value)
+    if is_blank(content):
+        content = message.pop("refusal", content) if is_blank(value) else value
+    elif not is_blank(value) and value != content:
+        unread.add((KEYS, "value"))
     return role, message | {"role": _ROLES.get(role, role), "content": content}
 
 
 def _pop_mark(message: Message) -> bool | None:
-    if message.get("train_detail"):
+    if name := _mark_of_a_piece(message):
         raise BadRecord(
-            "has a turn with train_detail, but a turn is supervised whole or not at all. Remove it."
+            f"has a turn with {name}, but a turn is supervised whole or not at all. Remove it."
         )
     said = set()
     for name, trained in _MARKS.items():
@@ -85,6 +96,16 @@ def _pop_mark(message: Message) -> bool | None:
             )
         said.add(value == trained)
     return all(said) if said else None
+
+
+def _mark_of_a_piece(message: Message) -> str | None:
+    """axolotl marks ranges of an answer's text, or its parts."""
+    if message["role"] == "assistant" and isinstance(message["content"], list):
+        for part in message["content"]:
+            for name in part.keys() & _MARKS.keys() if isinstance(part, dict) else ():
+                if part[name] == 1 - _MARKS[name]:
+                    return f"{name} in a part"
+    return next(filter(message.get, ("train_detail", "training_detail")), None)
 
 
 def _call_turn(content: Any) -> Message:
@@ -107,71 +128,22 @@ def _continues(
     )
 
 
-def _messages(message: Message) -> list[Message]:
+def _messages(message: Message, unread: Unread) -> list[Message]:
     """One message, unless it holds Anthropic's results, each of which is a turn."""
     given = message.pop("tool_calls", None) or message.pop("function_call", None)
-    calls = read_calls(given) if given else []
-    content, results = _content(message["content"], message["role"]), []
-    if isinstance(content, list):
-        parts = []
-        for part in content:
-            if part["type"] == "tool_use":
-                calls += read_calls(part)
-            elif part["type"] == "tool_result":
-                results += _messages(_result(part))
-            elif part["type"] == "thinking" and isinstance(part.get("thinking"), str):
-                message["thinking"] = message.get("thinking", "") + part["thinking"]
-            else:
-                parts.append(part)
-        # What is left of Anthropic's parts is plain text, as the other formats would have it.
-        if len(parts) < len(content) and all(part["type"] == "text" for part in parts):
-            content = "".join(part["text"] for part in parts)
-        else:
-            content = parts or ""
-    message["content"] = content
-    if calls:
+    content = read_content(message["content"], message["role"], unread)
+    message["content"] = content.shown
+    if calls := (read_calls(given, unread) if given else []) + content.calls:
         message["tool_calls"] = calls
+    if content.reasoning:
+        message["thinking"] = f"{message.get('thinking', '')}{content.reasoning}"
     # Templates know reasoning by different names. transformers fills in the same two.
-    if (reasoning := next((message[k] for k in REASONING if k in message), None)) is not None:
+    thoughts = [message[name] for name in REASONING if name in message]
+    if thoughts and message["role"] == "assistant":
+        reasoning = next(filter(None, thoughts), thoughts[0])
         message = {"thinking": reasoning} | message | {"reasoning_content": reasoning}
-    return results if results and not (content or calls) else [*results, message]
-
-
-def _result(part: dict[str, Any]) -> Message:
-    content = _content("" if part.get("content") is None else part["content"], "tool")
-    if isinstance(content, list) and all(item["type"] == "text" for item in content):
-        content = "".join(item["text"] for item in content)
-    call = {"tool_call_id": part["tool_use_id"]} if part.get("tool_use_id") else {}
-    return {"role": "tool", "content": content, **call}
-
-
-def _content(content: Any, role: str) -> str | list[dict[str, Any]]:
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list):
-        parts = [part for item in content if (part := _part(item))]
-        # A tool may well return a list of objects that have a `type`.
-        is_data = role == "tool" and not all(map(_is_known_part, content))
-        if len(parts) == len(content) and not is_data:
-            return parts
-    if role == "tool" or type(content) in (int, float):
-        return json.dumps(content, ensure_ascii=False, default=str)
-    raise BadRecord(f"has the content {shorten(content, 40)}. Give text, or a list of parts.")
-
-
-def _part(part: Any) -> dict[str, Any] | None:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    if not isinstance(part, dict):
-        return None
-    if (part.get("type") or "text") not in _TEXT_PARTS:
-        return part
-    text = next((part[k] for k in ("text", "value", "content") if part.get(k) is not None), None)
-    return {"type": "text", "text": text} if isinstance(text, str) else None
-
-
-def _is_known_part(part: Any) -> bool:
-    if not isinstance(part, dict):
-        return isinstance(part, str)
-    kind = str(part.get("type") or ("text" if part.keys() <= {"text", "type"} else ""))
-    return any(word in kind for word in ("text", "image", "audio", "video", "tool_result"))
+        message["thinking"] = message["thinking"] or reasoning
+    if not content.results or content.shown or calls or content.reasoning:
+        return [*content.results, message]
+    unread |= own_keys(message)
+    return content.results

@@ -1,5 +1,6 @@
 """A conversation's samples: their texts, and the spans in them that are supervised."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Literal
@@ -45,10 +46,11 @@ def samples_of(
         return
     first = -1  # Earlier samples have counted what is left out before this turn.
     for turn in turns:
-        if not is_empty(conversation.messages[turn]):
-            so_far = replace(conversation, messages=conversation.messages[: turn + 1])
-            yield _sample(so_far, find(so_far), {turn}, supervise, first, note)
-            first = turn + 1
+        so_far = replace(conversation, messages=conversation.messages[: turn + 1])
+        text, spans = _sample(so_far, find(so_far), {turn}, supervise, first, note)
+        if spans:
+            yield text, spans
+        first = turn + 1
 
 
 def without_template(conversation: Conversation) -> Rendering:
@@ -80,10 +82,15 @@ def _sample(
 ) -> tuple[str, Spans]:
     if rendering.left_out:
         _note_left_out(conversation, rendering, turns, first, note)
+        turns = {*turns} - _emptied(conversation, rendering)
     spans: list[tuple[int, int]] = []
     others: list[tuple[int, int]] = []
     for start, stop, owners, _ in rendering.answers:
         is_supervised = owners[0] in turns
+        if len(owners) > 1:
+            # Where turns run together, an empty one adds nothing to either side.
+            owners = tuple(t for t in owners if not is_empty(conversation.messages[t])) or owners
+            is_supervised = owners[0] in turns
         if len(owners) > 1 and any((turn in turns) != is_supervised for turn in owners):
             raise BadRecord(
                 f"has the turns {owners[0] + 1} and {owners[-1] + 1}, which the chat template runs "
@@ -100,6 +107,19 @@ def _sample(
         edges = [0, *(edge for span in others for edge in span), len(rendering.text)]
         spans = [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
     return rendering.text, spans
+
+
+def _emptied(conversation: Conversation, rendering: Rendering) -> set[int]:
+    """Answers of only reasoning and calls, all of which the template leaves out."""
+    lost = Counter(p.turn for p in rendering.left_out if p.kind in ("reasoning", "call"))
+    alone = {answer.turns[0] for answer in rendering.answers if len(answer.turns) == 1}
+    emptied = set()
+    for turn in alone & lost.keys():
+        message = conversation.messages[turn]
+        pieces = len(message.get("tool_calls", ())) + bool(message.get("reasoning_content"))
+        if lost[turn] == pieces and is_empty({"content": message["content"]}):
+            emptied.add(turn)
+    return emptied
 
 
 def _note_marks(conversation: Conversation, supervise: Supervise, note: Note) -> None:

@@ -1,14 +1,25 @@
 """Which columns of a record hold its conversation, and what the others say of its training."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from tokpack.core.errors import listing, shorten
 from tokpack.core.wording import named
 from tokpack.documents.chat.calls import as_list, parsed, read_tools
-from tokpack.documents.chat.conversations import Conversation, Message, Note, text_of
+from tokpack.documents.chat.conversations import (
+    Conversation,
+    Message,
+    Note,
+    Unread,
+    is_empty,
+    text_of,
+)
 from tokpack.documents.chat.messages import read_messages
+from tokpack.documents.chat.prompt_format import PromptFormat
+from tokpack.documents.chat.unread import COLUMNS, is_blank
 from tokpack.sources.columns import Columns, MissingColumn, absent, spellings
 from tokpack.sources.source import BadRecord
 
@@ -21,10 +32,12 @@ RESERVED_ARGUMENTS = frozenset(
 _LISTS = ("messages", "conversations")
 _VERDICTS = ("label", "kto_tag")
 _WEIGHTS = ("weight", "sample_weight", "loss_scale")
-_OPTIONAL = (
-    *("input", "history", "system", "tools", "functions", "documents", "chat_template_kwargs"),
-    *("chosen", "rejected", "rejected_response", *_VERDICTS, *_WEIGHTS, *MEDIA_COLUMNS),
+# Beside any shape, each of these is used, refused, or has a warning of its own.
+_ALWAYS_READ = (
+    *("tools", "documents", "chat_template_kwargs", "rejected_response"),
+    *(*_WEIGHTS, *MEDIA_COLUMNS),
 )
+_OPTIONAL = (*_ALWAYS_READ, *_VERDICTS, "input", "history", "functions", "chosen", "rejected")
 _OPENS_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']\s*:""")
 _PREFERENCE = (
     "holds a preference pair, 'chosen' and 'rejected'. To train on the better answer, set "
@@ -35,48 +48,65 @@ _PREFERENCE = (
 
 @dataclass(frozen=True)
 class ChatColumns(Columns):
-    # For each of `content` that is a prompt, the column of its completion.
-    completions: tuple[tuple[str, str], ...] = ()
-    named: tuple[str, ...] = ()  # Those that the user chose.
+    # For each of `content` that is a prompt, the columns that may hold its completion.
+    completions: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
+    named: tuple[str, ...] = ()  # Those that the user chose for the turns.
+    system: str = "system"
+    prompt_format: PromptFormat | None = None
+    warns_of_others: bool = True
 
     def in_record(self, keys: tuple[str, ...], is_shard: bool = False) -> dict[str, str]:
-        """Only here is a missing completion told from a null one."""
-        completions = dict(self.completions)
+        """Only here is a missing column told from a null one."""
         present = [name for name in self.content if spellings(name, keys)]
-        if not any(spellings(completions.get(name, name), keys) for name in present):
+        if self.prompt_format and (lacking := [n for n in self.content if n not in present]):
+            raise MissingColumn(f"{absent(lacking[0], keys)} Check {self.option}.")
+        answers = (answer for name in present for answer in self.completions.get(name, [name]))
+        if not any(spellings(answer, keys) for answer in answers):
             if not self.named and spellings("chosen", keys) and spellings("rejected", keys):
                 raise MissingColumn(_PREFERENCE)
             if present:
                 raise MissingColumn(
                     f"has {present[0]!r} but no completion: it "
-                    f"{absent(completions[present[0]], keys)} Set {named('completion_column')}."
+                    f"{absent(self.completions[present[0]][0], keys)} Set "
+                    f"{named('completion_column')}."
                 )
         return super().in_record(keys, is_shard)
 
 
 def chat_columns(
-    messages: str | None, prompt: str | None, completion: str | None, kept: tuple[str, ...]
+    messages: str | None,
+    prompt: str | PromptFormat | None,
+    completion: str | None,
+    system: str | None,
+    kept: tuple[str, ...],
 ) -> ChatColumns:
     remedy = (
         f"{named('messages_column')}, or {named('prompt_column')} and {named('completion_column')}"
     )
-    completions = {"prompt": "completion", "instruction": "output"}
+    completions: dict[str, tuple[str, ...]] = {
+        "prompt": ("completion",),
+        "instruction": ("output",),
+    }
+    completions.pop(system or "", None)
     content: tuple[str, ...] = (*_LISTS, *completions)
+    prompt_format = prompt if isinstance(prompt, PromptFormat) else None
+    prompts = prompt.columns if isinstance(prompt, PromptFormat) else (prompt,) if prompt else ()
     if messages:
         content, completions, remedy = (messages,), {}, named("messages_column")
     elif prompt or completion:
-        content = (prompt,) if prompt else (*completions, *_LISTS)
-        completions, remedy = (
-            dict.fromkeys(content, completion or "completion"),
-            named("prompt_column"),
-        )
+        content = prompts or (*completions, *_LISTS)
+        usual = ("completion", "output")[: 1 + ("instruction" in map(_folded, prompts))]
+        completions = dict.fromkeys(content, (completion,) if completion else usual)
+        remedy = named("prompt_format" if prompt_format else "prompt_column")
     return ChatColumns(
         content,
         remedy,
-        kept,
-        (*completions.values(), *_OPTIONAL),
-        completions=tuple(completions.items()),
-        named=tuple(filter(None, [messages, prompt, completion])),
+        (*kept, system) if system else kept,
+        (*chain(*completions.values()), system or "system", *_OPTIONAL),
+        completions=completions,
+        named=tuple(filter(None, [messages, *prompts, completion])),
+        system=system or "system",
+        prompt_format=prompt_format,
     )
 
 
@@ -85,18 +115,46 @@ def read_conversation(record: dict[str, Any], columns: ChatColumns) -> Conversat
     name, completion = _shape(record, columns)
     if name is None:
         return None
-    others = {k: v for k, v in record.items() if k not in columns.named}
+    # Each step takes out the columns that it reads. A named one may have a second spelling.
+    taken = {_folded(name) for name in columns.named}
+    others = {
+        k: v for k, v in record.items() if k not in (name, completion) and _folded(k) not in taken
+    }
+    system = others.pop(columns.system, None)
+    if columns.system in columns.extra:  # The user named it, perhaps for the prompt as well.
+        system = record.get(columns.system)
     if not columns.named and others.get("chosen") and others.get("rejected"):
         raise BadRecord(_PREFERENCE)
+    unread: Unread = set()
     if completion is None:
-        conversation = _of_turns(as_list(record[name], name))
-    elif name == "instruction" and name in others:
-        conversation = _of_turns(_alpaca(others, record.get(completion)))
+        messages, marks = read_messages(as_list(record[name], name), unread)
+        conversation = Conversation(messages, marks=marks, unread=unread)
     else:
-        conversation = _exchange(record[name], record.get(completion), name in _LISTS)
-    if len(record) > 1:
+        is_alpaca = name == "instruction" and name not in columns.named
+        if columns.prompt_format:
+            prompt = columns.prompt_format.fill(record)
+        else:
+            prompt = record[name] if is_alpaca else _decoded(record[name], name in _LISTS)
+            if is_alpaca or (_folded(name) == "instruction" and isinstance(prompt, str)):
+                prompt = _with_input(prompt, others.pop("input", None), unread)
+        conversation = _exchange(prompt, record.get(completion), unread)
+        if "history" in others and isinstance(prompt, str):
+            _add_history(conversation, others, must_fit=is_alpaca)
+    if system and not _add_system(conversation, system):
+        unread.add((COLUMNS, columns.system))
+    if others:
         _add_context(conversation, others)
+        unread |= {(COLUMNS, k) for k, v in others.items() if _is_unread(k, v, columns)}
     return conversation
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _is_unread(name: str, value: Any, columns: ChatColumns) -> bool:
+    is_verdict = name in _VERDICTS and str(value).strip().lower() in ("true", "false", "1", "0")
+    return not (is_blank(value) or name in _ALWAYS_READ or is_verdict or name in columns.extra)
 
 
 def is_undesirable(record: dict[str, Any], columns: ChatColumns) -> bool:
@@ -125,56 +183,46 @@ def note_ignored_fields(record: dict[str, Any], columns: ChatColumns, note: Note
 
 def _shape(record: dict[str, Any], columns: ChatColumns) -> tuple[str | None, str | None]:
     """The column of the messages or the prompt, and that of the completion."""
-    completions = dict(columns.completions)
-    unanswered = None
+    unanswered: tuple[str | None, str | None] = None, None
     for name in columns.content:
         if name not in record:
             continue
-        # An empty cell is CSV's null, though a prompt may well be empty.
-        if record.get(completions.get(name, name), "") != "":
-            return name, completions.get(name)
-        if name in completions:
-            unanswered = unanswered or name
-    return unanswered, completions.get(unanswered or "")
+        for completion in columns.completions.get(name, [None]):
+            # An empty cell is CSV's null, though a prompt may well be empty.
+            if record.get(completion or name, "") != "":
+                return name, completion
+            if completion and not unanswered[0]:
+                unanswered = name, completion
+    return unanswered
 
 
-def _of_turns(turns: list[Any]) -> Conversation:
-    messages, marks = read_messages(turns)
-    return Conversation(messages, marks=marks)
-
-
-def _alpaca(record: dict[str, Any], output: Any) -> list[Any]:
-    turns = []
-    for pair in as_list(record.get("history"), "history"):
-        if not (isinstance(pair, list) and len(pair) == 2):
-            raise BadRecord(
-                f"has {shorten(pair, 40)} in 'history'. Give pairs of a question and its answer."
-            )
-        turns += _turns(pair[0], "user") + _turns(pair[1], "assistant")
-    asked, _ = read_messages(
-        {"role": "user", "content": record.get(name)} for name in ("instruction", "input")
-    )
-    question = "\n".join(filter(None, map(text_of, asked)))
-    return turns + _turns(question, "user") + _turns(output, "assistant")
-
-
-def _exchange(prompt: Any, completion: Any, is_list: bool) -> Conversation:
-    """Either may be messages stored as JSON. After a plain prompt, such a text is the answer."""
+def _decoded(prompt: Any, is_list: bool) -> Any:
+    """A prompt may be messages stored as JSON."""
     if isinstance(prompt, str) and (opening := _OPENS_MESSAGES.match(prompt)):
-        prompt = as_list(prompt, "prompt") if opening[1] or is_list else _message_or_text(prompt)
+        return as_list(prompt, "prompt") if opening[1] or is_list else _message_or_text(prompt)
+    return prompt
+
+
+def _with_input(instruction: Any, input: Any, unread: Unread) -> str:
+    turns = ({"role": "user", "content": text} for text in (instruction, input))
+    return "\n".join(filter(None, map(text_of, read_messages(turns, unread)[0])))
+
+
+def _exchange(prompt: Any, completion: Any, unread: Unread) -> Conversation:
+    """The completion may be messages stored as JSON. After a plain prompt, that is the answer."""
     if isinstance(completion, str) and _OPENS_MESSAGES.match(completion):
         # A list that repeats the prompt cannot be meant as the answer's text.
         decoded = _message_or_text(completion)
         repeats = isinstance(decoded, list) and decoded[:1] == _turns(prompt, "user")
         if repeats or not isinstance(prompt, str):
             completion = decoded
-    before, marks = read_messages(_turns(prompt, "user"))
-    after, later_marks = read_messages(_turns(completion, "assistant"))
+    before, marks = read_messages(_turns(prompt, "user"), unread)
+    after, later_marks = read_messages(_turns(completion, "assistant"), unread)
     # In many preference sets, `chosen` is the whole conversation, prompt and all.
     if repeated := _end_of(before, after):
-        return Conversation(after, marks=later_marks, prompt_turns=repeated)
+        return Conversation(after, marks=later_marks, prompt_turns=repeated, unread=unread)
     marks |= {len(before) + index: mark for index, mark in later_marks.items()}
-    return Conversation(before + after, marks=marks, prompt_turns=len(before))
+    return Conversation(before + after, marks=marks, prompt_turns=len(before), unread=unread)
 
 
 def _end_of(prompt: list[Message], whole: list[Message]) -> int:
@@ -198,13 +246,45 @@ def _turns(value: Any, role: str) -> list[Any]:
     return value if isinstance(value, list) and not is_parts else [{"role": role, "content": value}]
 
 
-def _add_context(conversation: Conversation, record: dict[str, Any]) -> None:
-    messages = conversation.messages
-    if record.get("system") and messages and messages[0]["role"] != "system":
-        messages[:0], _ = read_messages([{"role": "system", "content": record["system"]}])
+def _add_history(conversation: Conversation, record: dict[str, Any], must_fit: bool) -> None:
+    """Outside Alpaca's shape, a column of this name may be anything, such as a patient's history."""
+    turns, history = [], parsed(record["history"] or [])
+    for item in history if isinstance(history, list) else [history]:
+        if isinstance(item, list) and len(item) == 2:
+            turns += _turns(item[0], "user") + _turns(item[1], "assistant")
+        elif isinstance(item, dict) and item.keys() & {"role", "from"}:
+            turns.append(item)
+        elif must_fit:
+            raise BadRecord(
+                f"has {shorten(item, 40)} in 'history'. Give pairs of a question and its answer."
+            )
+        else:
+            return
+    # A completion that repeats its prompt brings whatever comes before that.
+    if conversation.prompt_turns == 1:
+        del record["history"]
+        earlier, marks = read_messages(turns, conversation.unread)
+        later = {len(earlier) + index: mark for index, mark in conversation.marks.items()}
+        conversation.messages[:0] = earlier
+        conversation.marks, conversation.prompt_turns = marks | later, 0
+
+
+def _add_system(conversation: Conversation, content: Any) -> bool:
+    """Whether the conversation now opens with it. A system turn of its own stays."""
+    messages, turn = conversation.messages, {"role": "system", "content": content}
+    system = read_messages([turn], conversation.unread)[0][-1]
+    if not messages or messages[0]["role"] != "system":
+        messages.insert(0, system)
         conversation.marks = {index + 1: mark for index, mark in conversation.marks.items()}
         conversation.prompt_turns += bool(conversation.prompt_turns)
-    conversation.tools = read_tools(record.get("tools"), record.get("functions"))
+    elif is_empty(messages[0]):
+        messages[0] = messages[0] | system
+    return text_of(messages[0]) == text_of(system)
+
+
+def _add_context(conversation: Conversation, record: dict[str, Any]) -> None:
+    tools = as_list(record.get("tools"), "tools")
+    conversation.tools = read_tools(tools, None if tools else record.pop("functions", None))
     conversation.documents = as_list(record.get("documents"), "documents") or None
     arguments = parsed(record.get("chat_template_kwargs") or {})
     if not isinstance(arguments, dict):

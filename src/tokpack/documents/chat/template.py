@@ -4,7 +4,7 @@ import functools
 import json
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokpack.core.errors import first_line, shorten
@@ -52,6 +52,25 @@ class ChatTemplate:
                 "documents": conversation.documents,
                 "add_generation_prompt": generation_prompt,
             },
+        )
+
+    def reads(self, setting: Conversation, role: str, key: str) -> bool:
+        """Whether made-up turns of this role come out otherwise with this key than without."""
+
+        def text(messages: list[Message], fields: Message) -> str | None:
+            changed = [m | fields if m["role"] == role else m for m in messages]
+            try:
+                return self.render(replace(setting, messages=changed))
+            except Refusal:
+                return None
+
+        # The key may be a flag, and may matter only beside a call.
+        trials = [self._around(role, "A"), self._around("tool", "R")[:2]]
+        return any(
+            text(messages, {key: value}) != plain
+            for messages in trials
+            for plain in [text(messages, {})]
+            for value in (SAMPLE, True, False)
         )
 
     def _render(self, messages: list[Message], tools: Any, others: Mapping[str, Any]) -> str:
