@@ -7,7 +7,8 @@ finds answers. It asks for the ids of `apply_chat_template`, and then reads the 
 
 - the markers of the chosen assistant turns are supervised, and no others;
 - no answer's header is, and each answer is supervised up to a token that is named as a stop;
-- a marker that the template leaves out is counted in the ledger.
+- a marker that the template leaves out is counted in the ledger;
+- a record is skipped only if the template shows nothing of its chosen turns.
 
 A refusal must name a cause that transformers' own rendering bears out. The exit status is 1 if any
 result is wrong. Models' tokenizers are not needed: one that knows bytes and the templates' markup
@@ -173,7 +174,13 @@ class Checker:
                 continue
             text = "".join(runs)
             fault = next(faults(runs, record, chosen, ledger), None)
-            if text not in self.renderings(source, record):
+            if not ids and ledger.skipped["no_supervised_token"]:
+                shown = "".join(self.renderings(source, record))
+                if re.search(rf"(?:said|thought|tool|value)[{chosen}]", shown):
+                    fault = "it is skipped, though the template shows an answer"
+                elif ledger.counts["tool_calls_left_out"]:
+                    fault = None
+            elif text not in self.renderings(source, record):
                 fault = "the text is not that of transformers"
             elif ids != self.reference.encode(text, add_special_tokens=False):
                 fault = "the ids are not those of transformers"

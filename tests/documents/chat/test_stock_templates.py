@@ -66,7 +66,13 @@ def test_a_stock_template_is_masked_rightly_or_refused_for_a_true_cause(checker,
     for case in ("plain turns", "reasoning", "a tool call"):
         if re.search(r"\{%-?\s*generation", source) and results[case][0] == "right":
             record = script.CASES[case][0]
-            for side, text in differences_from_generation_marks(checker, source, record):
+            differences = differences_from_generation_marks(checker, source, record)
+            if checker.runs(checker.encoding(source), record)[2].counts["tool_calls_left_out"]:
+                side, text = differences.pop(
+                    0
+                )  # The call's turn is empty, so only its end is left.
+                assert side < 0 and script.STOP.fullmatch(text.strip())
+            for side, text in differences:
                 assert (ONLY_OURS if side > 0 else ONLY_THEIRS).fullmatch(text)
 
 

@@ -89,6 +89,15 @@ def test_a_mark_is_obeyed_and_a_null_one_is_none(load, caplog, name, off, on):
     assert tokpack.ledger(rows)["answers_marked_off"] == 2 and not caplog.text
 
 
+def test_a_mark_stays_on_its_turn_after_a_system_column_or_a_prompt(load):
+    messages = chat({"weight": 0})["messages"]
+    records = [
+        {"messages": messages, "system": "5"},
+        {"prompt": messages[:1], "completion": messages[1:]},
+    ]
+    assert labels(load(*records)) == [[4, EOS]] * 2
+
+
 def test_records_with_nothing_to_learn_are_skipped_by_reason(load):
     records = [
         chat({"content": None}, {"content": " "}),
