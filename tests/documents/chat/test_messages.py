@@ -52,6 +52,10 @@ def test_a_mark_stays_on_its_turn_after_a_history(labels):
     assert labels(record) == [2, EOS]
 
 
+def test_a_system_column_alone_is_no_conversation(labels):
+    assert labels({"messages": [], "system": "5"}, supervise="all") == []
+
+
 def test_of_two_marks_that_disagree_the_one_that_masks_wins(labels):
     turns = [ASK, REPLY | {"weight": 1, "train": False}, ASK_AGAIN, LAST]
     assert labels({"messages": turns}) == [4, EOS]

@@ -339,6 +339,7 @@ def test_calls_get_ids_where_the_template_insists_on_them():
             {"keep_columns": "messages", "packing": "none"},
             "a part of the unknown type 'plan'",
         ),
+        ({"instruction": [{"type": "image"}], "output": "2"}, {}, "has media in 'instruction'"),
         ({"q": "1", "completion": "2"}, {"prompt_format": "{q}{x}"}, "no column 'x'"),
         ({"q": ["1"], "completion": "2"}, {"prompt_format": "{q}"}, "only text and numbers"),
         ({"q": "1", "a": "2"}, COLUMNS | {"prompt_format": "{q}"}, "both give the prompt"),

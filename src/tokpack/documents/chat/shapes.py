@@ -14,6 +14,7 @@ from tokpack.documents.chat.conversations import (
     Message,
     Note,
     Unread,
+    has_media,
     is_empty,
     text_of,
 )
@@ -116,15 +117,15 @@ def read_conversation(record: dict[str, Any], columns: ChatColumns) -> Conversat
     if name is None:
         return None
     # Each step takes out the columns that it reads. A named one may have a second spelling.
-    taken = {_folded(name) for name in columns.named}
-    others = {
-        k: v for k, v in record.items() if k not in (name, completion) and _folded(k) not in taken
-    }
+    others = {k: v for k, v in record.items() if k != name and k != completion}
+    if others and columns.named:
+        taken = set(map(_folded, columns.named))
+        others = {k: v for k, v in others.items() if _folded(k) not in taken}
+    if not columns.named and others.get("chosen") and others.get("rejected"):
+        raise BadRecord(_PREFERENCE)
     system = others.pop(columns.system, None)
     if columns.system in columns.extra:  # The user named it, perhaps for the prompt as well.
         system = record.get(columns.system)
-    if not columns.named and others.get("chosen") and others.get("rejected"):
-        raise BadRecord(_PREFERENCE)
     unread: Unread = set()
     if completion is None:
         messages, marks = read_messages(as_list(record[name], name), unread)
@@ -136,11 +137,11 @@ def read_conversation(record: dict[str, Any], columns: ChatColumns) -> Conversat
         else:
             prompt = record[name] if is_alpaca else _decoded(record[name], name in _LISTS)
             if is_alpaca or (_folded(name) == "instruction" and isinstance(prompt, str)):
-                prompt = _with_input(prompt, others.pop("input", None), unread)
+                prompt = _with_input(prompt, others.pop("input", ""), unread)
         conversation = _exchange(prompt, record.get(completion), unread)
         if "history" in others and isinstance(prompt, str):
             _add_history(conversation, others, must_fit=is_alpaca)
-    if system and not _add_system(conversation, system):
+    if system and conversation.messages and not _add_system(conversation, system):
         unread.add((COLUMNS, columns.system))
     if others:
         _add_context(conversation, others)
@@ -205,7 +206,10 @@ def _decoded(prompt: Any, is_list: bool) -> Any:
 
 def _with_input(instruction: Any, input: Any, unread: Unread) -> str:
     turns = ({"role": "user", "content": text} for text in (instruction, input))
-    return "\n".join(filter(None, map(text_of, read_messages(turns, unread)[0])))
+    asked, _ = read_messages(turns, unread)
+    if any(map(has_media, asked)):
+        raise BadRecord("has media in 'instruction' or 'input'. Write the record as messages.")
+    return "\n".join(filter(None, map(text_of, asked)))
 
 
 def _exchange(prompt: Any, completion: Any, unread: Unread) -> Conversation:
@@ -273,7 +277,7 @@ def _add_system(conversation: Conversation, content: Any) -> bool:
     """Whether the conversation now opens with it. A system turn of its own stays."""
     messages, turn = conversation.messages, {"role": "system", "content": content}
     system = read_messages([turn], conversation.unread)[0][-1]
-    if not messages or messages[0]["role"] != "system":
+    if messages[0]["role"] != "system":
         messages.insert(0, system)
         conversation.marks = {index + 1: mark for index, mark in conversation.marks.items()}
         conversation.prompt_turns += bool(conversation.prompt_turns)
