@@ -26,6 +26,7 @@ from tokpack.documents.cache import entries
 from support import (
     EOS,
     SMOL,
+    auto_tokenizer,
     folder_files,
     folder_rows,
     numbers_tokenizer,
@@ -410,3 +411,32 @@ def test_a_cache_that_cannot_be_read_or_cleared_is_named(build, monkeypatch):
     entry.symlink_to(entry.name)
     with pytest.raises(TokpackError, match="Cannot read the token cache in .*cache"):
         build(data_files=path)
+
+
+def test_another_chat_template_is_not_served_from_the_cache():
+    path = write_jsonl("a.jsonl", [{"prompt": "Hi", "completion": "Hello"}])
+    options = {"data_files": path, "tokenizer": SMOL, "shuffle": True, "split": "train"}
+    for mark in ":=":
+        template = "{% for m in messages %}{{ m.role + '@' + m.content + eos_token }}{% endfor %}"
+        rows = tokpack.load_dataset(
+            "packed_chat", chat_template=template.replace("@", mark), **options
+        )
+        assert auto_tokenizer(SMOL).decode(rows[0]["input_ids"]).startswith(f"user{mark}Hi")
+
+
+def test_entries_that_hold_other_records_of_one_extent_are_told_apart(build):
+    path = write_part(0, [0] * 5)
+    for most in (2, 3):
+        build(data_files=path, max_docs=most)
+        assert len(pieces(folder_rows("out"))) == most
+
+
+def test_an_entry_that_is_made_again_from_other_input_stops_the_build(tiny, monkeypatch):
+    options = {"data_files": write_part(0, [1]), "tokenizer": tiny, "token_cache": "cache"}
+    stream = tokpack.load_dataset("packed_text", streaming=True, split="train", **options)
+    cache_command("cache", "--clear")
+    Path(write_part(1, [1])).replace("part0.jsonl")
+    # As on a filesystem that shows no change.
+    monkeypatch.setattr("tokpack.sources.files.FileSource.is_unchanged", lambda _: True)
+    with pytest.raises(TokpackError, match="changed while it was read"):
+        list(stream)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from documents.mixed import documents_of
+from documents.mixed import documents_of, write_part
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -221,3 +221,27 @@ def test_validation_is_not_decontaminated():
     train, validation = tokpack.stats("packed_text", path, **options).values()
     assert train["skipped_documents"] == train["documents"] == 20 - validation["documents"]
     assert validation["documents"] > 3 and validation["skipped_documents"] == 0
+
+
+def test_only_train_gives_documents_to_validation(tiny):
+    files = {"train": write_part(0, [1] * 40), "test": write_part(1, [1] * 40)}
+    found = tokpack.stats("packed_text", files, tokenizer=tiny, validation_fraction=0.5)
+    assert found["test"]["documents"] == 40 > found["validation"]["documents"] > 0
+
+
+def test_dedup_finds_every_copy_among_thousands(tiny):
+    path = write_jsonl("a.jsonl", [{"text": [n % 50, n // 50 % 60]} for n in range(9000)])
+    assert (
+        tokpack.stats("packed_text", path, tokenizer=tiny, dedup=True)["train"]["skipped_documents"]
+        == 6000
+    )
+
+
+def test_the_document_that_matched_is_skipped_however_far_into_an_entry_it_lies():
+    texts = [*["All work and no play. " * 2000] * 120, QUESTIONS[2], "The end."]
+    options = {"decontaminate": write_jsonl("eval.jsonl", QUESTIONS), "doc_eos": False}
+    ledger = tokpack.stats("packed_text", write_jsonl("a.jsonl", texts), **options)["train"]
+    assert (ledger["skipped_documents"], ledger["documents_by_length"]) == (
+        1,
+        {"4": 1, "16384": 120},
+    )

@@ -21,7 +21,7 @@ import tokpack
 from tokpack import TokpackError
 from tokpack.core.shuffling import scrambled
 
-from support import EOS, flat, folder_rows, write_jsonl
+from support import EOS, SMOL, flat, folder_rows, write_jsonl
 
 LONGEST = 3 + 12 + 1
 PARTS = st.lists(
@@ -258,3 +258,16 @@ def test_an_error_inside_a_part_names_the_part(tiny, options):
     packing = {"packing": "none", "overflow": "error", "seq_len": 10}
     with pytest.raises(TokpackError, match="the part 'odd'"):
         tokpack.build("packed_text", tokenizer=tiny, mix=mix, out="out", **packing)
+
+
+def test_shares_leave_out_a_chat_that_is_truncated_before_its_answer():
+    chats = [{"prompt": "Well " * words, "completion": "so " * 60} for words in (1, 90, 2, 80)]
+    options = {"tokenizer": SMOL, "seq_len": 64, "overflow": "truncate"}
+    ledger = tokpack.stats("packed_chat", mix={"a": write_jsonl("a.jsonl", chats)}, **options)
+    assert ledger["train"]["parts"]["a"]["available_tokens"] == ledger["train"]["row_tokens"] == 128
+
+
+def test_each_part_has_its_own_encoding(tiny):
+    path = write_jsonl("a.jsonl", [{"text": "1", "body": "2"}])
+    mix = {"a": path, "b": {"data_files": path, "text_column": "body", "doc_eos": False}}
+    assert units_of(tiny, mix=mix, shuffle=False) == [[[1, EOS], [2]]]
