@@ -7,7 +7,7 @@ import numpy as np
 from tokpack.core.errors import TokpackError
 from tokpack.core.folder import Folder
 from tokpack.core.hashing import digest
-from tokpack.core.identity import recipe_parts
+from tokpack.core.identity import ROWS_VERSION, recipe_parts
 from tokpack.core.ledger import Ledger
 from tokpack.core.unit import Unit
 from tokpack.core.wording import counted
@@ -111,7 +111,9 @@ def _compare_unit(recipe: Recipe, built: Built, unit: Unit) -> int:
 
 
 def _differs(built: Built, path: str) -> TokpackError:
+    is_old = built.provenance.get("rows_version", 1) < ROWS_VERSION
     return TokpackError(
         f"{built.folder.label}/{path} differs from the rows that the given input makes. "
         "Check that it is the same input; if so, build the dataset again."
+        + " An earlier release built it, and some of its results have been corrected." * is_old
     )
