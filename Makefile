@@ -15,8 +15,8 @@ THROUGH_DATASETS := tests/hf tests/api tests/sources/test_hub.py tests/sources/t
 	tests/sources/test_inputs.py tests/processors/test_processor.py \
 	tests/processors/test_positions_and_blocks.py tests/processors/test_vocab_order.py \
 	tests/output/test_card.py \
-	tests/builders/test_synthetic.py tests/pins tests/core/test_identity.py \
-	tests/core/test_user_code.py
+	tests/builders/test_synthetic.py tests/pins tests/identity/test_fingerprint.py \
+	tests/identity/test_user_code.py
 # transformers 4 reads SmolLM2's tokenizer otherwise than 5 does, whose results one pin holds.
 NOT_SMOLLM2 := not (test_pins and smollm2)
 

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError
+from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import number
-from tokpack.core.wording import named
 from tokpack.packing.layout import LAYOUT_COLUMNS, places_in_runs, read_layout
 from tokpack.processors.processor import Processor, require_columns
 

@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokpack.core.errors import TokpackError
+from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import Options, option, strings
-from tokpack.core.wording import named
 from tokpack.processors.blocks import Blocks
 from tokpack.processors.positions import Positions
 from tokpack.processors.processor import Processor

@@ -10,8 +10,8 @@ import pyarrow as pa
 from tokpack.core.errors import TokpackError, first_line
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import same_rows
-from tokpack.core.unit import Unit
-from tokpack.core.user_code import CodeHash, hash_code, keeps_state
+from tokpack.engines.unit import Unit
+from tokpack.identity.user_code import CodeHash, hash_code, keeps_state
 from tokpack.processors.function import MapFunction
 from tokpack.processors.processor import Processor, apply_processor, name_of
 

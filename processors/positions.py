@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError
+from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import number
-from tokpack.core.wording import named
 from tokpack.packing.layout import LAYOUT_COLUMNS, has_boundaries, read_layout
 from tokpack.processors.processor import Processor, require_columns
 

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, listing
+from tokpack.core.errors import TokpackError, counted, listing
 from tokpack.core.ragged import Ragged, is_list
-from tokpack.core.wording import counted
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 

@@ -10,15 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokpack.core.errors import TokpackError, listing, shorten, warn
+from tokpack.core.errors import TokpackError, listing, named, shorten, warn
 from tokpack.core.options import number, strings
 from tokpack.core.ragged import Ragged, is_list
-from tokpack.core.storage import Location
-from tokpack.core.wording import named
 from tokpack.packing.documents import IGNORED
 from tokpack.processors.blocks import Blocks
 from tokpack.processors.positions import Positions
 from tokpack.processors.processor import Context, Processor, name_of
+from tokpack.storage.urls import Location
 from tokpack.tokenizing.tokenizer import Tokenizer
 from tokpack.tokenizing.vocab_map import VocabMap
 from tokpack.tokenizing.vocab_tokens import is_dwarfed, overflows, tokens_fingerprint, tokens_of

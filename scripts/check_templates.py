@@ -33,8 +33,8 @@ import transformers
 from transformers.utils import chat_template_utils
 
 from tokpack import TokpackError
+from tokpack.chat.encoding import ChatEncoding
 from tokpack.core.ledger import Ledger
-from tokpack.documents.chat.encoding import ChatEncoding
 from tokpack.sources.records import Records
 from tokpack.tokenizing.loading import load_tokenizer
 

@@ -12,8 +12,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from tokpack.core.errors import first_line, shorten
-from tokpack.core.wording import counted
+from tokpack.core.errors import counted, first_line, shorten
 from tokpack.processors.scaffold.outline import NUMBER, InvalidAnswer, Outliner, check_numbers
 from tokpack.processors.scaffold.schema import Node, Schema
 from tokpack.tokenizing.token_bytes import adds_space

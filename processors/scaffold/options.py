@@ -2,9 +2,8 @@
 
 from typing import Any, Literal
 
-from tokpack.core.errors import TokpackError
+from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import Options, number, option, pairs
-from tokpack.core.wording import named
 from tokpack.processors.scaffold.schema import MAX_SLOTS, PRESETS, load_schema
 
 Straddle = Literal["scaffold", "value"]

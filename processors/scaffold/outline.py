@@ -21,7 +21,7 @@ from typing import Any
 import orjson
 
 from tokpack.core.errors import shorten
-from tokpack.processors.scaffold.moulds import Mould
+from tokpack.processors.scaffold.pattern_cache import Mould
 
 MAX_DEPTH = 64
 # A number inside a string of numbers, without the space before it.

@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, listing, shorten
-from tokpack.core.hashing import sha256
+from tokpack.core.errors import TokpackError, counted, listing, named, shorten
 from tokpack.core.options import strings
 from tokpack.core.ragged import Ragged, offsets_of, paint
-from tokpack.core.wording import counted, named
+from tokpack.identity.hashing import sha256
 from tokpack.packing.layout import LAYOUT_COLUMNS, places_in_runs, read_layout
 from tokpack.processors.processor import Context, Processor, require_columns
 from tokpack.processors.reduce_vocab import input_reducer

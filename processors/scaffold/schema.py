@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError, first_line, listing, shorten, suggestion
+from tokpack.core.errors import TokpackError, first_line, listing, named, shorten, suggestion
 from tokpack.core.options import number
-from tokpack.core.wording import named
 from tokpack.processors.scaffold.outline import MAX_DEPTH, unique_keys
 
 MAX_SLOTS = 2**20

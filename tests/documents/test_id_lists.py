@@ -4,12 +4,12 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
-from documents.mixed import documents_of
 from hypothesis import given
 from hypothesis import strategies as st
+from mixing.mixed import documents_of
 
 from tokpack import TokpackError
-from tokpack.documents.tokens import are_below, id_bytes, id_lists
+from tokpack.documents.pretokenized import are_below, id_bytes, id_lists
 
 from support import write_jsonl
 

@@ -11,7 +11,7 @@ import pytest
 from engines.settings import FLAGS, OPTIONS
 
 import tokpack
-from tokpack.core import folder as folders
+from tokpack.storage import folder as folders
 
 from support import (
     folder_files,

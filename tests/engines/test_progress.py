@@ -3,10 +3,10 @@ import sys
 import datasets
 import pytest
 
-from tokpack.core.unit import Unit
-from tokpack.core.waiting import wait
 from tokpack.engines import progress
 from tokpack.engines.progress import with_progress
+from tokpack.engines.unit import Unit
+from tokpack.storage.waiting import wait
 
 
 def is_shown(capsys):

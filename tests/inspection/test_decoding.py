@@ -5,8 +5,8 @@ import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tokpack.core.folder import Folder
 from tokpack.inspection.decoding import Decoder
+from tokpack.storage.folder import Folder
 
 from support import GPT2, auto_tokenizer
 

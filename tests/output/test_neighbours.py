@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import tokpack
-from tokpack.core.folder import Folder
+from tokpack.storage.folder import Folder
 
 from support import ROOT, folder_files, run_python, write_jsonl
 
@@ -155,7 +155,7 @@ def test_units_from_before_an_upgrade_are_built_again(tiny, monkeypatch):
     options = {"data_files": write_jsonl("in.jsonl", ["1", "2"]), "tokenizer": tiny}
     options |= {"unit_bytes": 14, "workers": 1}
     with monkeypatch.context() as earlier:
-        earlier.setattr("tokpack.core.identity.ROWS_VERSION", 1)
+        earlier.setattr("tokpack.identity.fingerprint.ROWS_VERSION", 1)
         earlier.setattr("tokpack.tokenizing.options.TokenizerOptions.pad_id", 5)
         tokpack.build("packed_text", out="out", rank=0, world_size=2, **options)
     for out in ("out", "clean"):

@@ -20,7 +20,7 @@ import pytest
 
 import tokpack
 from tokpack import TokpackError
-from tokpack.core.folder import CountedFile, Folder
+from tokpack.storage.folder import CountedFile, Folder
 
 from support import ROOT, folder_files, folder_rows, prose, write_jsonl
 

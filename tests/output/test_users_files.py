@@ -6,8 +6,8 @@ import pytest
 
 import tokpack
 from tokpack import TokpackError
-from tokpack.core.folder import Folder
 from tokpack.output.staging import Staging
+from tokpack.storage.folder import Folder
 
 from support import write_jsonl
 

@@ -13,8 +13,8 @@ import pytest
 
 import tokpack
 from tokpack import TokpackError
-from tokpack.core import storage
 from tokpack.processors import Positions, ReduceVocab
+from tokpack.storage import urls as storage
 
 from support import ROOT, SMOL, folder_rows, prose, run_cli, write_jsonl
 

@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 import datasets
 import pytest
 from click.testing import CliRunner
-from documents.mixed import write_part
+from mixing.mixed import write_part
 
 import tokpack
 from tokpack import TokpackError

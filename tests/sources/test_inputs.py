@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import tokpack
 from tokpack import TokpackError
-from tokpack.core.user_code import hash_code
+from tokpack.identity.user_code import hash_code
 from tokpack.sources import files
 from tokpack.sources.supplied import Supplier
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from documents.mixed import pieces
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mixing.mixed import pieces
 
 import tokpack
 from tokpack import TokpackError

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import tokpack
 from tokpack import VocabMap, select_vocab
+from tokpack.chat.encoding import ChatEncoding
 from tokpack.cli import app
-from tokpack.documents.chat.encoding import ChatEncoding
 
 from support import SMOL, auto_tokenizer, flat, folder_rows, numbers_tokenizer, words, write_jsonl
 

@@ -10,14 +10,14 @@ import datasets
 from tokpack.api.recipes import with_recipe_file
 from tokpack.builders import BY_NAME
 from tokpack.core.errors import TokpackError, suggestion
-from tokpack.core.hashing import sha256
 from tokpack.core.options import Options
-from tokpack.core.storage import files_under
 from tokpack.formats.provenance import read_provenance
 from tokpack.hf.builder import RowBuilder, stored_ledgers
 from tokpack.hf.scripts import find_script
 from tokpack.hub.locating import open_dataset
+from tokpack.identity.hashing import sha256
 from tokpack.sources.hub import no_hub_scripts
+from tokpack.storage.urls import files_under
 
 _STOCK = inspect.signature(datasets.load_dataset)
 _FOR_PREPARING = ("download_config", "download_mode", "verification_mode", "num_proc")

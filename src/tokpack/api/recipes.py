@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
-from tokpack.core.errors import TokpackError, refuse, suggestion
+from tokpack.core.errors import TokpackError, as_keys, named, refuse, suggestion
 from tokpack.core.options import Option, Options
-from tokpack.core.wording import as_keys, named
 from tokpack.output.options import OutputOptions
 from tokpack.processors.flags import ProcessorFlags, with_processors
 from tokpack.recipes.by_name import RECIPES

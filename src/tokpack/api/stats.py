@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from tokpack.api.recipes import Builder, opened
 from tokpack.core.errors import TokpackError
 from tokpack.core.ledger import Ledger
-from tokpack.core.unit import Unit
 from tokpack.engines.engine import Engine
+from tokpack.engines.unit import Unit
 from tokpack.recipes.composed import ComposedRecipe
 from tokpack.recipes.recipe import Recipe
 

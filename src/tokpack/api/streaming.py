@@ -5,16 +5,15 @@ from typing import Any
 
 import datasets
 
-from tokpack.core.errors import TokpackError, suggestion, warn
-from tokpack.core.hashing import digest
+from tokpack.core.errors import TokpackError, counted, suggestion, warn
 from tokpack.core.options import number
-from tokpack.core.storage import Location
-from tokpack.core.wording import counted
 from tokpack.formats import FORMATS
 from tokpack.formats.checking import Built
 from tokpack.formats.provenance import read_provenance
 from tokpack.hf.checkpoints import MarkedShards
 from tokpack.hub.locating import open_dataset
+from tokpack.identity.hashing import digest
+from tokpack.storage.urls import Location
 from tokpack.training.streams import Reader
 
 

@@ -7,12 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokpack.api.recipes import opened
-from tokpack.core.errors import TokpackError
-from tokpack.core.folder import Folder
+from tokpack.chat.options import NO_TEMPLATE
+from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import Options, number
-from tokpack.core.storage import Location, shown
-from tokpack.core.wording import named
-from tokpack.documents.chat.options import NO_TEMPLATE
 from tokpack.formats.checking import Built
 from tokpack.formats.provenance import Provenance
 from tokpack.formats.stored_tokenizer import stored_tokenizer
@@ -25,6 +22,8 @@ from tokpack.recipes.export import Export
 from tokpack.recipes.files import RECIPE_FILE, is_recipe_file
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.inputs import InputOptions
+from tokpack.storage.folder import Folder
+from tokpack.storage.urls import Location, shown
 from tokpack.tokenizing.vocab_map import VocabMap
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import click
 
-from tokpack.core.errors import TokpackError, log
-from tokpack.core.wording import Voice, speaking
+from tokpack.core.errors import TokpackError, Voice, log, speaking
 
 # Each command's summary, and the module whose function of the same name makes it.
 COMMANDS = {

@@ -82,11 +82,11 @@ def _with_builder(
     builder: str, run: type[Options], action: Action, printing: dict[str, Option]
 ) -> Command:
     from tokpack.api.recipes import find_recipe, with_recipe_file
-    from tokpack.core.no_pandas import go_without_pandas
-    from tokpack.documents.mixing import Mixing
+    from tokpack.mixing.options import Mixing
     from tokpack.processors.flags import ProcessorFlags, with_processors
     from tokpack.recipes.files import RecipeFile, is_recipe_file
     from tokpack.sources.inputs import InputOptions
+    from tokpack.sources.no_pandas import go_without_pandas
 
     file = RecipeFile(builder) if is_recipe_file(builder) else None
     with file.naming_lines() if file else nullcontext():
@@ -142,9 +142,9 @@ def with_inputs(inputs: list[str], options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _files_listed_in(path: str) -> dict[str, list[str]]:
-    from tokpack.core.folder import Folder
-    from tokpack.core.storage import as_path
     from tokpack.formats.provenance import read_provenance
+    from tokpack.storage.folder import Folder
+    from tokpack.storage.urls import as_path
 
     folder, name = posixpath.split(path)
     sources = read_provenance(Folder.at(folder or "."), name).get("sources", {})

@@ -21,7 +21,7 @@ class _Cache(Options):
 
 def cache() -> Command:
     def action(words: list[str], options: dict[str, Any]) -> Result:
-        from tokpack.documents.cache.files import CacheFolder
+        from tokpack.mixing.cache.store import CacheFolder
 
         cache, age = CacheFolder.at(options.get("token_cache")), options.get("older_than")
         if age is None and not options.get("clear"):

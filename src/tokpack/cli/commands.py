@@ -9,9 +9,8 @@ import click
 
 from tokpack.cli.flags import JSON, Command, Result
 from tokpack.cli.report import ledger_table, print_ledgers
-from tokpack.core.errors import TokpackError, log, printable
+from tokpack.core.errors import TokpackError, counted, log, printable
 from tokpack.core.options import Option, Options, option, pairs, value_of
-from tokpack.core.wording import counted
 
 _DATASET = {"DIR_OR_REPO": "An output folder, a URL or a Hub repository."}
 

@@ -10,9 +10,8 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 import click
 from click.core import ParameterSource
 
-from tokpack.core.errors import listing
+from tokpack.core.errors import Voice, listing, speaking
 from tokpack.core.options import Option
-from tokpack.core.wording import Voice, speaking
 
 JSON = {
     "json": Option(

@@ -37,7 +37,7 @@ def ledger_table(provenance: Mapping[str, Any]) -> str:
 
 
 def _ledger_tables(ledgers: Mapping[str, Mapping[str, Any]]) -> str:
-    from tokpack.core.ledger_tables import figure_table, part_table
+    from tokpack.core.ledger import figure_table, part_table
 
     figures = [["ledger", *ledgers]]
     for line in figure_table(ledgers):

@@ -8,9 +8,8 @@ import click
 from tokpack.cli.build import with_inputs
 from tokpack.cli.flags import JSON, Command, Result
 from tokpack.cli.report import percent, print_table
-from tokpack.core.errors import TokpackError
+from tokpack.core.errors import TokpackError, counted
 from tokpack.core.options import Options, option
-from tokpack.core.wording import counted
 
 _SHARES = ("tokens", "documents", "held_out_tokens", "held_out_documents")
 
@@ -22,9 +21,9 @@ class _ReduceModel(Options):
 
 
 def vocab() -> Command:
-    from tokpack.core.folder import Folder
     from tokpack.output.options import OutputOptions
     from tokpack.sources.inputs import InputOptions
+    from tokpack.storage.folder import Folder
     from tokpack.tokenizing.options import TokenizerOptions
     from tokpack.tokenizing.vocab_map import replaced_files
     from tokpack.vocab.options import VocabOptions, chat_options

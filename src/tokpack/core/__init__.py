@@ -1,1 +1,1 @@
-"""What every stage shares: errors, options, the ledger, ragged arrays, hashes and folders."""
+"""What every package shares: errors, options, the ledger, ragged arrays and limits."""

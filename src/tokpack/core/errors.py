@@ -1,13 +1,24 @@
-"""How tokpack speaks to its user: one error type, one logger, and wording that both share."""
+"""How tokpack speaks to its user: one error type, one logger, and options as their reader writes them.
+
+    named("packing", "none")    in Python              packing="none"
+                                on the command line    --packing none
+                                in a recipe file       packing: none
+
+A message may be begun on import, or stored with a ledger and shown by a later run. So `named` only
+leaves a placeholder, which `worded` fills in when an error or a warning is made. The rest of the
+message, which may quote the user's files and columns, is never searched for names.
+"""
 
 import difflib
+import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import NoReturn
-
-from tokpack.core.wording import worded
+import shlex
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 log = logging.getLogger("tokpack")
 
@@ -78,3 +89,104 @@ def first_line(error: BaseException) -> str:
     """The gist of another library's error, without URL queries, which may hold credentials."""
     line = str(error).strip().partition("\n")[0] or type(error).__name__
     return re.sub(r"(://\S*?)\?\S*", r"\1", line)[:200].rstrip(". ")
+
+
+# Unicode keeps these two code points for a program's own use. A user's text may hold them all the
+# same, so only what comes with its checksum is a placeholder.
+_PLACEHOLDER = re.compile("\ufdd0([ -~]+)([0-9a-f]{8})\ufdd1")
+
+
+@dataclass(frozen=True, eq=False)
+class Voice:
+    """Where the user gave the options."""
+
+    # On the command line, the flags by their keywords. In Python, None.
+    flags: Mapping[str, str] | None = None
+    # The options that belong in a recipe file.
+    keys: frozenset[str] = frozenset()
+
+    def spelling(self, name: str, values: list[Any], python: str | None) -> str:
+        if name in self.keys:
+            return ": ".join([name, *map(_as_yaml, values)])
+        if self.flags is None:
+            return python or "=".join([name, *map(_as_python, values)])
+        flag = self.flags.get(name) or plain_flag(name)
+        return shlex.join(flag_words(flag, *values)) if values else flag
+
+
+_voices = [Voice()]
+
+
+def current_voice() -> Voice:
+    return _voices[-1]
+
+
+@contextmanager
+def speaking(voice: Voice) -> Iterator[None]:
+    """Word the messages of all threads in this voice."""
+    _voices.append(voice)
+    try:
+        yield
+    finally:
+        _voices.remove(voice)
+
+
+def as_keys(names: Iterable[str]) -> AbstractContextManager[None]:
+    """Name these options as the keys of a file."""
+    return speaking(Voice(current_voice().flags, current_voice().keys.union(names)))
+
+
+def unsetting(values: Mapping[str, Any]) -> str:
+    """A sentence on how to give these values, for those that a recipe file sets. Or nothing."""
+    voice = current_voice()
+    caller = Voice(voice.flags)
+    words = [caller.spelling(k, [v], None) for k, v in values.items() if k in voice.keys]
+    given = (", " if voice.flags is None else " ").join(words)
+    return f" To override the recipe file, give {given}." if words else ""
+
+
+def named(name: str, *value: Any, python: str | None = None) -> str:
+    """An option for a message, alone or set to a value. `python` is for where that differs."""
+    content = json.dumps([name, value, python])
+    return f"\ufdd0{content}{_checksum(content)}\ufdd1"
+
+
+def worded(message: str) -> str:
+    def filled(placeholder: re.Match[str]) -> str:
+        is_ours = placeholder[2] == _checksum(placeholder[1])
+        return current_voice().spelling(*json.loads(placeholder[1])) if is_ours else placeholder[0]
+
+    return _PLACEHOLDER.sub(filled, message)
+
+
+def plain_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def flag_words(flag: str, value: Any) -> list[str]:
+    """The command-line words that give a flag this value."""
+    if isinstance(value, bool):
+        return [flag if value else f"--no-{flag[2:]}"]
+    if isinstance(value, Mapping):
+        value = [f"{name}={item}" for name, item in value.items()]
+    items = value if isinstance(value, list | tuple) else ["none" if value is None else value]
+    return [word for item in items for word in (flag, str(item))]
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 row" and "2,048 rows"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _checksum(content: str) -> str:
+    return f"{zlib.crc32(content.encode()):08x}"
+
+
+def _as_python(value: Any) -> str:
+    is_word = value is None or isinstance(value, bool)
+    return repr(value) if is_word else json.dumps(value, ensure_ascii=False)
+
+
+def _as_yaml(value: Any) -> str:
+    is_plain = isinstance(value, str) and value.isidentifier()
+    return value if is_plain else json.dumps(value, ensure_ascii=False)

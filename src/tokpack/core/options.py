@@ -13,8 +13,18 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, Union, dataclass_transform, get_args, get_origin
 
-from tokpack.core.errors import TokpackError, blaming, listing, refuse, shorten, suggestion, warn
-from tokpack.core.wording import flag_words, named, plain_flag
+from tokpack.core.errors import (
+    TokpackError,
+    blaming,
+    flag_words,
+    listing,
+    named,
+    plain_flag,
+    refuse,
+    shorten,
+    suggestion,
+    warn,
+)
 
 _COUNT = re.compile(r"([\d_]{0,30}\d(?:\.\d{1,30})?(?:e\+?\d\d?)?) ?([kmbgt]?)", re.IGNORECASE)
 _FACTORS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}

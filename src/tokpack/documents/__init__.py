@@ -1,1 +1,1 @@
-"""Records in, documents out: tokenized, and arranged into units."""
+"""Records in, documents out: what an encoding is, and that of text."""

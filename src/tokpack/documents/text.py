@@ -9,13 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokpack.core.errors import TokpackError, shorten
+from tokpack.core.errors import TokpackError, named, shorten
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option
 from tokpack.core.ragged import Ragged, is_list
-from tokpack.core.wording import named
-from tokpack.documents.corpus import Encoding
-from tokpack.documents.tokens import are_below, id_bytes, id_lists
+from tokpack.documents.part import Encoding
+from tokpack.documents.pretokenized import are_below, id_bytes, id_lists
 from tokpack.packing.documents import Documents, delimit
 from tokpack.sources.columns import LAYOUT, NOT_DOCUMENTS, Columns
 from tokpack.sources.filters import Condition

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Literal
 
-from tokpack.core.errors import TokpackError
+from tokpack.core.errors import TokpackError, Voice, current_voice, named, speaking
 from tokpack.core.options import Options, option
-from tokpack.core.unit import Unit
-from tokpack.core.wording import Voice, current_voice, named, speaking
 from tokpack.engines.local import Result, available_cores, run_locally
 from tokpack.engines.progress import with_progress
 from tokpack.engines.ray import run_on_ray
+from tokpack.engines.unit import Unit
 
 
 class Engine(Options):

@@ -7,11 +7,10 @@ from contextlib import contextmanager
 from datetime import timedelta
 from time import monotonic
 
-from tokpack.core.errors import printable
-from tokpack.core.unit import Unit
-from tokpack.core.waiting import current_wait, drawing_waits
-from tokpack.core.wording import counted
+from tokpack.core.errors import counted, printable
 from tokpack.engines.local import Result
+from tokpack.engines.unit import Unit
+from tokpack.storage.waiting import current_wait, drawing_waits
 
 _SECONDS_BETWEEN_LINES = 30
 

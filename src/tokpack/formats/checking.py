@@ -12,10 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError, first_line
-from tokpack.core.folder import Folder
-from tokpack.core.wording import named
+from tokpack.core.errors import TokpackError, first_line, named
 from tokpack.formats.provenance import Entry, Provenance, Shard
+from tokpack.storage.folder import Folder
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError, first_line
-from tokpack.core.folder import CountedFile, Folder
+from tokpack.core.errors import TokpackError, first_line, named
 from tokpack.core.ragged import Ragged
-from tokpack.core.wording import named
 from tokpack.formats.checking import Built
 from tokpack.formats.format import Format, Joined, Part, Shape, note_outer_rows
 from tokpack.formats.provenance import PROVENANCE, Shard
+from tokpack.storage.folder import CountedFile, Folder
 
 LENGTH = np.dtype("<i4")
 _SHOWN_TOKENS = 1024

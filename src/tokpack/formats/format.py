@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.folder import CountedFile, Folder
-from tokpack.core.hashing import sha256
 from tokpack.formats.checking import Built
 from tokpack.formats.provenance import Entry, Shard
+from tokpack.identity.hashing import sha256
+from tokpack.storage.folder import CountedFile, Folder
 
 _ROW_GROUP_TOKENS = 2**20
 

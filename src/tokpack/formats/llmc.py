@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tokpack.core.errors import warn
-from tokpack.core.folder import Folder
-from tokpack.core.wording import counted, named
+from tokpack.core.errors import counted, named, warn
 from tokpack.formats.flat import NanoGpt, read_array, shard_entry
 from tokpack.formats.format import Joined, Part, Shape
 from tokpack.formats.provenance import Shard
+from tokpack.storage.folder import Folder
 
 HEADER_BYTES = 1024
 # The first two numbers of a header, by the type of the tokens.

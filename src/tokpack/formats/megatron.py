@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tokpack.core.folder import Folder
 from tokpack.formats.checking import Built
 from tokpack.formats.flat import LENGTH, NanoGpt, read_array
 from tokpack.formats.format import Joined, Part, Shape
+from tokpack.storage.folder import Folder
 
 # The magic, the version, the type's code, the sequences, and the documents plus one.
 HEADER = struct.Struct("<9sQBQQ")

@@ -13,17 +13,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError, first_line, listing
-from tokpack.core.folder import CountedFile, Folder
+from tokpack.core.errors import TokpackError, counted, first_line, listing
 from tokpack.core.ledger import Ledger
-from tokpack.core.overlapping import write_behind
 from tokpack.core.ragged import regroup, same_rows
-from tokpack.core.storage import locate
-from tokpack.core.wording import counted
 from tokpack.engines.local import available_cores
 from tokpack.formats.checking import Built
 from tokpack.formats.format import Format, Joined, Part, Shape, note_outer_rows
 from tokpack.formats.provenance import PROVENANCE, Shard, describe_features
+from tokpack.storage.folder import CountedFile, Folder
+from tokpack.storage.threads import write_behind
+from tokpack.storage.urls import locate
 
 FOOTER_KEY = "tokpack"
 _SETTINGS = {

@@ -8,9 +8,9 @@ from typing import Any, NotRequired, TypedDict
 import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, first_line, shorten
-from tokpack.core.folder import Folder
 from tokpack.core.ledger import Ledger
-from tokpack.core.versions import version_of
+from tokpack.identity.fingerprint import version_of
+from tokpack.storage.folder import Folder
 
 PROVENANCE = "provenance.json"
 FORMAT_VERSION = 1

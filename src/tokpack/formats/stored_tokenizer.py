@@ -9,8 +9,8 @@ from typing import Any
 import tokenizers
 
 from tokpack.core.errors import TokpackError, first_line
-from tokpack.core.folder import Folder
 from tokpack.formats.provenance import listed_files
+from tokpack.storage.folder import Folder
 from tokpack.tokenizing.loading import load_tokenizer
 from tokpack.tokenizing.tokenizer import Tokenizer
 

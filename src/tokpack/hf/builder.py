@@ -12,18 +12,18 @@ import datasets
 import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, first_line, suggestion, warn
-from tokpack.core.hashing import digest, sha256
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import regroup
-from tokpack.core.storage import files_under
-from tokpack.core.unit import Unit
-from tokpack.core.user_code import CodeHash, hash_code
 from tokpack.engines.engine import Engine
+from tokpack.engines.unit import Unit
 from tokpack.hf.checkpoints import MarkedShards
 from tokpack.hf.tables import TableBuilder
+from tokpack.identity.hashing import digest, sha256
+from tokpack.identity.user_code import CodeHash, hash_code
 from tokpack.recipes.composed import ComposedRecipe
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.supplied import Supplier
+from tokpack.storage.urls import files_under
 
 STOCK_ARGUMENTS = {*inspect.signature(datasets.DatasetBuilder.__init__).parameters} - {"self"}
 # The description is the one free field that `datasets` carries along with a dataset.

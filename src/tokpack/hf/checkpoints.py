@@ -8,9 +8,8 @@ from typing import Any, Self
 import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, listing
-from tokpack.core.hashing import digest
-from tokpack.core.identity import TIMES
-from tokpack.core.versions import import_private, require_private
+from tokpack.identity.fingerprint import TIMES, import_private, require_private
+from tokpack.identity.hashing import digest
 
 ArrowExamplesIterable: Any = import_private("iterable_dataset", "ArrowExamplesIterable")
 

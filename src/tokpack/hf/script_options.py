@@ -8,8 +8,8 @@ from pathlib import Path
 from types import GenericAlias
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
+from tokpack.core.errors import plain_flag
 from tokpack.core.options import Option
-from tokpack.core.wording import plain_flag
 from tokpack.hf.builder import STOCK_ARGUMENTS, RowBuilder
 
 _PLAIN = (int, float, str, Path)

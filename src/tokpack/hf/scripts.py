@@ -10,7 +10,7 @@ import datasets
 from huggingface_hub import cached_assets_path
 
 from tokpack.core.errors import TokpackError, listing
-from tokpack.core.hashing import digest, sha256
+from tokpack.identity.hashing import digest, sha256
 
 
 def find_script(path: str | os.PathLike[str]) -> type[datasets.DatasetBuilder] | None:

@@ -11,9 +11,9 @@ import pyarrow as pa
 from datasets import ReadInstruction
 
 from tokpack.core.errors import TokpackError, first_line
-from tokpack.core.overlapping import write_behind
-from tokpack.core.versions import import_private, require_private
 from tokpack.engines.local import exit_if_rerunning_script
+from tokpack.identity.fingerprint import import_private, require_private
+from tokpack.storage.threads import write_behind
 
 ArrowWriter = import_private("arrow_writer", "ArrowWriter")
 ParquetWriter = import_private("arrow_writer", "ParquetWriter")

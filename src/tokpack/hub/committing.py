@@ -13,11 +13,10 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-from tokpack.core.errors import TokpackError, listing, log
-from tokpack.core.hashing import digest, sha256
-from tokpack.core.hub_calls import patiently, status_of
-from tokpack.core.hub_files import Info, Snapshot
-from tokpack.core.wording import counted
+from tokpack.core.errors import TokpackError, counted, listing, log
+from tokpack.identity.hashing import digest, sha256
+from tokpack.storage.hub_files import Info, Snapshot
+from tokpack.storage.retries import patiently, status_of
 
 FILES_A_COMMIT = 100
 _PARENT_IS_OLD = 412

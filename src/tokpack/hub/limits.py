@@ -7,10 +7,9 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
-from tokpack.core.errors import TokpackError
-from tokpack.core.hub_calls import patiently, request, status_of
-from tokpack.core.wording import named
+from tokpack.core.errors import TokpackError, named
 from tokpack.output.card import CARD
+from tokpack.storage.retries import patiently, request, status_of
 
 FILES_A_FOLDER = 10_000
 FILES_A_REPOSITORY = 100_000

@@ -8,12 +8,11 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
-from tokpack.core.errors import TokpackError, listing
-from tokpack.core.folder import Folder
-from tokpack.core.hub_calls import explained, patiently
-from tokpack.core.storage import Location
-from tokpack.core.wording import named
+from tokpack.core.errors import TokpackError, listing, named
 from tokpack.formats.provenance import PROVENANCE
+from tokpack.storage.folder import Folder
+from tokpack.storage.retries import explained, patiently
+from tokpack.storage.urls import Location
 
 OWN_FOLDERS = ("data", "tokenizer", "vocab")
 

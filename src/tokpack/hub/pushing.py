@@ -14,11 +14,7 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from tokpack.core.errors import TokpackError, first_line, log, printable, shorten
-from tokpack.core.folder import Folder
-from tokpack.core.hub_calls import explained, patiently, status_of
-from tokpack.core.storage import shown
-from tokpack.core.wording import named
+from tokpack.core.errors import TokpackError, first_line, log, named, printable, shorten
 from tokpack.formats import FORMATS
 from tokpack.formats.provenance import PROVENANCE, listed_files, read_provenance
 from tokpack.hub.card_merging import merge_cards
@@ -28,6 +24,9 @@ from tokpack.hub.locating import config_prefix, repository_folder
 from tokpack.hub.replacing import stale_files
 from tokpack.output.card import CARD, make_card, read_card, split_card
 from tokpack.output.verifying import verify_folder
+from tokpack.storage.folder import Folder
+from tokpack.storage.retries import explained, patiently, status_of
+from tokpack.storage.urls import shown
 
 _PUSHED_CARDS = ".tokpack-cards"
 # How often to start again from a commit that was made meanwhile.

@@ -5,8 +5,7 @@ from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from tokpack.core.errors import TokpackError, listing
-from tokpack.core.wording import named
+from tokpack.core.errors import TokpackError, listing, named
 from tokpack.formats.provenance import listed_files
 from tokpack.hub.locating import OWN_FOLDERS, config_prefix
 from tokpack.output.card import CARD, by_config

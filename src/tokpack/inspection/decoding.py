@@ -7,9 +7,9 @@ import numpy as np
 import safetensors.numpy
 
 from tokpack.core.errors import TokpackError, first_line
-from tokpack.core.folder import Folder
 from tokpack.formats.provenance import reduced_columns
 from tokpack.formats.stored_tokenizer import stored_reference
+from tokpack.storage.folder import Folder
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 # Tokens that end inside a character this many times in a row are not text. It keeps time linear.

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, printable
-from tokpack.core.wording import counted
+from tokpack.core.errors import TokpackError, counted, printable
 from tokpack.inspection.decoding import Decoder
 from tokpack.packing.documents import IGNORED, ORIGINS
 from tokpack.packing.layout import Layout, read_layout

@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from tokpack.core.errors import TokpackError, first_line, printable
-from tokpack.core.ledger_tables import figure_table
+from tokpack.core.ledger import figure_table
 from tokpack.inspection.survey import Survey
 
 # How a page of any version starts.

@@ -2,8 +2,7 @@
 
 import re
 
-from tokpack.core.errors import TokpackError, shorten
-from tokpack.core.wording import counted
+from tokpack.core.errors import TokpackError, counted, shorten
 
 MOST_ROWS = 1000
 

@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tokpack.core.errors import TokpackError, printable, suggestion
-from tokpack.core.folder import Folder
-from tokpack.core.wording import counted
+from tokpack.core.errors import TokpackError, counted, printable, suggestion
 from tokpack.formats import FORMATS
 from tokpack.formats.checking import Built
 from tokpack.formats.provenance import read_provenance
 from tokpack.inspection.decoding import Decoder
 from tokpack.inspection.marking import COLUMNS, Role, Row, mark_row, unsupervised_answers
 from tokpack.inspection.picking import row_numbers
+from tokpack.storage.folder import Folder
 
 
 @dataclass(frozen=True)

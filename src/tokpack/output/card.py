@@ -14,13 +14,12 @@ import jinja2
 import yaml
 from huggingface_hub import DatasetCardData
 
-from tokpack.core.errors import TokpackError, first_line, printable, warn
-from tokpack.core.folder import Folder
-from tokpack.core.hashing import digest
-from tokpack.core.ledger_tables import figure_table, part_table
-from tokpack.core.wording import counted
+from tokpack.core.errors import TokpackError, counted, first_line, printable, warn
+from tokpack.core.ledger import figure_table, part_table
 from tokpack.formats import FORMATS
+from tokpack.identity.hashing import digest
 from tokpack.packing.documents import ORIGINS
+from tokpack.storage.folder import Folder
 
 CARD = "README.md"
 _BLOCK = re.compile(

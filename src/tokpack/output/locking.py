@@ -13,9 +13,9 @@ import filelock
 from huggingface_hub import cached_assets_path
 
 from tokpack.core.errors import TokpackError, warn
-from tokpack.core.folder import Folder
-from tokpack.core.hashing import digest
-from tokpack.core.storage import has_locks
+from tokpack.identity.hashing import digest
+from tokpack.storage.folder import Folder
+from tokpack.storage.urls import has_locks
 
 
 @contextmanager

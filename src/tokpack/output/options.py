@@ -3,11 +3,10 @@
 import os
 from typing import Any
 
-from tokpack.core.errors import TokpackError
+from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import option
-from tokpack.core.storage import is_in_repository
-from tokpack.core.wording import named
 from tokpack.engines.engine import Engine
+from tokpack.storage.urls import is_in_repository
 
 
 class OutputOptions(Engine):

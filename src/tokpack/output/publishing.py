@@ -3,11 +3,8 @@
 from collections.abc import Iterator
 
 from tokpack.core.errors import TokpackError
-from tokpack.core.folder import Folder
-from tokpack.core.hashing import sha256
-from tokpack.core.identity import ROWS_VERSION
 from tokpack.core.ledger import Ledger
-from tokpack.core.unit import Unit
+from tokpack.engines.unit import Unit
 from tokpack.formats.format import Part
 from tokpack.formats.provenance import (
     FORMAT_VERSION,
@@ -19,15 +16,18 @@ from tokpack.formats.provenance import (
     library_versions,
     write_provenance,
 )
+from tokpack.identity.fingerprint import ROWS_VERSION
+from tokpack.identity.hashing import sha256
 from tokpack.output.card import CARD, make_card, read_card
-from tokpack.output.claiming import check_room, check_sizes
 from tokpack.output.options import OutputOptions
+from tokpack.output.overwrite_check import check_room, check_sizes
 from tokpack.output.recipe_file import recipe_text
 from tokpack.output.staging import Receipt, Staging
 from tokpack.recipes.by_name import RECIPES
 from tokpack.recipes.command import command, python_only
 from tokpack.recipes.files import RECIPE_FILE
 from tokpack.recipes.recipe import Recipe
+from tokpack.storage.folder import Folder
 
 
 def publish(

@@ -8,16 +8,16 @@ from typing import Any
 
 import yaml
 
-from tokpack.core.folder import Folder
-from tokpack.core.storage import as_path, shown
-from tokpack.documents.corpus import Corpus
-from tokpack.documents.mixing import Mixing
+from tokpack.documents.part import Corpus
+from tokpack.mixing.options import Mixing
 from tokpack.processors.flags import flag_values
 from tokpack.processors.processor import name_of
 from tokpack.recipes.composed import ComposedRecipe
 from tokpack.recipes.file_values import JSON_EXPONENT, WRITTEN_HEAD
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.source import Source
+from tokpack.storage.folder import Folder
+from tokpack.storage.urls import as_path, shown
 
 _LACKING = "# Only Python can give {}: pass it to tokpack.build beside this file.\n"
 

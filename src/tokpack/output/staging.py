@@ -27,13 +27,13 @@ from typing import Any
 import xxhash
 
 from tokpack.core.errors import TokpackError, listing
-from tokpack.core.folder import Folder
-from tokpack.core.hashing import digest
-from tokpack.core.identity import Identity
-from tokpack.core.unit import Unit
+from tokpack.engines.unit import Unit
 from tokpack.formats.provenance import PROVENANCE, listed_files, read_provenance
+from tokpack.identity.fingerprint import Identity
+from tokpack.identity.hashing import digest
 from tokpack.output.card import CARD
 from tokpack.recipes.files import RECIPE_FILE
+from tokpack.storage.folder import Folder
 
 STAGING = ".tokpack"
 _MOVING = f"{STAGING}/moving"

@@ -4,20 +4,19 @@ import functools
 
 import numpy as np
 
-from tokpack.core.errors import TokpackError
-from tokpack.core.folder import Folder
-from tokpack.core.hashing import digest
-from tokpack.core.identity import ROWS_VERSION, recipe_parts
+from tokpack.core.errors import TokpackError, counted
 from tokpack.core.ledger import Ledger
-from tokpack.core.unit import Unit
-from tokpack.core.wording import counted
 from tokpack.engines.engine import Engine
+from tokpack.engines.unit import Unit
 from tokpack.formats import FORMATS
 from tokpack.formats.checking import Built
 from tokpack.formats.provenance import PROVENANCE, Provenance, listed_files, read_provenance
+from tokpack.identity.fingerprint import ROWS_VERSION, recipe_parts
+from tokpack.identity.hashing import digest
 from tokpack.recipes.by_name import RECIPES
 from tokpack.recipes.export import Export
 from tokpack.recipes.recipe import Recipe
+from tokpack.storage.folder import Folder
 
 
 def verify_folder(folder: Folder) -> Provenance:
@@ -115,5 +114,6 @@ def _differs(built: Built, path: str) -> TokpackError:
     return TokpackError(
         f"{built.folder.label}/{path} differs from the rows that the given input makes. "
         "Check that it is the same input; if so, build the dataset again."
-        + " An earlier release built it, and some of its results have been corrected." * is_old
+        + " An earlier release built it, and some of its results have been corrected."
+        * is_old
     )

@@ -8,21 +8,20 @@ from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
-from tokpack.core.errors import TokpackError, first_line, log
-from tokpack.core.folder import Folder
-from tokpack.core.identity import ROWS_VERSION
+from tokpack.core.errors import TokpackError, counted, first_line, log, named, worded
 from tokpack.core.ledger import Ledger
-from tokpack.core.unit import Unit
-from tokpack.core.wording import counted, named, worded
 from tokpack.engines.local import exit_if_rerunning_script
+from tokpack.engines.unit import Unit
 from tokpack.formats.provenance import PROVENANCE, Provenance, read_provenance
+from tokpack.identity.fingerprint import ROWS_VERSION
 from tokpack.output.card import CARD
-from tokpack.output.claiming import check_same, claim
 from tokpack.output.locking import locked
 from tokpack.output.options import OutputOptions
+from tokpack.output.overwrite_check import check_same, claim
 from tokpack.output.publishing import card_for, publish
 from tokpack.output.staging import STAGING, Receipt, Staging
 from tokpack.recipes.recipe import Recipe
+from tokpack.storage.folder import Folder
 
 
 def write_folder(recipe: Recipe, options: OutputOptions) -> Provenance | None:

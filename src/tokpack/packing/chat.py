@@ -7,13 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError
+from tokpack.core.errors import TokpackError, counted, named
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import number, option
-from tokpack.core.wording import counted, named
+from tokpack.packing.best_fit import best_fit, fit, one_a_row
 from tokpack.packing.documents import IGNORED, Documents, Rows
 from tokpack.packing.packing import Packing, SpecialIds
-from tokpack.packing.whole import best_fit, fit, one_a_row
 
 
 def _length(value: Any) -> int:

@@ -10,8 +10,8 @@ import pyarrow as pa
 from tokpack.core import limits
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import Options, option
+from tokpack.packing.best_fit import one_a_row
 from tokpack.packing.documents import Documents, Rows
-from tokpack.packing.whole import one_a_row
 
 
 class SpecialIds(Protocol):

@@ -17,8 +17,8 @@ from itertools import product
 import numpy as np
 import xxhash
 
-from tokpack.core.shuffling import permutation
 from tokpack.packing.documents import Documents
+from tokpack.packing.shuffle import permutation
 
 # Changing any of these changes the rows.
 _ROWS_A_SPARE = 200

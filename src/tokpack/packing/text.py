@@ -8,15 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError, warn
+from tokpack.core.errors import TokpackError, named, warn
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option
 from tokpack.core.ragged import Ragged
-from tokpack.core.wording import named
+from tokpack.packing.best_fit import best_fit, fit, one_a_row
 from tokpack.packing.concat import concatenate
 from tokpack.packing.documents import Documents, Rows, delimit
 from tokpack.packing.packing import Packing, SpecialIds
-from tokpack.packing.whole import best_fit, fit, one_a_row
 
 
 class TextPacking(Packing):

@@ -8,14 +8,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, shorten, warn
+from tokpack.chat.conversations import Note
+from tokpack.chat.encoding import ChatEncoding, Rewrite
+from tokpack.chat.kept_columns import kept_schema
+from tokpack.core.errors import TokpackError, counted, named, shorten, warn
 from tokpack.core.ledger import Ledger
-from tokpack.core.wording import counted, named
-from tokpack.documents.chat.conversations import Note
-from tokpack.documents.chat.encoding import ChatEncoding, Rewrite
-from tokpack.documents.chat.kept_columns import kept_schema
-from tokpack.documents.corpus import Corpus
-from tokpack.documents.mixing import Mixing
+from tokpack.documents.part import Corpus
+from tokpack.mixing.options import Mixing
 from tokpack.packing.chat import ChatPacking
 from tokpack.packing.documents import ORIGINS
 from tokpack.processors.processor import Processor

@@ -1,6 +1,5 @@
 """The command that builds a recipe's rows again, for its card."""
 
-from tokpack.core.storage import as_path
 from tokpack.formats.provenance import PROVENANCE
 from tokpack.processors.flags import ProcessorFlags, flag_values
 from tokpack.processors.processor import name_of
@@ -8,6 +7,7 @@ from tokpack.recipes.composed import ComposedRecipe
 from tokpack.recipes.export import Export
 from tokpack.recipes.files import RECIPE_FILE
 from tokpack.recipes.recipe import Recipe
+from tokpack.storage.urls import as_path
 
 # A longer list of files would swamp the card, and pass what Windows lets a command hold.
 _MOST_CHARACTERS = 20_000

@@ -10,14 +10,14 @@ from typing import Any, Self
 import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, blaming
-from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
-from tokpack.core.unit import Unit
-from tokpack.documents.arranging import Arrangement
-from tokpack.documents.cache.store import TokenCache
-from tokpack.documents.corpus import Corpus, Encoding
-from tokpack.documents.tokens import settle_tokenizer
+from tokpack.documents.arrangement import Arrangement
+from tokpack.documents.part import Corpus, Encoding
+from tokpack.documents.pretokenized import settle_tokenizer
 from tokpack.engines.engine import Engine
+from tokpack.engines.unit import Unit
+from tokpack.identity.hashing import digest
+from tokpack.mixing.cache.fill import TokenCache
 from tokpack.packing.documents import Documents
 from tokpack.packing.packing import Packing, Unpacked
 from tokpack.recipes.recipe import Recipe

@@ -11,18 +11,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError, listing
-from tokpack.core.folder import Folder
-from tokpack.core.hashing import digest
+from tokpack.core.errors import TokpackError, listing, named
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option
 from tokpack.core.ragged import holds_integer_lists, same_rows
-from tokpack.core.unit import Unit
-from tokpack.core.wording import named
+from tokpack.engines.unit import Unit
 from tokpack.formats.parquet import ShardFile
+from tokpack.identity.hashing import digest
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.inputs import Inputs, check_split_name, dataset_splits
 from tokpack.sources.tables import DatasetSource
+from tokpack.storage.folder import Folder
 from tokpack.tokenizing.loading import load_tokenizer
 from tokpack.tokenizing.tokenizer import Tokenizer
 

@@ -17,9 +17,8 @@ from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from tokpack.core.errors import TokpackError, blaming, shorten, warn
+from tokpack.core.errors import TokpackError, blaming, named, shorten, warn
 from tokpack.core.options import SWITCH_WORDS, Option, from_text, kinds_of
-from tokpack.core.wording import named
 from tokpack.sources.filters import Filters, is_condition
 
 # The first line of the recipe file that a build leaves in its folder.

@@ -11,22 +11,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokpack.core.errors import TokpackError
-from tokpack.core.folder import Folder
-from tokpack.core.hashing import digest
-from tokpack.core.identity import Identity, recipe_parts
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import Option, Options, option
 from tokpack.core.ragged import regroup
-from tokpack.core.unit import Unit
 from tokpack.engines.engine import Engine
+from tokpack.engines.unit import Unit
 from tokpack.formats import FORMATS
 from tokpack.formats.format import Format, Shape
+from tokpack.identity.fingerprint import Identity, recipe_parts
+from tokpack.identity.hashing import digest
 from tokpack.processors import pipeline
 from tokpack.processors.function import MapFunction, as_processors
 from tokpack.processors.processor import Context, Processor, changed_schema, name_of
 from tokpack.processors.reduce_vocab import input_reducer
 from tokpack.sources.inputs import Inputs
 from tokpack.sources.source import Source
+from tokpack.storage.folder import Folder
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 # A stream's checkpoint counts tables, so a change here would break the stored ones.

@@ -15,12 +15,11 @@ import numpy as np
 import pyarrow as pa
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError
+from tokpack.core.errors import TokpackError, named
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option
 from tokpack.core.ragged import Ragged
-from tokpack.core.unit import Unit
-from tokpack.core.wording import named
+from tokpack.engines.unit import Unit
 from tokpack.recipes.recipe import Recipe
 
 EOS, FIRST_WORD = 1, 2

@@ -2,13 +2,12 @@
 
 import functools
 
-from tokpack.core.errors import TokpackError, refuse
+from tokpack.core.errors import TokpackError, named, refuse, unsetting
 from tokpack.core.options import count_of, option
-from tokpack.core.wording import named, unsetting
-from tokpack.documents.arranging import Windows
-from tokpack.documents.mixing import Mixing
+from tokpack.documents.arrangement import Windows
 from tokpack.documents.text import PlainEncoding, TextEncoding
 from tokpack.formats.format import Shape
+from tokpack.mixing.options import Mixing
 from tokpack.packing.text import FramedPacking, TextPacking
 from tokpack.processors.flags import flag_values
 from tokpack.recipes.composed import ComposedRecipe

@@ -8,12 +8,12 @@ from typing import Any
 from fsspec import AbstractFileSystem
 
 from tokpack.core.errors import TokpackError, listing
-from tokpack.core.folder import Folder
-from tokpack.core.storage import locate, shown
 from tokpack.formats.checking import Built
 from tokpack.formats.provenance import PROVENANCE, listed_files, read_provenance
 from tokpack.sources.files import FileSettings
 from tokpack.sources.token_files import BuiltShard, MegatronIndex, TokenFile, TokenStream
+from tokpack.storage.folder import Folder
+from tokpack.storage.urls import locate, shown
 
 SUFFIXES = (".bin", ".idx")
 _SHARD = re.compile(r"(.*)/(data/[\w.]+-\d+-of-\d+\.parquet)")

@@ -12,9 +12,7 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 
-from tokpack.core.errors import TokpackError, first_line, listing, warn
-from tokpack.core.storage import common_start, locate, shown
-from tokpack.core.wording import named
+from tokpack.core.errors import TokpackError, first_line, listing, named, warn
 from tokpack.formats.checking import Built
 from tokpack.formats.provenance import PROVENANCE
 from tokpack.sources.built import SUFFIXES, FindBuilt, find_built, is_built, token_file
@@ -22,6 +20,7 @@ from tokpack.sources.files import FileSettings, FileSource, split_compression
 from tokpack.sources.json_files import JsonFile, JsonLinesFile
 from tokpack.sources.tables import ArrowFile, ParquetFile
 from tokpack.sources.text_files import CsvFile, TextFile, TsvFile
+from tokpack.storage.urls import common_start, locate, shown
 
 FORMATS: dict[str, type[FileSource]] = {
     "parquet": ParquetFile,

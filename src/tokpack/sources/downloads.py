@@ -17,8 +17,8 @@ from filelock import FileLock
 from huggingface_hub import cached_assets_path
 
 from tokpack.core import limits
-from tokpack.core.hashing import digest
-from tokpack.core.storage import has_locks
+from tokpack.identity.hashing import digest
+from tokpack.storage.urls import has_locks
 
 KEPT_BYTES = 4096 * limits.MIB
 _BLOCK = 8 * limits.MIB

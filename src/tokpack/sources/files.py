@@ -14,12 +14,11 @@ import pyarrow as pa
 import xxhash
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError
-from tokpack.core.hashing import digest
-from tokpack.core.storage import locate, shown
-from tokpack.core.wording import named
+from tokpack.core.errors import TokpackError, named
+from tokpack.identity.hashing import digest
 from tokpack.sources.columns import Columns
 from tokpack.sources.source import Source
+from tokpack.storage.urls import locate, shown
 
 NOT_UTF8 = (
     f"is not UTF-8 text. Set {named('encoding')}, for example to cp1252 or utf-16, or if it is "
@@ -135,8 +134,8 @@ class FileSource(Source):
         return filesystem.open(path, "rb", **caching)
 
     def _open_on_hub(self, fetch: Callable[[int, int], bytes], read_ahead: bool) -> Any:
-        from tokpack.core.hub_files import RangedFile
         from tokpack.sources.downloads import Blocks
+        from tokpack.storage.hub_files import RangedFile
 
         if read_ahead:
             fetch = Blocks(self.info["hub_url"], self.size, fetch).read

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from tokpack.core.errors import TokpackError, first_line, listing, shorten
-from tokpack.core.storage import locate
-from tokpack.core.wording import named
+from tokpack.core.errors import TokpackError, first_line, listing, named, shorten
+from tokpack.storage.urls import locate
 
 # What `datasets` reads of a repository to find its configs.
 _DESCRIPTIONS = ("README.md", ".huggingface.yaml", "dataset_infos.json")

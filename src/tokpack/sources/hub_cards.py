@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import Any, NoReturn, TextIO
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError, listing, shorten
-from tokpack.core.hashing import digest
-from tokpack.core.wording import named
+from tokpack.core.errors import TokpackError, listing, named, shorten
+from tokpack.identity.hashing import digest
 from tokpack.sources.files import FileSource, encoding_name, read_more, too_long
 from tokpack.sources.hub import HubDataset
 from tokpack.sources.text_files import CsvFile, TextFile

@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError, first_line, listing, shorten, suggestion
+from tokpack.core.errors import TokpackError, first_line, listing, named, shorten, suggestion
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import Options, option, pairs
-from tokpack.core.storage import locate
-from tokpack.core.wording import named
 from tokpack.sources.built import is_built, with_folders_opened
 from tokpack.sources.discovery import FileFinder
 from tokpack.sources.files import FileSettings, encoding_name
@@ -23,6 +21,7 @@ from tokpack.sources.hub_cards import as_the_card_says, card_settings
 from tokpack.sources.source import Source
 from tokpack.sources.supplied import SuppliedSource, Supplier
 from tokpack.sources.tables import DatasetSource
+from tokpack.storage.urls import locate
 
 T = TypeVar("T")
 

@@ -18,10 +18,9 @@ from typing import Any
 import numpy as np
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError
+from tokpack.core.errors import TokpackError, counted, named
 from tokpack.core.ragged import offsets_of
-from tokpack.core.unit import Span, Unit
-from tokpack.core.wording import counted, named
+from tokpack.engines.unit import Span, Unit
 from tokpack.sources.columns import Columns
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.reading import reading

@@ -11,17 +11,16 @@ import numpy as np
 import pyarrow as pa
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError, first_line, listing, shorten
-from tokpack.core.hashing import digest
+from tokpack.core.errors import TokpackError, first_line, listing, named, shorten
 from tokpack.core.ledger import Ledger
-from tokpack.core.overlapping import read_ahead
-from tokpack.core.unit import Unit
-from tokpack.core.wording import named
+from tokpack.engines.unit import Unit
+from tokpack.identity.hashing import digest
 from tokpack.sources.columns import Columns, MissingColumn
 from tokpack.sources.filters import Condition
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.records import Records, example
 from tokpack.sources.source import BadRecord, Block, Doubted, Place, Source
+from tokpack.storage.threads import read_ahead
 
 _SEARCHED_BYTES = 32 * limits.MIB
 

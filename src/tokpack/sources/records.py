@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, shorten
+from tokpack.core.errors import TokpackError, named, shorten
 from tokpack.core.ledger import Ledger
-from tokpack.core.no_pandas import use_pandas_for
-from tokpack.core.wording import named
 from tokpack.sources.arrow_values import restorer
 from tokpack.sources.filters import Filters
+from tokpack.sources.no_pandas import use_pandas_for
 from tokpack.sources.source import BadRecord, Line, Place, Source
 
 

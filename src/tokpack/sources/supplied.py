@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokpack.core.errors import TokpackError
-from tokpack.core.user_code import CodeHash, hash_code
+from tokpack.identity.user_code import CodeHash, hash_code
 from tokpack.sources.columns import Columns
 from tokpack.sources.files import FileSource
 from tokpack.sources.source import Block, Source, in_blocks

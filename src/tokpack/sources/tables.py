@@ -13,7 +13,7 @@ import xxhash
 
 from tokpack.core import limits
 from tokpack.core.ragged import holds_integer_lists
-from tokpack.core.versions import require_private
+from tokpack.identity.fingerprint import require_private
 from tokpack.sources.columns import Columns, MissingColumn
 from tokpack.sources.files import FileSource, too_long
 from tokpack.sources.remote_arrow import MAGIC, UNTHREADED, remote_batches

@@ -10,8 +10,7 @@ from dataclasses import replace
 from typing import Any, TextIO
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError
-from tokpack.core.wording import counted, named
+from tokpack.core.errors import TokpackError, counted, named
 from tokpack.sources.columns import Columns, spellings
 from tokpack.sources.files import NOT_UTF8, FileSource, read_more, too_long
 from tokpack.sources.source import BadRecord, Block, Doubted, in_blocks

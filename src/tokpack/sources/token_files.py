@@ -14,9 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError
+from tokpack.core.errors import TokpackError, counted
 from tokpack.core.ragged import Ragged, batch_edges, offsets_of
-from tokpack.core.wording import counted
 from tokpack.formats import FORMATS, llmc, megatron
 from tokpack.formats.checking import Built
 from tokpack.formats.flat import NanoGpt

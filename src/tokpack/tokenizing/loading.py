@@ -16,12 +16,11 @@ import orjson
 from huggingface_hub import cached_assets_path, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-from tokpack.core.errors import TokpackError, first_line
-from tokpack.core.folder import Folder
-from tokpack.core.hashing import digest, sha256
-from tokpack.core.hub_calls import explained, patiently
-from tokpack.core.versions import version_of
-from tokpack.core.wording import named
+from tokpack.core.errors import TokpackError, first_line, named
+from tokpack.identity.fingerprint import version_of
+from tokpack.identity.hashing import digest, sha256
+from tokpack.storage.folder import Folder
+from tokpack.storage.retries import explained, patiently
 from tokpack.tokenizing.backends import Choice, choose, installed
 from tokpack.tokenizing.tokenizer import Tokenizer
 

@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
+from tokpack.core.errors import named
 from tokpack.core.options import Options, option, strings
-from tokpack.core.wording import named
 from tokpack.tokenizing.loading import DEFAULT_TOKENIZER, load_tokenizer
 from tokpack.tokenizing.tokenizer import Tokenizer
 

@@ -10,10 +10,9 @@ import numpy as np
 import tokenizers
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError, first_line, shorten
+from tokpack.core.errors import TokpackError, first_line, named, shorten
 from tokpack.core.ragged import Ragged
-from tokpack.core.unit import Unit
-from tokpack.core.wording import named
+from tokpack.engines.unit import Unit
 from tokpack.tokenizing.backends import REFERENCE, backend_named, extras
 from tokpack.tokenizing.backends.tokenizers import load as load_reference
 

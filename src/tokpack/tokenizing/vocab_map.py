@@ -9,13 +9,12 @@ import numpy as np
 import orjson
 import safetensors.numpy
 
-from tokpack.core.errors import TokpackError, first_line, listing, shorten
-from tokpack.core.folder import Folder
-from tokpack.core.hashing import sha256
+from tokpack.core.errors import TokpackError, counted, first_line, listing, shorten
 from tokpack.core.options import number
-from tokpack.core.storage import Location
-from tokpack.core.wording import counted
+from tokpack.identity.hashing import sha256
 from tokpack.packing.documents import IGNORED
+from tokpack.storage.folder import Folder
+from tokpack.storage.urls import Location
 from tokpack.tokenizing import vocab_tensors
 from tokpack.tokenizing.vocab_tensors import EAGLE_FILE, MOST_IDS
 

@@ -11,8 +11,8 @@ import numpy as np
 from safetensors import safe_open
 
 from tokpack.core.errors import TokpackError, first_line, listing, shorten
-from tokpack.core.folder import Folder
-from tokpack.core.storage import Location, locate
+from tokpack.storage.folder import Folder
+from tokpack.storage.urls import Location, locate
 
 # Sixteen times the largest vocabulary in use. Tables of this many entries are still small.
 MOST_IDS = 2**24

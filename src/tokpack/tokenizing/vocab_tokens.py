@@ -4,7 +4,7 @@ import functools
 
 import orjson
 
-from tokpack.core.hashing import sha256
+from tokpack.identity.hashing import sha256
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 

@@ -18,10 +18,10 @@ import pyarrow as pa
 
 from tokpack.core.errors import first_line
 from tokpack.core.ragged import cut_runs, offsets_of
-from tokpack.core.shuffling import permutation
 from tokpack.formats.checking import Built
 from tokpack.formats.parquet import ShardFile
 from tokpack.formats.provenance import Shard
+from tokpack.packing.shuffle import permutation
 
 # These fix the order and what a checkpoint counts, so a change would break the stored ones.
 _SLICES_A_PART = 8

@@ -7,12 +7,12 @@ from typing import Any
 import tokenizers
 
 from tokpack.core.errors import TokpackError, shorten
-from tokpack.core.folder import Folder
 from tokpack.core.options import strings
-from tokpack.core.storage import Location
 from tokpack.formats.provenance import read_provenance, reduced_columns
 from tokpack.formats.stored_tokenizer import stored_reference
 from tokpack.hub.locating import open_dataset
+from tokpack.storage.folder import Folder
+from tokpack.storage.urls import Location
 from tokpack.tokenizing.loading import load_tokenizer
 from tokpack.tokenizing.vocab_map import VocabMap
 

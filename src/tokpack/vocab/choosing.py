@@ -6,8 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from tokpack.core.errors import TokpackError, listing, warn
-from tokpack.core.wording import named
+from tokpack.core.errors import TokpackError, listing, named, warn
 from tokpack.tokenizing.tokenizer import Tokenizer
 from tokpack.tokenizing.vocab_tensors import draft_targets
 from tokpack.tokenizing.vocab_tokens import is_dwarfed, overflows

@@ -6,12 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokpack.core.errors import TokpackError, listing, log, warn
+from tokpack.core.errors import TokpackError, listing, log, named, warn
 from tokpack.core.ledger import Ledger
-from tokpack.core.unit import Unit
-from tokpack.core.wording import named
 from tokpack.documents.text import TextEncoding
 from tokpack.engines.engine import Engine
+from tokpack.engines.unit import Unit
 from tokpack.packing.layout import LAYOUT_COLUMNS
 from tokpack.sources.columns import Columns, spellings
 from tokpack.sources.plan import plan_units

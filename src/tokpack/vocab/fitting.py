@@ -4,8 +4,7 @@ import importlib
 import os
 from typing import Any
 
-from tokpack.core.errors import TokpackError, warn
-from tokpack.core.wording import named
+from tokpack.core.errors import TokpackError, named, warn
 from tokpack.tokenizing.loading import load_tokenizer
 from tokpack.tokenizing.tokenizer import Tokenizer
 from tokpack.tokenizing.vocab_map import VocabMap

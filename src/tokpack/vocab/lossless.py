@@ -17,9 +17,8 @@ import numpy as np
 import orjson
 from tokenizers.pre_tokenizers import ByteLevel
 
-from tokpack.core.errors import TokpackError, listing, warn
+from tokpack.core.errors import TokpackError, listing, named, warn
 from tokpack.core.ragged import Ragged
-from tokpack.core.wording import named
 from tokpack.tokenizing.token_bytes import byte_level_table
 from tokpack.tokenizing.tokenizer import Tokenizer
 from tokpack.tokenizing.vocab_tokens import tokens_of

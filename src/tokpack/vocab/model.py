@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
-from tokpack.core.errors import TokpackError, first_line
-from tokpack.core.hub_calls import explained, patiently
+from tokpack.core.errors import TokpackError, first_line, named
 from tokpack.core.options import number
-from tokpack.core.wording import named
+from tokpack.storage.retries import explained, patiently
 from tokpack.tokenizing.vocab_tensors import MOST_IDS
 
 _GENERATION_FILE = "generation_config.json"

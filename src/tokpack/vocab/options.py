@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
-from tokpack.core.errors import TokpackError
+from tokpack.chat.encoding import ChatEncoding
+from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import Option, number, option
-from tokpack.core.wording import named
-from tokpack.documents.chat.encoding import ChatEncoding
 from tokpack.sources.inputs import InputOptions
 from tokpack.tokenizing.options import TokenizerOptions
 from tokpack.vocab.scripts import script_names

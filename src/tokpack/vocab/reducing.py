@@ -10,10 +10,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from tokpack.core.errors import TokpackError, first_line, listing, warn
-from tokpack.core.folder import Folder
-from tokpack.core.storage import Location, shown
-from tokpack.core.wording import named
+from tokpack.core.errors import TokpackError, first_line, listing, named, warn
+from tokpack.storage.folder import Folder
+from tokpack.storage.urls import Location, shown
 from tokpack.tokenizing.tokenizer import Tokenizer
 from tokpack.tokenizing.vocab_map import VocabMap
 from tokpack.vocab.fitting import as_map, checked_tokenizer, require_torch, usable_head

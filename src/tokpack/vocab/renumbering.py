@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tokpack.core.errors import TokpackError, warn
-from tokpack.core.wording import named
+from tokpack.core.errors import TokpackError, named, warn
 
 _NAMES_TOKENS = re.compile(r"token_(ids?|index)$")
 _SUPPRESSED = ("suppress_tokens", "begin_suppress_tokens")

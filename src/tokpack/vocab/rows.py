@@ -7,9 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, first_line
+from tokpack.core.errors import TokpackError, first_line, named
 from tokpack.core.ragged import Ragged, offsets_of
-from tokpack.core.wording import named
 from tokpack.formats import FORMATS
 from tokpack.formats.checking import Built
 from tokpack.formats.provenance import reduced_columns

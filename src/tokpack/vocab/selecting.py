@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from tokpack.core.errors import TokpackError, warn
-from tokpack.core.wording import named
+from tokpack.core.errors import TokpackError, named, warn
 from tokpack.tokenizing.loading import DEFAULT_TOKENIZER
 from tokpack.tokenizing.vocab_map import TOKENS_FILE, VocabMap
 from tokpack.tokenizing.vocab_tokens import tokens_fingerprint, tokens_of

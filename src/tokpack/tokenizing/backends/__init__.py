@@ -14,7 +14,7 @@ import numpy as np
 import orjson
 
 from tokpack.core.ragged import Ragged
-from tokpack.core.versions import version_of
+from tokpack.identity.fingerprint import version_of
 from tokpack.tokenizing.backends import extras
 
 REFERENCE = "tokenizers"

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tokpack.core.errors import warn
-from tokpack.core.versions import version_of
+from tokpack.identity.fingerprint import version_of
 
 # Gives one text's ids, or raises `ValueError` to hand it on.
 Encoder = Callable[[str], np.ndarray]

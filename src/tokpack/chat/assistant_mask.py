@@ -1,0 +1,200 @@
+"""Find the answers in rendered chat, with templates that do not mark them.
+
+A conversation is rendered and searched for the template's marks. So it does not matter what the
+template makes of an answer: it may trim it, add tool calls, or remove its reasoning.
+
+That is all for plain turns of a user and an assistant. Any other conversation is rendered once more,
+with tags, and with any mark inside a message defaced. The tags tell whose turn each stretch is and
+what was left out. They also check the result: all that the assistant says must lie in an answer,
+and nothing else may.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import cycle
+from typing import Any
+
+from tokpack.chat.conversations import Conversation, Message
+from tokpack.chat.tags import Piece, Tagged
+from tokpack.chat.template import TOOLS, ChatTemplate, Refusal
+from tokpack.chat.turn_delimiters import USER, Marks, Unmaskable, any_of
+from tokpack.chat.turn_spans import Answer, answers_in, stretches_in
+from tokpack.core.errors import TokpackError, named
+from tokpack.sources.source import BadRecord
+
+# A template may react to a tag, as to `/no_think` in a system turn. Then fewer pieces get one.
+_TAGGINGS: list[Callable[[Piece, str], bool]] = [
+    lambda piece, text: True,
+    lambda piece, text: bool(text.strip()) and piece.role not in ("system", "developer"),
+    lambda piece, text: bool(text.strip()) and piece.role in ("assistant", "tool"),
+    lambda piece, text: bool(text.strip()) and piece.role == "assistant" and piece.kind != "call",
+]
+_MOST_STYLES = 64
+_MOST_KEYS = 4096
+
+
+@dataclass(slots=True)
+class Rendering:
+    text: str
+    answers: list[Answer]
+    left_out: Sequence[Piece] = ()
+    shows_reasoning: bool = False  # Whether the template would, in a last answer.
+
+
+@dataclass(frozen=True)
+class _Style:
+    """How a template writes, given some arguments and with or without tools."""
+
+    marks: Marks
+    # Of the roles that may open a plain conversation, those for which the marks alone are right.
+    plain_openers: frozenset[str]
+    setting: Conversation  # It has those arguments and tools, and no turns.
+    reads: dict[tuple[str, str], bool] = field(default_factory=dict)  # By role and key.
+
+
+class AnswerFinder:
+    def __init__(self, template: ChatTemplate, added_tokens: Iterable[str], name: str = "") -> None:
+        self.template = template
+        self._name = f"the chat template{name and ' of '}{name}"
+        self._tokens = any_of(token for token in added_tokens if token.strip())
+        self._styles: dict[tuple[bool, str], _Style] = {}
+
+    def check(self, arguments: dict[str, Any], with_tools: bool) -> None:
+        """Refuse a template that cannot be masked, before any record is read."""
+        try:
+            self._style(Conversation([], TOOLS if with_tools else None, arguments=arguments))
+        except Refusal as error:
+            raise self._unmaskable(f"it fails on a plain conversation ({error.cause})") from error
+
+    def find(self, conversation: Conversation) -> Rendering:
+        text = self.template.render(conversation)
+        style = self._style(conversation)
+        if _is_plain(conversation, style) and (
+            answers := _in_turn(conversation, text, style.marks)
+        ):
+            return Rendering(text, answers)
+        return self._find_by_tags(conversation, text, style.marks)
+
+    def reads(self, conversation: Conversation, role: str, key: str) -> bool:
+        """Whether this key of a turn of this role can change the text."""
+        style = self._style(conversation)
+        if (role, key) not in style.reads:
+            if len(style.reads) >= _MOST_KEYS:
+                style.reads.clear()
+            style.reads[role, key] = self.template.reads(style.setting, role, key)
+        return style.reads[role, key]
+
+    def _find_by_tags(self, conversation: Conversation, text: str, marks: Marks) -> Rendering:
+        defaced = replace(
+            conversation,
+            **{
+                name: _defaced(getattr(conversation, name), marks.texts)
+                for name in ("messages", "tools", "documents")
+            },
+        )
+        for wanted in _TAGGINGS:
+            tagged = Tagged(defaced, text, wanted)
+            with suppress(Refusal):
+                searched, places = tagged.read(self.template.render(tagged.conversation))
+                if searched == text or (len(searched) == len(text) and defaced != conversation):
+                    break
+        else:
+            raise BadRecord(
+                "has an answer whose text changes what the chat template writes around it, so it "
+                "cannot be located. Remove the template's own markup from it, or set "
+                f"{named('chat_template')}."
+            )
+        shown = {piece for _, piece in places}
+        left_out = [piece for piece in tagged.pieces if piece not in shown]
+        answers = answers_in(searched, places, conversation.messages, left_out, marks)
+        return Rendering(text, answers, left_out, marks.shows_reasoning)
+
+    def _style(self, conversation: Conversation) -> _Style:
+        arguments = conversation.arguments
+        key = bool(conversation.tools), json.dumps(arguments, default=str) if arguments else ""
+        if key not in self._styles:
+            if len(self._styles) >= _MOST_STYLES:
+                self._styles.clear()
+            try:
+                self._styles[key] = self._learn(
+                    Conversation([], conversation.tools and TOOLS, arguments=arguments)
+                )
+            except Unmaskable as error:
+                raise self._unmaskable(str(error)) from None
+        return self._styles[key]
+
+    def _learn(self, setting: Conversation) -> _Style:
+        def render(messages: list[Message], generation_prompt: bool) -> str:
+            # Copies, since a template may tell turns apart with `sameas`.
+            conversation = replace(setting, messages=list(map(dict, messages)))
+            return self.template.render(conversation, generation_prompt=generation_prompt)
+
+        def marks_suffice(messages: list[Message]) -> bool:
+            conversation, text = replace(setting, messages=messages), render(messages, False)
+            found = self._find_by_tags(conversation, text, marks)
+            return not found.left_out and found.answers == _in_turn(conversation, text, marks)
+
+        marks = Marks(render, self._tokens, self.template.special_tokens.get("eos_token"))
+        turns, openers = [USER, marks.answer] * 2, set()
+        try:
+            if marks_suffice(turns):
+                openers.add("user")
+        except BadRecord as error:
+            raise Unmaskable("it does not open and end its answers with fixed texts") from error
+        with suppress(BadRecord):
+            if marks_suffice([USER | {"role": "system"}, *turns]):
+                openers.add("system")
+        return _Style(marks, frozenset(openers), setting)
+
+    def _unmaskable(self, cause: str) -> TokpackError:
+        return TokpackError(
+            f"The answers cannot be located in {self._name}: {cause}. Set {named('chat_template')} "
+            "to one that renders user and assistant turns, with a fixed text before each answer."
+        )
+
+
+def _is_plain(conversation: Conversation, style: _Style) -> bool:
+    messages = conversation.messages
+    opener = messages[0]["role"]
+    if conversation.tools or conversation.documents or opener not in style.plain_openers:
+        return False
+    roles = cycle(("assistant", "user") if opener == "system" else ("user", "assistant"))
+    marks = (*style.marks.texts, "</think>")
+    for turn, (message, role) in enumerate(zip(messages, roles, strict=False)):
+        content = message["content"]
+        if len(message) != 2 or type(content) is not str or (turn and message["role"] != role):
+            return False
+        for mark in marks:
+            if mark in content:
+                return False
+    return True
+
+
+def _in_turn(conversation: Conversation, text: str, marks: Marks) -> list[Answer] | None:
+    """The answers, if the marks show one for each of the assistant's turns."""
+    turns = [i for i, message in enumerate(conversation.messages) if message["role"] == "assistant"]
+    found = [s for s in stretches_in(text, (), marks) if s.has_end or s.start < s.stop]
+    if len(found) != len(turns):
+        return None
+    return [Answer(s.start, s.stop, (t,), s.has_end) for s, t in zip(found, turns, strict=True)]
+
+
+def _defaced(value: Any, marks: Sequence[str]) -> Any:
+    """`value` with each mark in its strings changed by one character."""
+    if isinstance(value, dict):
+        return {k: v if k in ("role", "type") else _defaced(v, marks) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_defaced(item, marks) for item in value]
+    if isinstance(value, str):
+        for mark in marks:
+            if mark in value:
+                # The last letter, since JSON would escape a quote and so change the length.
+                value = value.replace(mark, re.sub(r"\w(?=\W*$)|^\W(?=\W*$)", _other, mark))
+    return value
+
+
+def _other(letter: re.Match[str]) -> str:
+    return "y" if letter[0] == "x" else "x"

@@ -1,0 +1,324 @@
+"""Chat records as token ids with a loss mask."""
+
+import functools
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokpack.chat.assistant_mask import AnswerFinder
+from tokpack.chat.checks import SpecialText, check_media
+from tokpack.chat.conversations import (
+    Conversation,
+    Note,
+    Unread,
+    has_media,
+    is_empty,
+    text_of,
+)
+from tokpack.chat.kept_columns import kept_columns
+from tokpack.chat.options import NO_TEMPLATE, template_arguments, template_text
+from tokpack.chat.prompt_format import PromptFormat
+from tokpack.chat.samples import Supervise, samples_of, supervised_turns, without_template
+from tokpack.chat.shapes import (
+    ChatColumns,
+    chat_columns,
+    is_undesirable,
+    note_ignored_fields,
+    read_conversation,
+)
+from tokpack.chat.template import ChatTemplate
+from tokpack.chat.unread import add_unrendered_keys, count_unread
+from tokpack.core.errors import TokpackError, blaming, named, shorten
+from tokpack.core.ledger import Ledger
+from tokpack.core.options import option, strings
+from tokpack.documents.part import Encoding
+from tokpack.identity.hashing import digest
+from tokpack.packing.documents import Documents, delimit
+from tokpack.sources.records import Records
+from tokpack.sources.source import BadRecord
+from tokpack.tokenizing.spans import Spans, mark_spans
+
+_SKIP_REASONS = ("null", "undesirable", "empty")
+_NOTHING: list[tuple[str, Spans]] = [("", ())]
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A change to the text of each answer, before it is rendered. It may raise `BadRecord`."""
+
+    change: Callable[[str, Note], str]
+    # Special tokens that it takes out of answers, where they are therefore no cause for a warning.
+    removes: tuple[str, ...] = ()
+
+    def apply(self, conversation: Conversation, note: Note) -> Conversation:
+        messages = [
+            message | {"content": self.change(text_of(message), note)}
+            if message["role"] == "assistant" and not has_media(message)
+            else message
+            for message in conversation.messages
+        ]
+        return replace(conversation, messages=messages)
+
+
+class ChatEncoding(Encoding):
+    HAS_LABELS = True
+
+    tokenizer: Any = option(
+        None,
+        "A Hub name, a folder or a tokenizer.json. Required.",
+        cli="text",
+        recorded=False,
+        holds="path or name",
+    )
+    chat_template: str | None = option(
+        None,
+        "A Jinja template or its file, or none for a base model. Default: the tokenizer's.",
+        convert=template_text,
+        holds="path or name",
+        presets=(NO_TEMPLATE,),
+        recorded=False,
+    )
+    chat_template_kwargs: dict[str, Any] | None = option(
+        None,
+        "NAME=VALUE, an argument for the template.",
+        convert=template_arguments,
+        cli="repeated",
+    )
+    supervise: Supervise = option("answers", "Which tokens get labels.")
+    messages_column: str | None = option(None, "The column of messages, if it has another name.")
+    prompt_column: str | None = option(None, "The column of prompts, if it has another name.")
+    prompt_format: str | None = option(
+        None, "Make each prompt from the columns in braces, as in '{instruction} {context}'."
+    )
+    completion_column: str | None = option(None, "The column of answers to those prompts.")
+    system_column: str | None = option(None, "The column of system turns, if it has another name.")
+    keep_columns: tuple[str, ...] = option(
+        (), "A column to carry along, with packing none.", convert=strings, cli="repeated"
+    )
+    # A recipe sets these two once it has loaded the tokenizer and seen the first records.
+    rewrite: Rewrite | None = None
+    kept: pa.Schema | None = None
+
+    def check(self) -> None:
+        super().check()
+        if self.messages_column and (self.prompt_column or self.completion_column):
+            raise TokpackError(
+                f"{named('messages_column')} holds whole conversations, so {named('prompt_column')} "
+                f"and {named('completion_column')} have no effect. Set the one or the others."
+            )
+        if self.prompt_format is not None:
+            with blaming("prompt_format"):
+                PromptFormat.of(self.prompt_format)
+                if other := next(
+                    filter(vars(self).get, ("messages_column", "prompt_column")), None
+                ):
+                    raise TokpackError(
+                        f"{named('prompt_format')} and {named(other)} both give the prompt. Set one."
+                    )
+        if self.chat_template_kwargs and not self.has_template:
+            raise TokpackError(
+                f"{named('chat_template_kwargs')} has no effect with "
+                f"{named('chat_template', 'none')}."
+            )
+
+    @property
+    def has_template(self) -> bool:
+        return self.chat_template != NO_TEMPLATE
+
+    @functools.cached_property
+    def columns(self) -> ChatColumns:
+        prompt = PromptFormat.of(self.prompt_format) if self.prompt_format else self.prompt_column
+        return chat_columns(
+            self.messages_column,
+            prompt,
+            self.completion_column,
+            self.system_column,
+            self.keep_columns,
+        )
+
+    def tokenizer_changes(self) -> dict[str, Any]:
+        template = self.chat_template if self.has_template else None
+        return super().tokenizer_changes() | {"chat_template": template}
+
+    @property
+    def template_digest(self) -> str:
+        """Of what changes the rows, and is in neither the options nor the tokenizer's fingerprint."""
+        if not self.has_template:
+            return NO_TEMPLATE
+        return digest([self.encoder.chat_templates, self.encoder.special_tokens])
+
+    @functools.cached_property
+    def finders(self) -> dict[str, AnswerFinder]:
+        """By the names of the tokenizer's templates. One that is missing or broken is refused."""
+        tokenizer = self.encoder
+        if not self.has_template:
+            self.role_id("eos", f"set {named('chat_template')}")
+            return {}
+        finders = {
+            name: AnswerFinder(
+                ChatTemplate(source, tokenizer.special_tokens),
+                tokenizer.added_ids,
+                "" if self.chat_template else tokenizer.name,
+            )
+            for name in ("default", "tool_use")
+            if (source := tokenizer.chat_templates.get(name))
+        }
+        if not finders:
+            raise self._no_template()
+        # Records with no tools never meet the second, so its faults can wait.
+        name, finder = next(iter(finders.items()))
+        finder.check(self.chat_template_kwargs or {}, with_tools=name == "tool_use")
+        return finders
+
+    def encode(self, records: Records, ledger: Ledger) -> Documents:
+        found = [_NOTHING] * len(records)
+        skipped = {reason: np.zeros(len(records), bool) for reason in _SKIP_REASONS}
+        unread: dict[int, Unread] = {}
+        for index, record in enumerate(records.dicts()):
+            if not records.live[index]:
+                continue
+            try:
+                conversation = read_conversation(record, self.columns)
+                note = functools.partial(_note, records, index)
+                result = self._samples(record, conversation, note) if conversation else "null"
+            except BadRecord as error:
+                records.reject(index, str(error))
+            except RecursionError:
+                records.reject(index, "is nested too deeply to render.")
+            else:
+                unread[index] = conversation.unread if conversation else set()
+                if isinstance(result, str):
+                    skipped[result][index] = True
+                else:
+                    found[index] = result
+        for reason, which in skipped.items():
+            records.skip(which, reason)
+        count_unread(records, unread)
+        return self._tokenized(found, records, ledger)
+
+    def contents(self, records: Records) -> list[bytes]:
+        contents = [b""] * len(records)
+        for index, record in enumerate(records.dicts()):
+            try:
+                conversation = records.live[index] and read_conversation(record, self.columns)
+            except (BadRecord, RecursionError):
+                continue  # `encode` refuses or counts it, by its place.
+            if conversation:
+                contents[index] = _canonical(conversation)
+        return contents
+
+    def _samples(
+        self, record: dict[str, Any], conversation: Conversation, note: Note
+    ) -> list[tuple[str, Spans]] | str:
+        """The record's samples, or the reason to skip it."""
+        if len(record) > 1:
+            if is_undesirable(record, self.columns):
+                return "undesirable"
+            note_ignored_fields(record, self.columns, note)
+        messages, turns = conversation.messages, supervised_turns(conversation, self.supervise)
+        if not turns and (self.supervise != "all" or all(map(is_empty, messages))):
+            return _NOTHING
+        if empty := [turn for turn in turns if is_empty(messages[turn])]:
+            if empty == turns:
+                return "empty"
+            turns = sorted({*turns} - {*empty})
+            note("empty_answers", "has an empty answer, which is not supervised")
+        check_media(record, conversation, self.columns)
+        self._special_text.check(conversation, note)
+        if self.rewrite:
+            conversation = self.rewrite.apply(conversation, note)
+        if conversation.arguments or self.chat_template_kwargs:
+            conversation.arguments = {**(self.chat_template_kwargs or {}), **conversation.arguments}
+            for name in sorted(conversation.arguments.keys() - self._template_words):
+                problem = f"has the argument {shorten(name)}, which the template never reads"
+                note("template_arguments_ignored", problem)
+        finder = self._finder(conversation)
+        find = finder.find if finder else without_template
+        samples = list(samples_of(conversation, turns, self.supervise, find, note))
+        add_unrendered_keys(conversation, finder.reads if finder else lambda *_: False)
+        return samples or _NOTHING
+
+    def _finder(self, conversation: Conversation) -> AnswerFinder | None:
+        if not (finders := self.finders):
+            return None
+        name = "tool_use" if conversation.tools and "tool_use" in finders else "default"
+        if name not in finders:
+            raise self._no_template()
+        return finders[name]
+
+    def _tokenized(
+        self, found: list[list[tuple[str, Spans]]], records: Records, ledger: Ledger
+    ) -> Documents:
+        owners = np.repeat(np.arange(len(found)), list(map(len, found)))
+        texts = [text for samples in found for text, _ in samples]
+        spans = [spans for samples in found for _, spans in samples]
+        ids = self.encoder.encode(
+            texts, special_text=False, reject=lambda i, why: records.reject(int(owners[i]), why)
+        )
+        mask = mark_spans(self.encoder, texts, ids, spans)
+        if self.has_template or not self.encoder.adds_bos:
+            # Nothing predicts a first token.
+            mask.values[ids.offsets[:-1][ids.lengths > 0]] = False
+        # With no template, the EOS that is yet to come is supervised.
+        labelled = mask.sums() if self.has_template else np.array(list(map(len, spans)))
+        records.skip(np.bincount(owners, labelled, len(found)) == 0, "no_supervised_token")
+        notes = self.kept and kept_columns(self.kept, records).take(owners)
+        samples = Documents(ids, mask, notes).only(records.live[owners])
+        ledger.documents += int(records.live[owners].sum() - records.live.sum())
+        ledger.text_tokens += samples.tokens
+        ledger.count_lengths(samples.lengths)
+        if not self.has_template:
+            samples = self._delimited(samples, texts, spans, ledger)
+        return replace(samples, of_records=owners)
+
+    def _delimited(
+        self, samples: Documents, texts: list[str], spans: list[Spans], ledger: Ledger
+    ) -> Documents:
+        ids, is_filled = self.encoder.role_ids, samples.lengths > 0
+        bos_id = ids["bos"] if self.encoder.adds_bos else None
+        samples = delimit(samples, is_filled, bos_id, ids["eos"], ledger, unless_present=True)
+        assert samples.loss_mask is not None
+        ends = [bool(s) and s[-1][1] == len(text) for text, s in zip(texts, spans, strict=True)]
+        samples.loss_mask.values[samples.offsets[1:][is_filled & ends] - 1] = True
+        samples.loss_mask.values[samples.offsets[:-1][is_filled]] = False
+        return samples
+
+    @functools.cached_property
+    def _special_text(self) -> SpecialText:
+        removed = self.rewrite.removes if self.rewrite else ()
+        return SpecialText(self.encoder, removed, self.has_template)
+
+    @functools.cached_property
+    def _template_words(self) -> set[str]:
+        sources = [finder.template.source for finder in self.finders.values()]
+        return set(re.findall(r"\w+", " ".join(sources)))
+
+    def _no_template(self) -> TokpackError:
+        return TokpackError(
+            f"The tokenizer {self.encoder.name} has no default chat template. Use the model's "
+            f"instruct version, give {named('chat_template')}, or for a base model set "
+            f"{named('chat_template', 'none')}."
+        )
+
+
+def _canonical(conversation: Conversation) -> bytes:
+    """Without what only some shapes have: ids of calls, lists of text, and names for reasoning."""
+    said = [
+        [
+            message["role"],
+            message["content"] if has_media(message) else text_of(message),
+            message.get("reasoning_content") or "",
+            [call["function"] for call in message.get("tool_calls", ())],
+        ]
+        for message in conversation.messages
+    ]
+    return json.dumps(said, sort_keys=True, default=str).encode()
+
+
+def _note(records: Records, index: int, name: str, problem: str) -> None:
+    records.add(name, [index], problem)

@@ -1,0 +1,149 @@
+"""Turns, as ShareGPT, ms-swift, OpenAI, Anthropic and torchtune write them, as messages."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tokpack.chat.content import read_content
+from tokpack.chat.conversations import REASONING, Message, Unread
+from tokpack.chat.tool_calls import parsed, read_calls
+from tokpack.chat.unread import KEYS, ROLES, is_blank, own_keys
+from tokpack.core.errors import shorten
+from tokpack.sources.records import is_null
+from tokpack.sources.source import BadRecord
+
+_PLAIN_ROLES = ("user", "assistant", "system")
+_CALL_ROLES = ("function_call", "tool_call")
+_ROLES = {
+    "human": "user",
+    **dict.fromkeys(["observation", "tool_response", "function_response", "function"], "tool"),
+    **dict.fromkeys(["gpt", "chatgpt", "bot", "model", *_CALL_ROLES], "assistant"),
+}
+_KNOWN_ROLES = {*_PLAIN_ROLES, *_ROLES, "tool", "ipython", "developer"}
+_CONTENT_KEYS = ("content", "value", "refusal", "tool_calls", "function_call", *REASONING)
+# Each mark, and the value by which it says that a turn is trained on.
+_MARKS = {
+    **dict.fromkeys(["weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"], 1),
+    **dict.fromkeys(["train", "training", "trainable", "loss"], 1),
+    "masked": 0,
+}
+
+
+def read_messages(turns: Iterable[Any], unread: Unread) -> tuple[list[Message], dict[int, bool]]:
+    """The messages, and by index whether each one that has a mark is to be trained on."""
+    messages: list[Message] = []
+    marks: dict[int, bool] = {}
+    for turn in turns:
+        if (
+            type(turn) is dict
+            and len(turn) == 2
+            and turn.get("role") in _PLAIN_ROLES
+            and type(turn.get("content")) is str
+        ):
+            messages.append(turn)
+            continue
+        role, message = _fields(turn, unread)
+        mark = _pop_mark(message)
+        if role in _CALL_ROLES:
+            message |= _call_turn(message["content"])
+        made = _messages(message, unread)
+        # ms-swift gives each of an answer's calls a turn of its own, after the answer's text.
+        if role in _CALL_ROLES and _continues(messages, marks, made[-1], mark):
+            calls = [*messages[-1].get("tool_calls", []), *made[-1].get("tool_calls", [])]
+            messages[-1] = messages[-1] | {"tool_calls": calls}
+            unread |= own_keys(made[-1])
+            continue
+        if mark is not None:
+            marks |= dict.fromkeys(range(len(messages), len(messages) + len(made)), mark)
+        messages += made
+    return messages, marks
+
+
+def _fields(turn: Any, unread: Unread) -> tuple[str, Message]:
+    """The role as it is written, and the turn with its fields under their usual names."""
+    turn = parsed(turn)
+    message = {k: v for k, v in turn.items() if not is_null(v)} if isinstance(turn, dict) else {}
+    role = message.get("role", message.pop("from", None))
+    if not isinstance(role, str) or turn.keys().isdisjoint(_CONTENT_KEYS):
+        remedy = "Give each a role and content, or from and value."
+        if isinstance(turn, dict) and role is None:
+            remedy += " If the object is itself a prompt or an answer, store it as JSON text."
+        raise BadRecord(f"has the message {shorten(turn, 50)}. {remedy}")
+    written, role = role, role.strip().lower()
+    if role not in _KNOWN_ROLES:
+        unread.add((ROLES, written))
+    value = message.pop("value", "")
+    content = message.get("content", value)
+    if is_blank(content):
+        content = message.pop("refusal", content) if is_blank(value) else value
+    elif not is_blank(value) and value != content:
+        unread.add((KEYS, "value"))
+    return role, message | {"role": _ROLES.get(role, role), "content": content}
+
+
+def _pop_mark(message: Message) -> bool | None:
+    if name := _mark_of_a_piece(message):
+        raise BadRecord(
+            f"has a turn with {name}, but a turn is supervised whole or not at all. Remove it."
+        )
+    said = set()
+    for name, trained in _MARKS.items():
+        if (value := message.pop(name, None)) is None:
+            continue
+        if value not in (0, 1):
+            raise BadRecord(
+                f"has a turn whose {name} is {shorten(value, 20)}. Labels cannot weigh a turn, "
+                "so give 0 or 1, or false or true."
+            )
+        said.add(value == trained)
+    return all(said) if said else None
+
+
+def _mark_of_a_piece(message: Message) -> str | None:
+    """axolotl marks ranges of an answer's text, or its parts."""
+    if message["role"] == "assistant" and isinstance(message["content"], list):
+        for part in message["content"]:
+            for name in part.keys() & _MARKS.keys() if isinstance(part, dict) else ():
+                if part[name] == 1 - _MARKS[name]:
+                    return f"{name} in a part"
+    return next(filter(message.get, ("train_detail", "training_detail")), None)
+
+
+def _call_turn(content: Any) -> Message:
+    """LLaMA-Factory lets reasoning come before the JSON of a call."""
+    thought = ""
+    if isinstance(content, str) and content.lstrip().startswith("<think>"):
+        thought, closing, content = content.partition("</think>")
+        thought += closing
+    return {"content": thought, "tool_calls": content or [content]}
+
+
+def _continues(
+    messages: list[Message], marks: dict[int, bool], call: Message, mark: bool | None
+) -> bool:
+    return (
+        bool(messages)
+        and messages[-1]["role"] == "assistant"
+        and not (call["content"] or "reasoning_content" in call)
+        and marks.get(len(messages) - 1, True) == (mark is not False)
+    )
+
+
+def _messages(message: Message, unread: Unread) -> list[Message]:
+    """One message, unless it holds Anthropic's results, each of which is a turn."""
+    given = message.pop("tool_calls", None) or message.pop("function_call", None)
+    content = read_content(message["content"], message["role"], unread)
+    message["content"] = content.shown
+    if calls := (read_calls(given, unread) if given else []) + content.calls:
+        message["tool_calls"] = calls
+    if content.reasoning:
+        message["thinking"] = f"{message.get('thinking', '')}{content.reasoning}"
+    # Templates know reasoning by different names. transformers fills in the same two.
+    thoughts = [message[name] for name in REASONING if name in message]
+    if thoughts and message["role"] == "assistant":
+        reasoning = next(filter(None, thoughts), thoughts[0])
+        message = {"thinking": reasoning} | message | {"reasoning_content": reasoning}
+        message["thinking"] = message["thinking"] or reasoning
+    if not content.results or content.shown or calls or content.reasoning:
+        return [*content.results, message]
+    unread |= own_keys(message)
+    return content.results

@@ -1,0 +1,114 @@
+"""Show where a template puts each piece of a conversation, and which pieces it leaves out.
+
+Each piece gets a numbered tag at its end, and the conversation is rendered again. The tags are
+digits, which come through any quoting or change of case. With them taken out, the text must be what
+it was, and so their places hold for the real text.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any, Literal
+
+from tokpack.chat.conversations import REASONING, Conversation, Message, with_function
+
+Kind = Literal["text", "reasoning", "call", "result", "tools", "documents"]
+_LAST_MARKUP = re.compile(r"(<[^<>]*>|\[[A-Z_/ ]+\])\Z")
+_LONGEST_MARKUP = 40
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    kind: Kind
+    turn: int  # It is -1 for tools and documents.
+    role: str = ""
+    name: str = ""  # Of a call.
+
+
+class Tagged:
+    """A conversation with tags. `text` is its own rendering, and `wanted` picks the pieces."""
+
+    def __init__(
+        self, conversation: Conversation, text: str, wanted: Callable[[Piece, str], bool]
+    ) -> None:
+        self.pieces: list[Piece] = []
+        self._wanted = wanted
+        # No end of it is also its start, so the digits before a tag cannot be taken for part of it.
+        keys = (f"9{number:08o}8" for number in count(0o31415265))
+        self._key = next(key for key in keys if key not in text)
+        self.conversation = replace(
+            conversation,
+            messages=[self._message(m, turn) for turn, m in enumerate(conversation.messages)],
+            tools=self._first_of(conversation.tools, "tools", ("description", "name")),
+            documents=self._first_of(conversation.documents, "documents", ("text", "content")),
+        )
+
+    def read(self, rendering: str) -> tuple[str, list[tuple[int, Piece]]]:
+        """The rendering without its tags, and the place of each."""
+        parts = re.split(rf"{self._key}(\d{{7}})", rendering)
+        places, place = [], 0
+        for before, number in zip(parts[::2], parts[1::2], strict=False):
+            place += len(before)
+            places.append((place, self.pieces[int(number)]))
+        return "".join(parts[::2]), places
+
+    def _message(self, message: Message, turn: int) -> Message:
+        role, content = message["role"], message["content"]
+        tagged = dict(message)
+        if isinstance(thought := message.get("reasoning_content"), str) and role == "assistant":
+            with_tag = self._tag(thought, Piece("reasoning", turn, role))
+            tagged |= {name: with_tag for name in REASONING if message.get(name) == thought}
+        if isinstance(content, str):
+            tagged["content"] = "".join(self._content(content, turn, role))
+        else:
+            tagged["content"] = [
+                part | {"text": "".join(self._content(part["text"], turn, role))}
+                if part["type"] == "text"
+                else part
+                for part in content
+            ]
+        if "tool_calls" in message:
+            tagged["tool_calls"] = [
+                with_function(call, name=self._tag(name, Piece("call", turn, role, name)))
+                for call in message["tool_calls"]
+                for name in [call["function"]["name"]]
+            ]
+        return tagged
+
+    def _content(self, text: str, turn: int, role: str) -> Iterator[str]:
+        if role == "assistant":
+            thought, closing, text = text.rpartition("</think>")
+            yield self._tag(thought, Piece("reasoning", turn, role)) + closing
+        yield self._tag(
+            text, Piece("result" if role in ("tool", "ipython") else "text", turn, role)
+        )
+
+    def _first_of(self, items: list[Any] | None, kind: Kind, keys: tuple[str, ...]) -> Any:
+        def tagged(item: Any) -> Any:
+            if isinstance(item, str):
+                return self._tag(item, Piece(kind, -1))
+            if not isinstance(item, dict):
+                return item
+            for key in ("function", *keys, *item):
+                if key in item and (value := tagged(item[key])) != item[key]:
+                    return item | {key: value}
+            return item
+
+        return items and [tagged(items[0]), *items[1:]]
+
+    def _tag(self, text: str, piece: Piece) -> str:
+        end = len(text.rstrip())
+        # Templates look for markup at the end of a message. A result's very end is needed.
+        while piece.kind != "result" and (
+            markup := _LAST_MARKUP.search(text, max(end - _LONGEST_MARKUP, 0), end)
+        ):
+            end = markup.start()
+            while end and text[end - 1].isspace():
+                end -= 1
+        if not end and piece.kind == "text":  # It is all markup, as `<yes>` is.
+            end = len(text.rstrip())
+        if not (end or piece.kind == "result") or not self._wanted(piece, text):
+            return text
+        self.pieces.append(piece)
+        return f"{text[:end]}{self._key}{len(self.pieces) - 1:07}{text[end:]}"

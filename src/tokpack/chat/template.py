@@ -1,0 +1,207 @@
+"""A chat template, which is given content and tool calls in the forms that it can render."""
+
+import functools
+import json
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tokpack.chat.conversations import Conversation, Message, text_of, with_function
+from tokpack.chat.jinja import compiled
+from tokpack.core.errors import first_line, named, shorten
+from tokpack.sources.source import BadRecord
+
+# What made-up conversations are made of.
+SAMPLE = "\ue000sample\ue001"
+TOOL_NAME = "made_up_tool"
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
+_FUNCTION = {"name": TOOL_NAME, "description": "B.", "parameters": _PARAMETERS | {"required": []}}
+TOOLS = [{"type": "function", "function": _FUNCTION}]
+
+
+def made_up_call(call_id: str, arguments: Any) -> dict[str, Any]:
+    function = {"name": TOOL_NAME, "arguments": arguments}
+    return {"id": call_id, "type": "function", "function": function}
+
+
+class Refusal(BadRecord):
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"is refused by the chat template ({cause}). Mend it, or set {named('chat_template')}."
+        )
+        self.cause = cause
+
+
+@dataclass(frozen=True, eq=False)
+class ChatTemplate:
+    source: str
+    special_tokens: Mapping[str, str]
+    _forms: dict[str, set[str]] = field(default_factory=dict)
+
+    def render(self, conversation: Conversation, *, generation_prompt: bool = False) -> str:
+        messages = [self._as_taken(message) for message in conversation.messages]
+        if any("tool_calls" in message for message in messages) and self._needs_ids:
+            messages = _with_ids(messages)
+        return self._render(
+            messages,
+            list(map(self._tool_taken, conversation.tools or [])) or self._no_tools,
+            {
+                **conversation.arguments,
+                "documents": conversation.documents,
+                "add_generation_prompt": generation_prompt,
+            },
+        )
+
+    def reads(self, setting: Conversation, role: str, key: str) -> bool:
+        """Whether made-up turns of this role come out otherwise with this key than without."""
+
+        def text(messages: list[Message], fields: Message) -> str | None:
+            changed = [m | fields if m["role"] == role else m for m in messages]
+            try:
+                return self.render(replace(setting, messages=changed))
+            except Refusal:
+                return None
+
+        # The key may be a flag, and may matter only beside a call.
+        trials = [self._around(role, "A"), self._around("tool", "R")[:2]]
+        return any(
+            text(messages, {key: value}) != plain
+            for messages in trials
+            for plain in [text(messages, {})]
+            for value in (SAMPLE, True, False)
+        )
+
+    def _render(self, messages: list[Message], tools: Any, others: Mapping[str, Any]) -> str:
+        template = compiled(self.source)
+        try:
+            return template.render(
+                {**self.special_tokens, **others, "messages": messages, "tools": tools}
+            )
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise Refusal(first_line(error)) from error
+
+    def _tried(self, messages: list[Message], tools: Any) -> str:
+        """The rendering of made-up messages, which is empty if they are refused."""
+        try:
+            return self._render(
+                messages, tools, {"documents": None, "add_generation_prompt": False}
+            )
+        except Refusal:
+            return ""
+
+    def _as_taken(self, message: Message) -> Message:
+        content, forms = message["content"], self._content_forms(message["role"])
+        if isinstance(content, str):
+            if "text" not in forms:
+                message = message | {"content": [{"type": "text", "text": content}]}
+        elif "parts" not in forms:
+            message = message | {"content": text_of(message)}
+        if "tool_calls" in message:
+            message = message | {"tool_calls": list(map(self._call_taken, message["tool_calls"]))}
+        return message
+
+    def _call_taken(self, call: dict[str, Any]) -> dict[str, Any]:
+        arguments, forms = call["function"]["arguments"], self._argument_forms
+        if isinstance(arguments, str):
+            if forms == {"object"}:
+                raise BadRecord(
+                    f"calls a tool with the arguments {shorten(arguments, 40)}, and the chat "
+                    "template takes only an object. Mend their JSON."
+                )
+        elif forms == {"text"}:
+            return with_function(call, arguments=json.dumps(arguments, ensure_ascii=False))
+        return call
+
+    def _tool_taken(self, tool: dict[str, Any]) -> dict[str, Any]:
+        if "name" in tool and "function" not in tool and self._needs_wrapped_tools:
+            return {"type": "function", "function": tool}
+        return tool
+
+    @functools.cached_property
+    def _needs_wrapped_tools(self) -> bool:
+        """LLaMA-Factory's data lists bare functions, and some templates read only `tool.function`."""
+        asking = [self._as_taken({"role": "user", "content": "Q"})]
+        bare, wrapped = (TOOL_NAME in self._tried(asking, tools) for tools in ([_FUNCTION], TOOLS))
+        return wrapped and not bare
+
+    @functools.cached_property
+    def _no_tools(self) -> list[Any] | None:
+        """Hermes loops over the tools without asking whether there are any."""
+        asking = [{"role": "user", "content": SAMPLE}]
+        return [] if not self._tried(asking, None) and self._tried(asking, []) else None
+
+    def _content_forms(self, role: str) -> set[str]:
+        """Some templates take only text, and some only lists of parts. It may differ by role."""
+        role = role if role in ("user", "assistant", "tool") else "system"
+        if role not in self._forms:
+            text, parts = (
+                self._tried(self._around(role, content), self._no_tools)
+                for content in (SAMPLE, [{"type": "text", "text": SAMPLE}])
+            )
+            # A list that is printed whole shows the sample escaped, or its key in quotes.
+            shown = {
+                "text": SAMPLE in text,
+                "parts": SAMPLE in parts.replace(f'": "{SAMPLE}"}}', ""),
+            }
+            otherwise = {"text"} if role == "user" else {min(self._content_forms("user"), key=len)}
+            self._forms[role] = set(filter(shown.get, shown)) or otherwise
+        return self._forms[role]
+
+    def _around(self, role: str, content: Any) -> list[Message]:
+        """The shortest conversation in which this role may speak."""
+        message = {"role": role, "content": content}
+        if role == "user":
+            return [message]
+        question = self._as_taken({"role": "user", "content": "Q"})
+        if role == "tool":
+            call = self._call_taken(made_up_call("a" * 9, {"a": "b"}))
+            return [*self._asking(call), message | {"tool_call_id": "a" * 9, "name": TOOL_NAME}]
+        return [message, question] if role == "system" else [question, message]
+
+    def _asking(self, call: dict[str, Any]) -> list[Message]:
+        question, answer = (
+            self._as_taken({"role": role, "content": content})
+            for role, content in (("user", "Q"), ("assistant", ""))
+        )
+        return [question, answer | {"tool_calls": [call], "reasoning_content": ""}]
+
+    @functools.cached_property
+    def _argument_forms(self) -> set[str]:
+        """DeepSeek-V3 joins the arguments as text. Qwen encodes them, and text a second time."""
+        text = json.dumps({"a": SAMPLE}, ensure_ascii=False)
+        of_object, of_text = (
+            self._tried(self._asking(made_up_call("a" * 9, arguments)), TOOLS)
+            for arguments in ({"a": SAMPLE}, text)
+        )
+        shown = {"object": SAMPLE in of_object, "text": text in of_text}
+        return set(filter(shown.get, shown))
+
+    @functools.cached_property
+    def _needs_ids(self) -> bool:
+        """Mistral refuses a call that has no id, and ShareGPT's have none."""
+        named = self._around("tool", self._as_taken({"role": "tool", "content": "R"})["content"])
+        question, answer, result = named
+        calls = [{k: v for k, v in call.items() if k != "id"} for call in answer["tool_calls"]]
+        bare = [
+            question,
+            answer | {"tool_calls": calls},
+            {k: result[k] for k in ("role", "content")},
+        ]
+        return bool(self._tried(named, TOOLS)) and not self._tried(bare, TOOLS)
+
+
+def _with_ids(messages: list[Message]) -> list[Message]:
+    """Number the calls that have no id, and give results that name no call to the calls in turn."""
+    changed, count = [], 0
+    waiting: deque[dict[str, Any]] = deque()
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            calls = [{"id": f"call{count + n:05}"} | call for n, call in enumerate(calls, 1)]
+            message, waiting = message | {"tool_calls": calls}, deque(calls)
+            count += len(calls)
+        elif message["role"] == "tool" and waiting and "tool_call_id" not in message:
+            call = waiting.popleft()
+            message = {"tool_call_id": call["id"], "name": call["function"]["name"]} | message
+        changed.append(message)
+    return changed

@@ -1,0 +1,147 @@
+"""Cut rendered chat at the template's marks, and tell by the tags whose turn each stretch is."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from heapq import merge
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from tokpack.chat.conversations import Message
+from tokpack.chat.tags import Piece
+from tokpack.chat.turn_delimiters import Marks
+from tokpack.core.errors import named
+from tokpack.sources.source import BadRecord
+
+Places = Sequence[tuple[int, Piece]]
+
+
+class Answer(NamedTuple):
+    start: int
+    stop: int
+    turns: tuple[int, ...]  # One, unless the template runs turns together.
+    has_end: bool
+
+
+@dataclass(slots=True)
+class Stretch:
+    """From a mark that opens an answer to the next that ends one."""
+
+    opener: str  # "header", "handover" or "result".
+    opening: int  # Where that mark starts.
+    start: int
+    stop: int = -1
+    has_end: bool = False
+    turns: list[int] = field(default_factory=list)
+
+
+def stretches_in(text: str, places: Places, marks: Marks) -> Iterator[Stretch]:
+    found = ((mark.start(), mark[0]) for mark in marks.pattern.finditer(text))
+    # A tag ends its piece, so it comes before a mark at the same place.
+    events: Iterable[tuple[int, Any]] = merge(places, found, key=itemgetter(0)) if places else found
+    current: Stretch | None = None
+    for place, event in events:
+        if isinstance(event, Piece):
+            current = _after_piece(text, place, event, current, marks)
+            continue
+        kind, end = marks.kinds[event], place + len(event)
+        if current and place < current.start:
+            continue
+        opens = kind in ("header", "handover")
+        if current and (not opens or current.turns or current.opener == "header"):
+            current.stop = end if kind == "end" else place
+            current.has_end = not opens
+            yield current
+        current = Stretch(kind, place, end) if opens else None
+    if current and (current.turns or marks.is_open_ended):
+        current.stop = len(text)
+        yield current
+
+
+def _after_piece(
+    text: str, place: int, piece: Piece, current: Stretch | None, marks: Marks
+) -> Stretch | None:
+    if piece.role == "assistant":
+        if current is None or place <= current.start:
+            raise _unlocated(piece.turn, "the chat template writes nothing that opens it")
+        current.turns.append(piece.turn)
+        return current
+    if current and current.turns:
+        raise _unlocated(current.turns[-1], "the chat template writes nothing that ends it")
+    # An opening that no answer follows was only quoted, as in a template's own system prompt.
+    if piece.kind == "result" and marks.after_result is not None:
+        start = text.find(marks.after_result, place)
+        return Stretch("result", start, start + len(marks.after_result)) if start >= 0 else None
+    return None
+
+
+def answers_in(
+    text: str, places: Places, messages: list[Message], left_out: Sequence[Piece], marks: Marks
+) -> list[Answer]:
+    places = _without_echoes(text, places, marks)
+    stretches = list(stretches_in(text, places, marks))
+    turns = {turn for turn, message in enumerate(messages) if message["role"] == "assistant"}
+    _place_blank_turns(stretches, places, sorted(turns - {piece.turn for _, piece in places}))
+    answers = _joined(text, stretches)
+    missing = turns - {turn for answer in answers for turn in answer.turns}
+    if missing := missing - {piece.turn for piece in left_out}:
+        raise _unlocated(min(missing), "the chat template writes nothing that opens it")
+    return answers
+
+
+def _without_echoes(text: str, places: Places, marks: Marks) -> Places:
+    """Some templates repeat a call's name in the header of a result that has its id."""
+    calls: dict[Piece, int] = {}
+    result = None  # Where the next result's tag is, if no mark comes before it.
+    for at, piece in reversed(places):
+        if piece.kind != "call":
+            result = at if piece.kind == "result" else None
+        elif result is None or marks.pattern.search(text, at, result):
+            calls[piece], result = at, None
+    return [(at, piece) for at, piece in places if calls.get(piece, at) == at]
+
+
+def _place_blank_turns(stretches: list[Stretch], places: Places, blank: list[int]) -> None:
+    """A turn that shows no tag has the first stretch without one between its neighbours."""
+    # System turns and tools are moved about.
+    ordered = [(at, p.turn) for at, p in places if p.role not in ("", "system", "developer")]
+    taken = -1
+    for stretch in stretches:
+        if stretch.turns:
+            continue
+        after = bisect_right(ordered, stretch.start, key=itemgetter(0))
+        earlier = max(taken, ordered[after - 1][1] if after else -1)
+        candidates = blank[(first := bisect_left(blank, earlier + 1)) : first + 1]
+        if candidates and (after == len(ordered) or candidates[0] < ordered[after][1]):
+            stretch.turns, taken = candidates, candidates[0]
+
+
+def _joined(text: str, stretches: list[Stretch]) -> list[Answer]:
+    """A header inside a turn, as between gpt-oss's channels, is the model's own to write."""
+
+    def touch(first: Stretch, second: Stretch) -> bool:
+        is_headed = "result" not in (first.opener, second.opener)
+        return is_headed and not text[first.stop : second.opening].strip()
+
+    answers: list[Answer] = []
+    for index, stretch in enumerate(stretches):
+        before = stretches[index - 1] if index else None
+        after = stretches[index + 1] if index + 1 < len(stretches) else None
+        follows = before is not None and bool(before.turns) and touch(before, stretch)
+        # A turn that only calls a tool may still show an empty text before the call.
+        if not stretch.turns and after and touch(stretch, after):
+            stretch.turns = after.turns[:1]
+        if not stretch.turns:
+            continue
+        turns, start = tuple(dict.fromkeys(stretch.turns)), stretch.start
+        if follows and answers[-1].turns == turns:
+            start = answers.pop().start
+        answers.append(Answer(start, stretch.stop, turns, stretch.has_end))
+    return answers
+
+
+def _unlocated(turn: int, cause: str) -> BadRecord:
+    return BadRecord(
+        f"has an answer, in turn {turn + 1}, that cannot be located: {cause} there. Change the "
+        f"turns around it, or set {named('chat_template')}."
+    )

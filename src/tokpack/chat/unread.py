@@ -1,0 +1,64 @@
+"""Names in a record that nothing reads. Tools spell a field in too many ways to know them all."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tokpack.chat.conversations import REASONING, Conversation, Message, Unread
+from tokpack.core.errors import named
+from tokpack.sources.records import Records, is_null
+
+COLUMNS = (
+    f"did not read these columns (see {named('prompt_format')}, {named('system_column')} and "
+    f"{named('keep_columns')})"
+)
+KEYS = "did not read these keys of turns"
+ROLES = "took no turn of these unknown roles for an answer"
+
+# Other checks tell if the template leaves these out. Most match results to calls by their order.
+_USUAL_KEYS = {"role", "content", "tool_calls"}
+_KEYS_OF_RESULTS = {"name", "tool_call_id"}
+
+
+def is_blank(value: Any) -> bool:
+    return is_null(value) or (isinstance(value, str | list | dict) and not value)
+
+
+def keys_beside(fields: dict[str, Any], read: Iterable[str]) -> Unread:
+    return {(KEYS, key) for key in fields.keys() - read if not is_blank(fields[key])}
+
+
+def own_keys(message: Message) -> Unread:
+    """Those that only a template could make anything of."""
+    read = _USUAL_KEYS
+    if message["role"] in ("tool", "ipython"):
+        read = read | _KEYS_OF_RESULTS
+    elif message["role"] == "assistant" and isinstance(
+        thought := message.get("reasoning_content"), str
+    ):
+        read = read | {name for name in REASONING if message.get(name) == thought}
+    return keys_beside(message, read)
+
+
+def add_unrendered_keys(
+    conversation: Conversation, reads: Callable[[Conversation, str, str], bool]
+) -> None:
+    """`reads` says whether the template reads a key in turns of a role."""
+    for message in conversation.messages:
+        if len(message) > 2:
+            for phrase, key in own_keys(message):
+                if not reads(conversation, message["role"], key):
+                    conversation.unread.add((phrase, key))
+
+
+def count_unread(records: Records, found: dict[int, Unread]) -> None:
+    """`found` is by the index of each record that was read."""
+    names: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for columns, count in Counter(map(records.unread.__getitem__, found)).items():
+        names[COLUMNS].update(dict.fromkeys(columns, count))
+    for unread in found.values():
+        for phrase, name in unread:
+            if phrase != COLUMNS or name not in records.filtered_by:
+                names[phrase][name] += 1
+    for phrase, counts in names.items():
+        records.count_unread(phrase, counts)

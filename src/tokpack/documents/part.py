@@ -1,0 +1,117 @@
+"""A corpus: an input, and the encoding that turns its records into documents."""
+
+import dataclasses
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from tokpack.core.errors import TokpackError, printable
+from tokpack.core.ledger import Ledger
+from tokpack.documents.pretokenized import id_bytes, token_documents
+from tokpack.engines.unit import Unit
+from tokpack.identity.user_code import keeps_state
+from tokpack.packing.documents import Documents
+from tokpack.sources.columns import Columns
+from tokpack.sources.inputs import InputOptions
+from tokpack.sources.reading import read_unit
+from tokpack.sources.records import Records
+from tokpack.sources.token_files import IDS
+from tokpack.tokenizing.options import TokenizerOptions
+
+
+class Encoding(TokenizerOptions, ABC):
+    HAS_LABELS: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def columns(self) -> Columns:
+        """Those that it reads."""
+
+    @abstractmethod
+    def encode(self, records: Records, ledger: Ledger) -> Documents:
+        """A document for each record, which is empty where the record is skipped.
+
+        All that it skips or counts must go through `records`. Where a record gives several
+        documents, it says so in `of_records`, and adds the further ones to `ledger.documents`.
+        """
+
+    @abstractmethod
+    def contents(self, records: Records) -> list[bytes]:
+        """What each live record says, whatever the tokenizer. `validation_fraction` hashes it."""
+
+
+@contextmanager
+def in_part(name: str | None) -> Iterator[None]:
+    """Name a part of a mix in the errors that come from it."""
+    try:
+        yield
+    except TokpackError as error:
+        if name and (words := printable(f"part {name!r}")) not in str(error):
+            error.args = (f"{error}\nThat is in the {words}.",)
+        raise
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    input: InputOptions
+    encoding: Encoding
+    # As a part of a mix.
+    name: str | None = None
+    share: float | None = None
+    max_repeats: float = 1
+
+    @functools.cached_property
+    def columns(self) -> Columns:
+        return dataclasses.replace(self.encoding.columns, takes_tokens=True)
+
+    def in_errors(self) -> AbstractContextManager[None]:
+        return in_part(self.name)
+
+    def records(self, unit: Unit, ledger: Ledger, checks_filters: bool = True) -> Iterator[Records]:
+        yield from read_unit(self.input, unit, self.columns, ledger, checks_filters)
+        sources = self.input.inputs.splits[unit.origin]
+        if any(sources[span.source].changes_state for span in unit.spans):
+            ledger.examples["the script's state"] = keeps_state("documents()")
+
+    def encode(self, records: Records, ledger: Ledger) -> Documents:
+        if IDS in records.columns:
+            found = token_documents(
+                records, self.encoding.encoder, self.encoding.HAS_LABELS, ledger
+            )
+        else:
+            found = self.encoding.encode(records, ledger)
+        owners = np.arange(len(found)) if found.of_records is None else found.of_records
+        return dataclasses.replace(
+            found, of_records=owners, place=lambda i: records.place(owners[i])
+        )
+
+    def contents(self, records: Records) -> list[bytes]:
+        if IDS in records.columns:
+            return id_bytes(records.columns[IDS])
+        return self.encoding.contents(records)
+
+    def documents(self, unit: Unit, ledger: Ledger, origins: bool = False) -> Iterator[Documents]:
+        names = [source.name for source in self.input.inputs.splits[unit.origin]] if origins else []
+        for records in self.records(unit, ledger):
+            found = self.encode(records, ledger)
+            if origins:
+                owners, kept = found.of_records, found.notes
+                notes = self.origins(names, records.sources[owners], records.numbers[owners])
+                if kept is not None:
+                    notes = dict(zip(kept.column_names, kept.columns, strict=True)) | notes
+                found = dataclasses.replace(found, notes=pa.table(notes))
+            yield found
+
+    def origins(self, names: list[str], sources: np.ndarray, records: np.ndarray) -> dict[str, Any]:
+        """The notes of whole documents. `sources` are indices into `names`."""
+        notes = {
+            "doc_source": pa.array(names, pa.string()).take(sources),
+            "doc_record": records,
+            "doc_start": np.zeros(len(records), np.int64),
+        }
+        return notes | ({"doc_part": pa.repeat(self.name, len(records))} if self.name else {})

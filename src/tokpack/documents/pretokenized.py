@@ -1,0 +1,129 @@
+"""Documents that are tokens already, and the tokenizer that goes with them."""
+
+import re
+from contextlib import suppress
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokpack.core.errors import TokpackError, named, warn
+from tokpack.core.ledger import Ledger
+from tokpack.core.ragged import Ragged, holds_integer_lists
+from tokpack.formats.stored_tokenizer import stored_tokenizer
+from tokpack.packing.documents import Documents
+from tokpack.sources.inputs import Inputs
+from tokpack.sources.records import Records
+from tokpack.sources.token_files import IDS, MASK, TokenFile, TokenStream
+from tokpack.tokenizing.options import TokenizerOptions
+from tokpack.tokenizing.tokenizer import Tokenizer
+
+
+def settle_tokenizer(options: TokenizerOptions, is_named: bool, inputs: Inputs) -> Tokenizer:
+    """A built folder brings its own. Token files are told which id ends a document."""
+    files = [source for source in inputs.sources if isinstance(source, TokenFile)]
+    folders = {file.built.folder.url: file.built for file in files if file.built}
+    changes = options.tokenizer_changes()
+    loaded = {
+        built.folder.label: stored_tokenizer(built.folder, built.provenance, **changes)
+        for built in folders.values()
+    }
+    owns = {label: own for label, own in loaded.items() if own}
+    if files and not (owns or is_named):
+        raise TokpackError(
+            f"{files[0].label} holds bare tokens. Set {named('tokenizer')} to the one that made "
+            "them."
+        )
+    if options.tokenizer is None and not owns:
+        raise TokpackError(
+            f"packed_chat needs the model's own tokenizer. Set {named('tokenizer')}."
+        )
+    tokenizer = options.encoder if is_named or not owns else next(iter(owns.values()))
+    for label, own in owns.items():
+        if own.reference().get_vocab() != tokenizer.reference().get_vocab():
+            raise TokpackError(
+                f"{label} was built with another tokenizer ({own.name}) than {tokenizer.name}. "
+                f"Leave out {named('tokenizer')} and {named('add_tokens')}, or build from its text."
+            )
+    for file in files:
+        made_with = (file.built and file.built.provenance.get("tokenizer")) or {}
+        file.eos_id = made_with.get("eos_id", tokenizer.role_ids.get("eos"))
+        if isinstance(file, TokenStream) and file.eos_id is None:
+            tokenizer.role_id("eos", "give files that have an index")
+    _doubt_splits(inputs)
+    return tokenizer
+
+
+def _doubt_splits(inputs: Inputs) -> None:
+    """A shard's name starts with its split's."""
+    splits = {
+        (file.built.folder.url, re.sub(r".*/|(-\d+-of-\d+|_\d{6})?\.\w+$", "", file.url))
+        for file in inputs.splits.get("train", [])
+        if isinstance(file, TokenFile) and file.built
+    }
+    if len(splits) > len(dict(splits)):
+        warn(
+            "train is given the files of several splits of a built folder. To keep those apart, "
+            "give the folder itself."
+        )
+
+
+def id_lists(column: list[Any] | pa.Array | None) -> pa.Array | None:
+    """The whole column at once, if it holds nothing but lists of integers and nulls."""
+    if not isinstance(column, list):
+        return column if column is not None and holds_integer_lists(column.type) else None
+    lists = [value for value in column if value is not None]
+    # The types are checked here, since Arrow would take some booleans for integers.
+    if set(map(type, lists)) == {list} and set(map(type, chain.from_iterable(lists))) == {int}:
+        with suppress(OverflowError):
+            return pa.array(column, pa.large_list(pa.int64()))
+    return None
+
+
+def id_bytes(column: pa.Array) -> list[bytes]:
+    """Each list of ids as little-endian int32."""
+    ids = Ragged.from_arrow(column)
+    with np.errstate(invalid="ignore"):  # A null id comes as NaN, and its record is never used.
+        data = ids.values.astype("<i4", copy=False).tobytes()
+    return [data[start:stop] for start, stop in pairwise((4 * ids.offsets).tolist())]
+
+
+def are_below(ids: np.ndarray, size: int) -> bool:
+    """Whether all are from 0 to `size` - 1. A null id comes as NaN, and is not."""
+    if ids.dtype in (np.int32, np.int64):
+        # Without its sign a negative id is huge, so one pass does.
+        return bool(ids.view(f"u{ids.itemsize}").max(initial=0) < size)
+    return bool(ids.min(initial=0) >= 0 and ids.max(initial=0) < size)
+
+
+def token_documents(
+    records: Records, tokenizer: Tokenizer, has_labels: bool, ledger: Ledger
+) -> Documents:
+    """They get no BOS or EOS. With `has_labels`, plain tokens are all supervised."""
+    ids = Ragged.from_arrow(records.columns[IDS])
+    if not are_below(ids.values, tokenizer.size):
+        is_unknown = ids.with_values((ids.values < 0) | (ids.values >= tokenizer.size))
+        raise TokpackError(
+            f"{records.place(int(is_unknown.sums().argmax()))} has ids that {tokenizer.name} lacks. "
+            f"Set {named('tokenizer')} to the one that made them."
+        )
+    records.skip(ids.lengths == 0, "empty")
+    filled, mask = np.flatnonzero(ids.lengths), None
+    if MASK in records.columns:
+        if not has_labels:
+            raise TokpackError(
+                f"{records.place(0)} has labels, which these rows would lose. Use packed_chat."
+            )
+        mask = Ragged.from_arrow(records.columns[MASK])
+    else:
+        is_cut = ids.values[ids.offsets[filled + 1] - 1] != tokenizer.role_ids.get("eos")
+        records.add(
+            "cut_documents", filled[is_cut].tolist(), "does not end with EOS, and gets none"
+        )
+        if has_labels:
+            mask = ids.with_values(np.ones(len(ids.values), bool))
+            mask.values[ids.offsets[filled]] = False  # Nothing predicts a first token.
+    ledger.text_tokens += len(ids.values)
+    ledger.count_lengths(ids.lengths)
+    return Documents(ids.with_values(ids.values.astype(np.int32, copy=False)), mask)

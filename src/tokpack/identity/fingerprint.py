@@ -1,0 +1,116 @@
+"""What made a result. The cache, staging, checkpoints and the card's command all go by it.
+
+    recipe        the builder, options, user code, tokenizer, and the sources' names and sizes
+    fingerprint   its hash: the same on every machine, and in every release
+    stamp         the sources' modification times or ETags
+    key           all of those, and the code that made the rows
+
+Nothing is reused where we cannot tell whether something changed.
+"""
+
+import functools
+import importlib
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any, Self
+
+from tokpack.core.errors import TokpackError, warn
+from tokpack.core.options import Option
+from tokpack.identity.hashing import digest
+
+# Raise it when a wrong result is corrected, so that no row from before is reused.
+ROWS_VERSION = 3
+TIMES = "the input's modification times"
+
+
+@dataclass(frozen=True)
+class Identity:
+    fingerprint: str
+    stamp: str
+    # A short hash of each part, by which a checkpoint can say what differs.
+    marks: dict[str, str]
+
+    @classmethod
+    def of(cls, recipe: Any, stamp: str, doubts: Sequence[str] = ()) -> Self:
+        """Each of `doubts` names something in which a change would not show."""
+        for doubt in doubts:
+            warn(f"No earlier rows, ranks or checkpoints are reused, since {doubt}")
+            stamp = uuid.uuid4().hex
+        parts = {**recipe, TIMES: stamp} if isinstance(recipe, Mapping) else {}
+        parts |= parts.pop("options", {})
+        return cls(digest(recipe), stamp, {name: digest(part)[:12] for name, part in parts.items()})
+
+    @property
+    def job(self) -> str:
+        """Names the work that was asked for, whichever release does it."""
+        return digest([self.fingerprint, self.stamp])[:16]
+
+    @property
+    def key(self) -> str:
+        return digest([self.job, ROWS_VERSION, version_of("tokpack")])[:32]
+
+
+def recipe_parts(record: Mapping[str, Any], declared: Mapping[str, Option]) -> Any:
+    """What a fingerprint covers, from a recipe's entries in the provenance.
+
+    Options at their defaults are left out, so that a new option leaves old fingerprints valid.
+    """
+    options = {
+        name: value
+        for name, value in record["recipe"].items()
+        # What `splits` chose shows in the sources, however it was said.
+        if name not in ("processors", "splits")
+        and (name not in declared or value != json.loads(json.dumps(declared[name].default)))
+    }
+    script, tokenizer = record["script"] or {}, record.get("tokenizer")
+    sources = {
+        split: [{"name": source["name"], "size": source["size"]} for source in found]
+        for split, found in record.get("sources", {}).items()
+    }
+    if record["builder"] == "export" and not record["recipe"]["processors"]:
+        return ["export", options, tokenizer and tokenizer["sha256"], sources]
+    where_present = {
+        "code": script.get("code"),
+        "tokenizer": tokenizer and tokenizer["sha256"],
+        "chat_template": record.get("chat_template_sha256"),
+        "sources": sources,
+    }
+    return {
+        "builder": record["builder"],
+        "script": script.get("sha256"),
+        "options": options,
+        "processors": record["recipe"]["processors"],
+    } | {name: part for name, part in where_present.items() if part}
+
+
+@functools.cache  # Each look-up searches the import path and parses a library's whole description.
+def version_of(library: str) -> str | None:
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return None
+
+
+def import_private(module: str, name: str) -> Any:
+    """A name from one of the inner modules of `datasets`."""
+    try:
+        return getattr(importlib.import_module(f"datasets.{module}"), name)
+    except (ImportError, AttributeError):
+        raise _unsupported(f"{module}.{name}") from None
+
+
+def require_private(owner: object, *names: str) -> None:
+    """`datasets` may rename any of these. An override of one would then silently not be called."""
+    for name in names:
+        if not hasattr(owner, name):
+            raise _unsupported(name)
+
+
+def _unsupported(missing: str) -> TokpackError:
+    return TokpackError(
+        f"datasets {version_of('datasets')} has no {missing}, which tokpack needs. This tokpack "
+        "works with datasets 3.6 to 5.2. Upgrade tokpack, or run `pip install 'datasets>=3.6,<5.3'`."
+    )

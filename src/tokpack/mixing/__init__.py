@@ -1,0 +1,1 @@
+"""Builds that see the corpus as a whole. `mix.py` has the steps."""

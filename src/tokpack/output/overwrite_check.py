@@ -1,0 +1,86 @@
+"""Decide whether a recipe may write to a folder, so that no two builds mix and no file is lost."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from tokpack.core.errors import TokpackError, named, warn
+from tokpack.formats.provenance import PROVENANCE, Provenance, listed_files, read_provenance
+from tokpack.output.card import CARD
+from tokpack.output.staging import STAGING, Staging, refuse_foreign
+from tokpack.recipes.files import RECIPE_FILE
+from tokpack.recipes.recipe import Recipe
+from tokpack.storage.folder import Folder
+
+_REMEDY = f"Choose another folder, or pass {named('overwrite', True)} to replace it."
+
+
+def claim(staging: Staging, recipe: Recipe, overwrite: bool) -> Provenance | None:
+    """Return the provenance if the rows are already there."""
+    folder = staging.folder
+    was_begun = bool(folder.sizes(STAGING))
+    if was_begun:
+        staging.take_back()
+    if not overwrite and folder.exists(PROVENANCE):
+        previous = read_provenance(folder)
+        check_same(folder, previous, recipe)
+        folder.remove(staging.root)
+        staging.discard_if_idle()
+        return previous
+
+    check_room(folder, recipe, owns_card=was_begun, is_shared=overwrite)
+    for root in staging.other_builds():
+        if not overwrite:
+            raise TokpackError(
+                f"{folder.label} holds an unfinished build of another recipe, or of input that "
+                f"has changed since. {_REMEDY}"
+            )
+        folder.remove(root)
+    return None
+
+
+def check_room(folder: Folder, recipe: Recipe, *, owns_card: bool, is_shared: bool) -> None:
+    """Refuse others' files. In a folder that `is_shared`, only those where the recipe's own go."""
+    names = [*recipe.file_format.names(recipe.splits), *recipe.folder_files()]
+    if "" in (sizes := folder.sizes()):
+        raise TokpackError(f"{folder.label} is a file. Name a folder as the output.")
+    previous = read_provenance(folder) if PROVENANCE in sizes else None
+    own = {PROVENANCE, *listed_files(previous)} if previous else set()
+    if previous or owns_card:
+        own.add(CARD)
+    if previous and "recipe_file" in previous:
+        own.add(RECIPE_FILE)
+    tops = {name.partition("/")[0] for name in [CARD, RECIPE_FILE, *names, *own]}
+    refuse_foreign(
+        folder,
+        (
+            name
+            for name in sizes.keys() - own
+            if any(fnmatchcase(name.partition("/")[0], top) for top in tops)
+            or not (is_shared or name.startswith("."))
+        ),
+    )
+
+
+def check_same(folder: Folder, previous: Provenance, recipe: Recipe) -> None:
+    if previous["fingerprint"] != recipe.identity.fingerprint:
+        before, now = previous["recipe"], recipe.record["recipe"]
+        changed = [name for name in now if name in before and before[name] != now[name]]
+        what = ", ".join(map(named, changed)) or "the builder, its code, the tokenizer or the input"
+        raise TokpackError(f"{folder.label} holds another recipe: it differs in {what}. {_REMEDY}")
+    if previous["sources_fingerprint"] != recipe.identity.stamp:
+        raise TokpackError(f"The input has changed since {folder.label} was built. {_REMEDY}")
+    check_sizes(folder, previous)
+    if folder.is_local:
+        built = Path(folder.url, PROVENANCE).stat().st_mtime
+        if later := [source for source in recipe.all_sources if source.changed_at > built]:
+            warn(
+                f"{later[0].label} was written or copied after {folder.label} was built, though its "
+                f"size and time are the same. If its content is not, pass {named('overwrite', True)}."
+            )
+
+
+def check_sizes(folder: Folder, provenance: Provenance) -> None:
+    sizes = folder.sizes()
+    for path, entry in listed_files(provenance).items():
+        if sizes.get(path) != entry["bytes"]:
+            raise TokpackError(f"{folder.label}/{path} is missing or damaged. {_REMEDY}")

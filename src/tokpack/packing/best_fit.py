@@ -1,0 +1,132 @@
+"""Rows that keep documents whole: one a row, or as many as fit best.
+
+    lengths   5 2 3 1          seq_len 4, overflow="split"
+    pieces    4 1 2 3 1
+    rows      4 | 3 1 | 2 1    longest first, each into the fullest row that still takes it
+
+Best fit is a plan over lengths and then one gather. It holds one window of a few million tokens.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+import numpy as np
+
+from tokpack.core.errors import TokpackError, named
+from tokpack.core.ledger import Ledger
+from tokpack.core.ragged import cut_runs, offsets_of
+from tokpack.packing.documents import Documents, Rows
+from tokpack.packing.repeats import kinds_of, spread_rows
+from tokpack.packing.shuffle import permutation
+
+# Each window leaves about half a row empty. Changing these changes the rows.
+_WINDOW_TOKENS = 2**22
+_WINDOW_ROWS = 256
+_WINDOW_DOCUMENTS = 2**16
+# Rows are gathered this many tokens at a time. Fewer would spend more on calls than on copying.
+_GATHER_TOKENS = 2**20
+
+
+def fit(
+    documents: Documents,
+    seq_len: int,
+    overflow: Literal["split", "truncate", "drop", "error"],
+    ledger: Ledger,
+) -> Documents:
+    """Pieces of 1 to `seq_len` tokens."""
+    lengths, starts = documents.lengths, documents.offsets[:-1]
+    is_long = lengths > seq_len
+    if overflow == "error" and is_long.any():
+        index = int(is_long.argmax())
+        raise TokpackError(
+            f"{documents.place(index)} has {lengths[index]:,} tokens, and a row holds {seq_len:,}. "
+            f"Raise {named('seq_len')}, or choose another {named('overflow')}."
+        )
+    ledger.counts["overflow_documents"] += int(is_long.sum())
+    if overflow == "split" or not is_long.any():
+        origins, firsts, _ = cut_runs(lengths, seq_len)
+        return documents.cut(np.append(starts[origins] + firsts, documents.tokens))
+    kept = np.where(is_long, seq_len if overflow == "truncate" else 0, lengths)
+    if overflow == "truncate" and documents.loss_mask is not None:
+        # What is left of a sample that lost all its answers would train nothing.
+        supervised = offsets_of(documents.loss_mask.values)
+        kept[supervised[starts + kept] == supervised[starts]] = 0
+    ledger.dropped["overflow"] += int((lengths - kept).sum())
+    heads_and_tails = documents.cut(
+        np.append(np.stack([starts, starts + kept], 1), documents.tokens)
+    )
+    return heads_and_tails.take(2 * np.flatnonzero(kept))
+
+
+def one_a_row(pieces: Documents) -> Rows:
+    return Rows.of(pieces, np.arange(len(pieces) + 1))
+
+
+def best_fit(
+    batches: Iterable[Documents], seq_len: int, has_repeats: bool = False
+) -> Iterator[Rows]:
+    """Pack pieces that each fit a row."""
+    for window in _windows(batches, max(_WINDOW_TOKENS, _WINDOW_ROWS * seq_len)):
+        take = Documents.taker(window)
+        lengths = np.concatenate([batch.lengths for batch in window])
+        rows = plan_rows(lengths, seq_len)
+        count = int(rows.max()) + 1
+        if has_repeats and len(np.unique(kinds := kinds_of(window))) < len(lengths):
+            rows = spread_rows(lengths, kinds, seq_len, count)
+        else:  # Rows open in order of their longest piece, an order that would bias training.
+            rows = permutation(count, 0)[rows]
+        order = _stable_order(rows)
+        firsts, step = offsets_of(np.bincount(rows)), max(1, _GATHER_TOKENS // seq_len)
+        for row in range(0, len(firsts) - 1, step):
+            edges = firsts[row : row + step + 1]
+            yield Rows.of(take(order[edges[0] : edges[-1]]), edges - edges[0])
+
+
+def plan_rows(lengths: np.ndarray, seq_len: int) -> np.ndarray:
+    """The row of each piece, by best-fit decreasing."""
+    order = _stable_order(seq_len - lengths)
+    sizes, counts = np.unique(lengths, return_counts=True)
+    # Each open row as one sorted number: its room in the high bits, and its own number in the low.
+    open_rows: list[int] = []
+    chosen, taken, unopened = [], [], seq_len << 32
+    for need, left in zip((sizes[::-1] << 32).tolist(), counts[::-1].tolist(), strict=True):
+        while left:
+            index = bisect_left(open_rows, need)
+            if index < len(open_rows):
+                row = open_rows.pop(index)
+            else:
+                row, unopened = unopened, unopened + 1
+            # The best row for a piece stays the best for equal ones, until it is too full.
+            count = row // need
+            if count > left:
+                count = left
+            row, left = row - count * need, left - count
+            chosen.append(row)
+            taken.append(count)
+            if row >> 32:
+                insort(open_rows, row)
+    rows = np.empty(len(lengths), np.int64)
+    rows[order] = np.repeat(np.array(chosen, np.int64) & 0xFFFFFFFF, taken)
+    return rows
+
+
+def _stable_order(keys: np.ndarray) -> np.ndarray:
+    """NumPy sorts keys of up to 16 bits in linear time."""
+    return np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")
+
+
+def _windows(batches: Iterable[Documents], tokens: int) -> Iterator[list[Documents]]:
+    """Close a window at the piece that fills it, wherever the batches end."""
+    held: list[Documents] = []
+    token_room, piece_room = tokens, _WINDOW_DOCUMENTS
+    for batch in batches:
+        while (stop := min(int(batch.offsets.searchsorted(token_room)), piece_room)) <= len(batch):
+            yield [*held, batch.slice(0, stop)]
+            batch, held = batch.slice(stop, len(batch)), []
+            token_room, piece_room = tokens, _WINDOW_DOCUMENTS
+        if len(batch):
+            held.append(batch)
+            token_room, piece_room = token_room - batch.tokens, piece_room - len(batch)
+    if held:
+        yield held

@@ -1,0 +1,1 @@
+"""Folders, URLs and files on the Hub, with retries."""

@@ -1,0 +1,102 @@
+"""Paths and URLs as fsspec sees them, and as they may be shown."""
+
+import errno
+import os
+import posixpath
+import re
+import sys
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from tokpack.core.errors import TokpackError, first_line
+
+Location = str | os.PathLike[str]
+
+
+class _LocalFiles(LocalFileSystem):
+    """Without the steps that take longer than reading a tiny file does."""
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> str:
+        is_plain = os.sep == "/" and isinstance(path, str) and path[:1] == "/" != path[-1]
+        return path if is_plain else super()._strip_protocol(path)
+
+    def open(self, path: str, mode: str = "rb", **_: Any) -> Any:
+        return open(self._strip_protocol(path), mode)  # noqa: PTH123
+
+
+_LOCAL = _LocalFiles()
+
+
+def locate(
+    location: Location, storage_options: Mapping[str, Any] | None = None
+) -> tuple[fsspec.AbstractFileSystem, str]:
+    url = os.fspath(location)
+    if "://" not in url:
+        return _LOCAL, _LOCAL._strip_protocol(url)
+    protocol = url.partition("://")[0]
+    options = dict(storage_options or {})
+    # `datasets` also takes options keyed by protocol.
+    by_protocol = {key: options.pop(key) for key in fsspec.available_protocols() if key in options}
+    if is_in_repository(url):
+        from tokpack.storage.hub_files import HubFiles
+
+        return HubFiles(**options | by_protocol.get(protocol, {})), HubFiles._strip_protocol(url)
+    try:
+        return fsspec.url_to_fs(url, **options, **by_protocol.get(protocol, {}))
+    except (ImportError, ValueError) as error:
+        remedy = "Install tokpack's s3 extra." if protocol == "s3" else "Check the URL."
+        raise TokpackError(f"Cannot open {shown(url)}: {first_line(error)}. {remedy}") from error
+
+
+def has_locks(folder: Location) -> bool:
+    """Whether `flock` works in a local folder, as on Lustre and NFS it may not.
+
+    There filelock fails, or falls back on marker files. Such a marker outlives a killed process, and
+    no other machine ever takes it for stale.
+    """
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    try:
+        with tempfile.TemporaryFile(prefix=".tokpack", dir=folder) as probe:
+            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # Any other fault is for the real lock to report.
+        return error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+    return True
+
+
+def is_in_repository(location: Location) -> bool:
+    """Whether it is in a repository on the Hub. A bucket there is an object store like any other."""
+    return re.match("hf://(?!buckets/)", os.fspath(location)) is not None
+
+
+def shown(location: Location) -> str:
+    """A location without the credentials that a URL's user and query parts can hold."""
+    url = os.fspath(location)
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", url) if "://" in url else url
+
+
+def files_under(folder: Location, data_files: Any) -> Any:
+    """`data_files`, in any of its shapes, with relative paths taken from `folder`."""
+    if isinstance(data_files, Mapping):
+        return {split: files_under(folder, files) for split, files in data_files.items()}
+    if isinstance(data_files, list | tuple):
+        return [files_under(folder, file) for file in data_files]
+    if data_files is None or "://" in os.fspath(data_files):
+        return data_files
+    return posixpath.join(folder, data_files)
+
+
+def common_start(names: list[str]) -> str:
+    return os.path.commonprefix(names)  # noqa: RUF071 (characters are meant, not path parts)
+
+
+def as_path(name: str) -> str:
+    """A relative path that is taken for no flag, home folder, protocol or split."""
+    return name if re.match(r"\w[^:]*$", name) and name != "train" else f"./{name}"
