@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import Ragged
-from tokpack.packing import best_fit
+from tokpack.packing import best_fit as module
 from tokpack.packing.best_fit import best_fit, fit, plan_rows
 from tokpack.packing.documents import Documents
 
@@ -50,13 +50,13 @@ def test_the_plan_is_that_of_plain_best_fit_decreasing(lengths, scale):
 def test_rows_hold_every_document_whole_whatever_the_batches(
     monkeypatch, lengths, batch, window, most
 ):
-    monkeypatch.setattr(best_fit, "_GATHER_TOKENS", 12)
+    monkeypatch.setattr(module, "_GATHER_TOKENS", 12)
     for name, value in {
         "_WINDOW_TOKENS": window,
         "_WINDOW_ROWS": 1,
         "_WINDOW_DOCUMENTS": most,
     }.items():
-        monkeypatch.setattr(best_fit, name, value)
+        monkeypatch.setattr(module, name, value)
     documents = counting_documents(lengths)
     rows = pieces_by_row(batched(documents, batch), 6)
     assert rows == pieces_by_row(batched(documents, 99), 6)
@@ -76,7 +76,7 @@ def test_overflow_equals_a_plain_loop_on_a_slice(lengths, overflow):
     notes = pa.table({"number": np.arange(-1, len(documents))})
     sliced = Documents(Ragged.from_lists([[7], *documents]), None, notes).slice(1, len(notes))
     pieces = fit(sliced, 4, overflow, ledger)
-    origins = pieces.notes["number"].to_pylist()
+    origins = pieces.extra_columns["number"].to_pylist()
     assert [(n, ids.tolist()) for n, ids in zip(origins, pieces.ids, strict=True)] == expected
     assert ledger.dropped.total() == sum(lengths) - sum(len(ids) for _, ids in expected)
 

@@ -150,12 +150,12 @@ class ChatEncoding(Encoding):
         """Of what changes the rows, and is in neither the options nor the tokenizer's fingerprint."""
         if not self.has_template:
             return NO_TEMPLATE
-        return digest([self.encoder.chat_templates, self.encoder.special_tokens])
+        return digest([self.loaded_tokenizer.chat_templates, self.loaded_tokenizer.special_tokens])
 
     @functools.cached_property
     def finders(self) -> dict[str, AnswerFinder]:
         """By the names of the tokenizer's templates. One that is missing or broken is refused."""
-        tokenizer = self.encoder
+        tokenizer = self.loaded_tokenizer
         if not self.has_template:
             self.role_id("eos", f"set {named('chat_template')}")
             return {}
@@ -257,18 +257,18 @@ class ChatEncoding(Encoding):
         owners = np.repeat(np.arange(len(found)), list(map(len, found)))
         texts = [text for samples in found for text, _ in samples]
         spans = [spans for samples in found for _, spans in samples]
-        ids = self.encoder.encode(
+        ids = self.loaded_tokenizer.encode(
             texts, special_text=False, reject=lambda i, why: records.reject(int(owners[i]), why)
         )
-        mask = mark_spans(self.encoder, texts, ids, spans)
-        if self.has_template or not self.encoder.adds_bos:
+        mask = mark_spans(self.loaded_tokenizer, texts, ids, spans)
+        if self.has_template or not self.loaded_tokenizer.adds_bos:
             # Nothing predicts a first token.
             mask.values[ids.offsets[:-1][ids.lengths > 0]] = False
         # With no template, the EOS that is yet to come is supervised.
         labelled = mask.sums() if self.has_template else np.array(list(map(len, spans)))
         records.skip(np.bincount(owners, labelled, len(found)) == 0, "no_supervised_token")
-        notes = self.kept and kept_columns(self.kept, records).take(owners)
-        samples = Documents(ids, mask, notes).only(records.live[owners])
+        extra_columns = self.kept and kept_columns(self.kept, records).take(owners)
+        samples = Documents(ids, mask, extra_columns).only(records.live[owners])
         ledger.documents += int(records.live[owners].sum() - records.live.sum())
         ledger.text_tokens += samples.tokens
         ledger.count_lengths(samples.lengths)
@@ -279,8 +279,8 @@ class ChatEncoding(Encoding):
     def _delimited(
         self, samples: Documents, texts: list[str], spans: list[Spans], ledger: Ledger
     ) -> Documents:
-        ids, is_filled = self.encoder.role_ids, samples.lengths > 0
-        bos_id = ids["bos"] if self.encoder.adds_bos else None
+        ids, is_filled = self.loaded_tokenizer.role_ids, samples.lengths > 0
+        bos_id = ids["bos"] if self.loaded_tokenizer.adds_bos else None
         samples = delimit(samples, is_filled, bos_id, ids["eos"], ledger, unless_present=True)
         assert samples.loss_mask is not None
         ends = [bool(s) and s[-1][1] == len(text) for text, s in zip(texts, spans, strict=True)]
@@ -291,7 +291,7 @@ class ChatEncoding(Encoding):
     @functools.cached_property
     def _special_text(self) -> SpecialText:
         removed = self.rewrite.removes if self.rewrite else ()
-        return SpecialText(self.encoder, removed, self.has_template)
+        return SpecialText(self.loaded_tokenizer, removed, self.has_template)
 
     @functools.cached_property
     def _template_words(self) -> set[str]:
@@ -300,7 +300,7 @@ class ChatEncoding(Encoding):
 
     def _no_template(self) -> TokpackError:
         return TokpackError(
-            f"The tokenizer {self.encoder.name} has no default chat template. Use the model's "
+            f"The tokenizer {self.loaded_tokenizer.name} has no default chat template. Use the model's "
             f"instruct version, give {named('chat_template')}, or for a base model set "
             f"{named('chat_template', 'none')}."
         )

@@ -79,19 +79,19 @@ class Ragged:
         return cls.from_lengths(pc.list_flatten(column).to_numpy(zero_copy_only=False), lengths)
 
     @classmethod
-    def concat(cls, parts: Sequence["Ragged"]) -> Self:
+    def concat(cls, batches: Sequence["Ragged"]) -> Self:
         # Arrow's pool reuses its memory, where NumPy would fault in new pages for each large array.
-        kind, size = parts[0].values.dtype, sum(len(part.values) for part in parts)
+        kind, size = batches[0].values.dtype, sum(len(batch.values) for batch in batches)
         values = np.frombuffer(pa.allocate_buffer(size * kind.itemsize), kind)
-        np.concatenate([part.values for part in parts], out=values)
-        return cls.from_lengths(values, np.concatenate([part.lengths for part in parts]))
+        np.concatenate([batch.values for batch in batches], out=values)
+        return cls.from_lengths(values, np.concatenate([batch.lengths for batch in batches]))
 
     @classmethod
-    def taker(cls, parts: Sequence["Ragged"]) -> Callable[[np.ndarray], "Ragged"]:
-        """`concat(parts).take`, without the first copy. Arrow's views point into many buffers."""
+    def taker(cls, batches: Sequence["Ragged"]) -> Callable[[np.ndarray], "Ragged"]:
+        """`concat(batches).take`, without the first copy. Arrow's views point into many buffers."""
         if not _HAS_VIEWS:
-            return cls.concat(parts).take
-        views = pa.concat_arrays([part._as_bytes().cast(pa.binary_view()) for part in parts])
+            return cls.concat(batches).take
+        views = pa.concat_arrays([batch._as_bytes().cast(pa.binary_view()) for batch in batches])
         _, pointers, *data = views.buffers()
         data = [buffer or pa.py_buffer(b"") for buffer in data]
 
@@ -101,7 +101,7 @@ class Ragged:
             chosen = pa.Array.from_buffers(
                 views.type, len(order), [None, pa.py_buffer(taken), *data]
             )
-            return parts[0]._from_bytes(chosen.cast(pa.large_binary()))
+            return batches[0]._from_bytes(chosen.cast(pa.large_binary()))
 
         return take
 

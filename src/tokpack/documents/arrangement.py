@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import Options, option
-from tokpack.documents.part import Corpus
+from tokpack.documents.part import Part
 from tokpack.engines.unit import Unit
 from tokpack.mixing.cache.fill import TokenCache
 from tokpack.packing.documents import Documents, in_windows
@@ -29,13 +29,13 @@ class Arrangement(Options, ABC):
     def runs(self, cache: TokenCache, unit: Unit, ledger: Ledger) -> Iterable[Iterator[Documents]]:
         """The unit's documents, in runs that are each packed on their own."""
 
-    def parts(self, whole: Corpus) -> list[Corpus]:
+    def parts(self, whole: Part) -> list[Part]:
         return [whole]
 
-    def cache(self, corpora: list[Corpus], made_by: Any) -> TokenCache:
+    def cache(self, corpora: list[Part], made_by: Any) -> TokenCache:
         return TokenCache(corpora, made_by, is_allowed=False)
 
-    def splits(self, parts: list[Corpus]) -> list[str]:
+    def splits(self, parts: list[Part]) -> list[str]:
         """Those that `plan` will have."""
         names = [name for part in parts for name in part.input.inputs.splits]
         held_out = any(part.input.validation_docs for part in parts)
@@ -44,7 +44,7 @@ class Arrangement(Options, ABC):
     def warn_of_idle(self, keywords: Mapping[str, Any]) -> None:
         """Of those that were given, and that change nothing."""
 
-    def record(self, parts: list[Corpus]) -> dict[str, Any]:
+    def record(self, parts: list[Part]) -> dict[str, Any]:
         """Its entries in the provenance's recipe that are no plain options."""
         return {}
 

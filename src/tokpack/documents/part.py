@@ -57,7 +57,7 @@ def in_part(name: str | None) -> Iterator[None]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Corpus:
+class Part:
     input: InputOptions
     encoding: Encoding
     # As a part of a mix.
@@ -75,13 +75,13 @@ class Corpus:
     def records(self, unit: Unit, ledger: Ledger, checks_filters: bool = True) -> Iterator[Records]:
         yield from read_unit(self.input, unit, self.columns, ledger, checks_filters)
         sources = self.input.inputs.splits[unit.origin]
-        if any(sources[span.source].changes_state for span in unit.spans):
+        if any(sources[extent.source].changes_state for extent in unit.extents):
             ledger.examples["the script's state"] = keeps_state("documents()")
 
     def encode(self, records: Records, ledger: Ledger) -> Documents:
         if IDS in records.columns:
             found = token_documents(
-                records, self.encoding.encoder, self.encoding.HAS_LABELS, ledger
+                records, self.encoding.loaded_tokenizer, self.encoding.HAS_LABELS, ledger
             )
         else:
             found = self.encoding.encode(records, ledger)
@@ -100,18 +100,24 @@ class Corpus:
         for records in self.records(unit, ledger):
             found = self.encode(records, ledger)
             if origins:
-                owners, kept = found.of_records, found.notes
-                notes = self.origins(names, records.sources[owners], records.numbers[owners])
+                owners, kept = found.of_records, found.extra_columns
+                extra_columns = self.origins(
+                    names, records.sources[owners], records.numbers[owners]
+                )
                 if kept is not None:
-                    notes = dict(zip(kept.column_names, kept.columns, strict=True)) | notes
-                found = dataclasses.replace(found, notes=pa.table(notes))
+                    extra_columns = (
+                        dict(zip(kept.column_names, kept.columns, strict=True)) | extra_columns
+                    )
+                found = dataclasses.replace(found, extra_columns=pa.table(extra_columns))
             yield found
 
     def origins(self, names: list[str], sources: np.ndarray, records: np.ndarray) -> dict[str, Any]:
-        """The notes of whole documents. `sources` are indices into `names`."""
-        notes = {
+        """The extra columns of whole documents. `sources` are indices into `names`."""
+        extra_columns = {
             "doc_source": pa.array(names, pa.string()).take(sources),
             "doc_record": records,
             "doc_start": np.zeros(len(records), np.int64),
         }
-        return notes | ({"doc_part": pa.repeat(self.name, len(records))} if self.name else {})
+        return extra_columns | (
+            {"doc_part": pa.repeat(self.name, len(records))} if self.name else {}
+        )

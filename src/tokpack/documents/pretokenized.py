@@ -39,7 +39,7 @@ def settle_tokenizer(options: TokenizerOptions, is_named: bool, inputs: Inputs) 
         raise TokpackError(
             f"packed_chat needs the model's own tokenizer. Set {named('tokenizer')}."
         )
-    tokenizer = options.encoder if is_named or not owns else next(iter(owns.values()))
+    tokenizer = options.loaded_tokenizer if is_named or not owns else next(iter(owns.values()))
     for label, own in owns.items():
         if own.reference().get_vocab() != tokenizer.reference().get_vocab():
             raise TokpackError(

@@ -42,7 +42,7 @@ class TextEncoding(Encoding):
     @property
     def pad_id(self) -> int:
         # Where both are lacking, ask for EOS, which pads too.
-        eos_id = None if "pad" in self.encoder.role_ids else self.eos_id
+        eos_id = None if "pad" in self.loaded_tokenizer.role_ids else self.eos_id
         return super().pad_id if eos_id is None else eos_id
 
     def encode(self, records: Records, ledger: Ledger) -> Documents:
@@ -119,11 +119,11 @@ class TextEncoding(Encoding):
 
     def _ids_of(self, texts: list[str], records: Records, special_text: bool) -> Ragged:
         if not special_text:
-            return self.encoder.encode(texts, special_text=False, reject=records.reject)
-        if self.encoder.is_fast:
+            return self.loaded_tokenizer.encode(texts, special_text=False, reject=records.reject)
+        if self.loaded_tokenizer.is_fast:
             ids, likely = self._parsed_first(texts, records)
         else:
-            ids = self.encoder.encode(texts, special_text=True, reject=records.reject)
+            ids = self.loaded_tokenizer.encode(texts, special_text=True, reject=records.reject)
             likely = list(range(len(texts)))
         for index in likely:
             if records.live[index] and (found := self._special_pattern.search(texts[index])):
@@ -140,16 +140,16 @@ class TextEncoding(Encoding):
         Beside this backend, a search of every text would take up to 5% of a build. But a text
         whose parsed ids hold no special id is the same either way, so only the others are redone.
         """
-        ids = self.encoder.encode(texts, special_text=False, reject=records.reject)
+        ids = self.loaded_tokenizer.encode(texts, special_text=False, reject=records.reject)
         low, high = self._plain_ids
         if not len(ids.values) or (low <= ids.values.min() and ids.values.max() <= high):
             return ids, []
         places = np.flatnonzero((ids.values < low) | (ids.values > high))
-        places = places[np.isin(ids.values[places], self.encoder.special_ids)]
+        places = places[np.isin(ids.values[places], self.loaded_tokenizer.special_ids)]
         likely = np.unique(ids.offsets.searchsorted(places, "right") - 1).tolist()
         if not likely:
             return ids, []
-        again = self.encoder.encode(
+        again = self.loaded_tokenizer.encode(
             [texts[index] for index in likely],
             special_text=True,
             reject=lambda number, problem: records.reject(likely[number], problem),
@@ -161,19 +161,19 @@ class TextEncoding(Encoding):
     @functools.cached_property
     def _plain_ids(self) -> tuple[int, int]:
         """The ends of the longest run of ids with no special one. It is nearly all of them."""
-        edges = np.array([-1, *self.encoder.special_ids, self.encoder.size])
+        edges = np.array([-1, *self.loaded_tokenizer.special_ids, self.loaded_tokenizer.size])
         widest = np.diff(edges).argmax()
         return int(edges[widest]) + 1, int(edges[widest + 1]) - 1
 
     @functools.cached_property
     def _special_pattern(self) -> re.Pattern[str]:
-        tokens = self.encoder.special_texts
+        tokens = self.loaded_tokenizer.special_texts
         # `re` tests a group's common start once, where it would try hundreds of tokens in turn.
         groups = ("|".join(map(re.escape, group)) for _, group in groupby(tokens, lambda t: t[:2]))
         return re.compile("|".join(f"(?:{group})" for group in groups) or "(?!)")
 
     def _checked_ids(self, column: pa.Array, records: Records) -> Ragged:
-        ids, size = Ragged.from_arrow(column), self.encoder.size
+        ids, size = Ragged.from_arrow(column), self.loaded_tokenizer.size
         if not are_below(ids.values, size):
             flat = pc.list_flatten(column)
             is_known = (ids.values >= 0) & (ids.values < size)
@@ -182,7 +182,7 @@ class TextEncoding(Encoding):
                 found = flat[start + int(is_known[start:].argmin())].as_py()
                 records.reject(
                     index,
-                    f"has the id {found}, but {self.encoder.name} has ids 0 to {size - 1:,}. Set "
+                    f"has the id {found}, but {self.loaded_tokenizer.name} has ids 0 to {size - 1:,}. Set "
                     f"{named('tokenizer')} to the one that made these ids.",
                 )
             ids = ids.with_values(np.where(is_known, ids.values, 0))
@@ -200,7 +200,7 @@ class PlainEncoding(TextEncoding):
     )
 
     def encode(self, records: Records, ledger: Ledger) -> Documents:
-        with_bos = self.encoder.adds_bos if self.doc_bos is None else self.doc_bos
+        with_bos = self.loaded_tokenizer.adds_bos if self.doc_bos is None else self.doc_bos
         bos_id = self.role_id("bos", f"set {named('doc_bos', False)}") if with_bos else None
         self._refuse_rows(records)
         blank = self._doubt_text_files(records)
@@ -230,8 +230,8 @@ class PlainEncoding(TextEncoding):
     @functools.cached_property
     def _document_ends(self) -> list[str]:
         """The texts that would end a document if they were tokens, and that are not parsed."""
-        eos = self.encoder.special_tokens.get("eos_token", _END_OF_TEXT)
-        parsed = self.encoder.special_texts if self.special_tokens == "parse" else []
+        eos = self.loaded_tokenizer.special_tokens.get("eos_token", _END_OF_TEXT)
+        parsed = self.loaded_tokenizer.special_texts if self.special_tokens == "parse" else []
         return [end for end in dict.fromkeys([_END_OF_TEXT, eos]) if end not in parsed]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from tokpack.core.ledger import Ledger
 
 
-class Span(NamedTuple):
+class Extent(NamedTuple):
     source: int
     start: int
     stop: int
@@ -22,12 +22,12 @@ class Unit:
     split: str
     index: int
     weight: int
-    origin: str = ""  # The split of the input that `spans` count in.
-    spans: tuple[Span, ...] = ()
-    skip: int = 0  # Records before the unit's first, in its spans.
-    records: int | None = None  # None takes all that the spans hold.
+    origin: str = ""  # The split of the input that `extents` count in.
+    extents: tuple[Extent, ...] = ()
+    skip: int = 0  # Records before the unit's first, in its extents.
+    records: int | None = None  # None takes all that the extents hold.
     windows: tuple[int, ...] = ()
-    part: int = 0  # Which part of a mix `spans` lie in.
+    part: int = 0  # Which part of a mix `extents` lie in.
     # Or else its documents are drawn from the token cache, by their numbers there.
     picks: np.ndarray | range | None = field(default=None, compare=False)
     spreads_repeats: bool = False  # Whether some are repeated, and the packing keeps them apart.

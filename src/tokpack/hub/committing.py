@@ -16,7 +16,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from tokpack.core.errors import TokpackError, counted, listing, log
 from tokpack.identity.hashing import digest, sha256
 from tokpack.storage.hub_files import Info, Snapshot
-from tokpack.storage.retries import patiently, status_of
+from tokpack.storage.retries import status_of, with_retries
 
 FILES_A_COMMIT = 100
 _PARENT_IS_OLD = 412
@@ -71,7 +71,7 @@ class Branch:
                 self.repo_id, revision=revision or self.name, expand=["sha"]
             )
 
-        return str(patiently(ask).sha)
+        return str(with_retries(ask).sha)
 
     def files(self, commit: str) -> dict[str, Info]:
         snapshot = Snapshot(self.api.endpoint, self.api.token, "datasets", self.repo_id, commit)
@@ -106,13 +106,13 @@ class Branch:
 
     def add(self, changes: Sequence[Change], title: str, revision: str, parent: str) -> str:
         operations = self.upload(changes, revision)
-        return patiently(lambda: self.commit(operations, title, revision, parent)).oid
+        return with_retries(lambda: self.commit(operations, title, revision, parent)).oid
 
     def upload(self, changes: Sequence[Change], revision: str) -> list[Any]:
         """Send large files to the Hub's store, where no reader sees them and none is sent twice."""
         additions = [change for change in changes if isinstance(change, Addition)]
         sent = [CommitOperationAdd(addition.path, addition.content) for addition in additions]
-        patiently(
+        with_retries(
             lambda: self.api.preupload_lfs_files(
                 self.repo_id, sent, repo_type="dataset", revision=revision, free_memory=False
             )
@@ -147,8 +147,8 @@ class _PullRequest:
         self._branch, self._api, self._repo_id = branch, branch.api, branch.repo_id
         self._opening, self._title = opening, opening + mark
         # Anyone may open a request with this title, so only the user's own are looked at.
-        self._user = patiently(self._api.whoami)["name"]
-        self._number = patiently(self._find)
+        self._user = with_retries(self._api.whoami)["name"]
+        self._number = with_retries(self._find)
 
     def fill(
         self,
@@ -182,7 +182,7 @@ class _PullRequest:
                 self._api.merge_pull_request(self._repo_id, number, repo_type="dataset")
 
         try:
-            patiently(once)
+            with_retries(once)
         except Exception:
             if branch.head() == parent:
                 raise
@@ -206,7 +206,7 @@ class _PullRequest:
             self._number = commit.pr_num
             return commit.oid
 
-        return patiently(open_once)
+        return with_retries(open_once)
 
     def _find(self) -> int | None:
         """This request's number. Those that earlier pushes of the config left behind are closed."""

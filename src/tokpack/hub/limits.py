@@ -9,7 +9,7 @@ from huggingface_hub import HfApi
 
 from tokpack.core.errors import TokpackError, named
 from tokpack.output.card import CARD
-from tokpack.storage.retries import patiently, request, status_of
+from tokpack.storage.retries import request, status_of, with_retries
 
 FILES_A_FOLDER = 10_000
 FILES_A_REPOSITORY = 100_000
@@ -20,7 +20,7 @@ def check_card(api: HfApi, card: str, label: str) -> None:
     """The client asks this only as it commits the card, which is after the upload."""
     url, asked = f"{api.endpoint}/api/validate-yaml", {"content": card, "repoType": "dataset"}
     try:
-        patiently(lambda: request("POST", url, api.token, json=asked), is_first=True)
+        with_retries(lambda: request("POST", url, api.token, json=asked), is_first=True)
     except Exception as error:
         if status_of(error) != 400:
             raise

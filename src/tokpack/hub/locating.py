@@ -11,7 +11,7 @@ from huggingface_hub import HfApi
 from tokpack.core.errors import TokpackError, listing, named
 from tokpack.formats.provenance import PROVENANCE
 from tokpack.storage.folder import Folder
-from tokpack.storage.retries import explained, patiently
+from tokpack.storage.retries import explained, with_retries
 from tokpack.storage.urls import Location
 
 OWN_FOLDERS = ("data", "tokenizer", "vocab")
@@ -46,7 +46,7 @@ def open_dataset(
         )
     try:
         api = HfApi(token=token)
-        info = patiently(lambda: api.dataset_info(name, revision=revision), is_first=True)
+        info = with_retries(lambda: api.dataset_info(name, revision=revision), is_first=True)
     except Exception as error:  # The client and its HTTP library share no error type.
         raise TokpackError(
             f"{name} is no folder, and the Hub did not give it: {explained(error)}"

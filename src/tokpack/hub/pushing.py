@@ -25,7 +25,7 @@ from tokpack.hub.replacing import stale_files
 from tokpack.output.card import CARD, make_card, read_card, split_card
 from tokpack.output.verifying import verify_folder
 from tokpack.storage.folder import Folder
-from tokpack.storage.retries import explained, patiently, status_of
+from tokpack.storage.retries import explained, status_of, with_retries
 from tokpack.storage.urls import shown
 
 _PUSHED_CARDS = ".tokpack-cards"
@@ -92,12 +92,12 @@ def push(
 
 def _prepare_repository(api: HfApi, repo_id: str, private: bool, revision: str | None) -> str:
     # None leaves it to the organisation, which may allow only private repositories.
-    url = patiently(
+    url = with_retries(
         lambda: api.create_repo(
             repo_id, repo_type="dataset", private=private or None, exist_ok=True
         )
     )
-    if private and not patiently(lambda: api.dataset_info(url.repo_id)).private:
+    if private and not with_retries(lambda: api.dataset_info(url.repo_id)).private:
         raise TokpackError(
             f"{url.repo_id} exists and is public, so nothing was sent. "
             "Make it private in its settings, or push to another repository."
@@ -107,7 +107,7 @@ def _prepare_repository(api: HfApi, repo_id: str, private: bool, revision: str |
             Branch(api, url.repo_id, revision).head()
         except RevisionNotFoundError:
             where: dict[str, Any] = {"branch": revision, "repo_type": "dataset"}
-            patiently(lambda: api.create_branch(url.repo_id, **where, exist_ok=True))
+            with_retries(lambda: api.create_branch(url.repo_id, **where, exist_ok=True))
     return url.repo_id
 
 

@@ -29,10 +29,10 @@ def fetch(
     edges = [*np.flatnonzero(np.diff(owners, prepend=-1)).tolist(), len(owners)]
     groups = [(cache.entries[owners[a]], ordered[a:b]) for a, b in pairwise(edges)]
     reads = [cache.read(entry, numbers - entry.documents.start) for entry, numbers in groups]
-    notes = None
+    extra_columns = None
     if origins or reads[0].kept is not None:
-        notes = pa.concat_tables(
-            _notes(cache, entry, read, origins)
+        extra_columns = pa.concat_tables(
+            _extra_columns(cache, entry, read, origins)
             for (entry, _), read in zip(groups, reads, strict=True)
         )
     stored = list(chain.from_iterable(read.stored for read in reads))
@@ -48,7 +48,7 @@ def fetch(
         tokens = joined(map(stored.__getitem__, which.tolist()), lengths[start:stop], kind)
         yield dataclasses.replace(
             as_documents(tokens, has_labels),
-            notes=None if notes is None else notes.take(which),
+            extra_columns=None if extra_columns is None else extra_columns.take(which),
             place=functools.partial(_place, cache, owners[which], rows[which]),
         )
 
@@ -66,8 +66,8 @@ def fetch_in_order(
             yield from fetch(cache, numbers[start:stop], ledger, origins)
 
 
-def _notes(cache: TokenCache, entry: Entry, read: Read, origins: bool) -> pa.Table:
-    notes = (
+def _extra_columns(cache: TokenCache, entry: Entry, read: Read, origins: bool) -> pa.Table:
+    extra_columns = (
         {}
         if read.kept is None
         else dict(zip(read.kept.column_names, read.kept.columns, strict=True))
@@ -75,8 +75,8 @@ def _notes(cache: TokenCache, entry: Entry, read: Read, origins: bool) -> pa.Tab
     if origins:
         names = [source.name for source in cache.sources(entry.run)]
         records = cache.record_numbers(entry, read.rows)
-        notes |= cache.corpora[entry.run.part].origins(names, read.rows["span"], records)
-    return pa.table(notes)
+        extra_columns |= cache.corpora[entry.run.part].origins(names, read.rows["extent"], records)
+    return pa.table(extra_columns)
 
 
 def _place(cache: TokenCache, owners: np.ndarray, rows: np.ndarray, index: int) -> str:

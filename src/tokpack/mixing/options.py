@@ -25,7 +25,7 @@ from tokpack.core.errors import (
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import Options, count_of, option
 from tokpack.documents.arrangement import Arrangement
-from tokpack.documents.part import Corpus, in_part
+from tokpack.documents.part import Part, in_part
 from tokpack.engines.unit import Unit
 from tokpack.mixing.cache.fill import TokenCache
 from tokpack.mixing.decontamination import Evaluation
@@ -71,7 +71,7 @@ def _paths(value: Any) -> tuple[str, ...]:
     return tuple(map(os.fspath, items))
 
 
-def _own_options(part: Corpus) -> dict[str, Any]:
+def _own_options(part: Part) -> dict[str, Any]:
     options = part.input.changed() | part.encoding.changed()
     options.pop("splits", None)  # What it chose shows in the sources, however it was said.
     return options
@@ -158,7 +158,7 @@ class Mixing(Arrangement):
         chooses = self.dedup or self.decontaminate or self.validation_fraction
         return bool(self.mix or self.total_tokens or self.shuffle or chooses)
 
-    def parts(self, whole: Corpus) -> list[Corpus]:
+    def parts(self, whole: Part) -> list[Part]:
         parts = [dataclasses.replace(whole, max_repeats=self.weight.max_repeats)]
         if self.mix:
             parts = [self._part(whole, name, given) for name, given in self.mix.items()]
@@ -186,7 +186,7 @@ class Mixing(Arrangement):
             )
         return parts
 
-    def _part(self, whole: Corpus, name: str, given: Mapping[str, Any]) -> Corpus:
+    def _part(self, whole: Part, name: str, given: Mapping[str, Any]) -> Part:
         known = {*InputOptions.declared(), *whole.encoding.declared(), *Weight.declared()}
         with blaming("mix", name), in_part(name), as_keys(known - _OF_THE_WHOLE):
             for key in given:
@@ -206,18 +206,18 @@ class Mixing(Arrangement):
                 )
             weight = dataclasses.replace(self.weight, **Weight.among(given))
             encoding = dataclasses.replace(whole.encoding, **whole.encoding.among(given))
-        return Corpus(input, encoding, name, weight.share, weight.max_repeats)
+        return Part(input, encoding, name, weight.share, weight.max_repeats)
 
     def warn_of_idle(self, keywords: Mapping[str, Any]) -> None:
         for name, value in sorted(keywords.items()) if self.mix else ():
             if value is not None and all(name in given for given in self.mix.values()):
                 warn(f"{named(name)} changed nothing, since every part sets its own.")
 
-    def splits(self, parts: list[Corpus]) -> list[str]:
+    def splits(self, parts: list[Part]) -> list[str]:
         held_out = ["validation"] if self.validation_fraction else []
         return list(dict.fromkeys([*super().splits(parts), *held_out]))
 
-    def record(self, parts: list[Corpus]) -> dict[str, Any]:
+    def record(self, parts: list[Part]) -> dict[str, Any]:
         # A list, since the parts' order counts.
         mix = [
             {
@@ -242,10 +242,10 @@ class Mixing(Arrangement):
         fields = list(ORIGINS)[: None if self.mix else -1] if self.origins else []
         return [field.with_type(pa.list_(field.type)) for field in fields]
 
-    def cache(self, corpora: list[Corpus], made_by: Any) -> TokenCache:
+    def cache(self, corpora: list[Part], made_by: Any) -> TokenCache:
         evaluation = None
         if self.decontaminate:
-            files, tokenizer = self._evaluation_files, corpora[0].encoding.encoder
+            files, tokenizer = self._evaluation_files, corpora[0].encoding.loaded_tokenizer
             evaluation = Evaluation(files, tokenizer, self.decontaminate_ngram)
         is_wanted = self.draws or self.token_cache is not None
         return TokenCache(corpora, made_by, self.token_cache, evaluation, is_wanted=is_wanted)

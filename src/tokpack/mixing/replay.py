@@ -20,11 +20,11 @@ def replayed(cache: TokenCache, split: str, units: list[Unit]) -> list[Unit]:
     if not entries:
         return units
     starts = np.array(
-        [(u.spans[0].source << _RECORD_BITS) + u.spans[0].first + u.skip for u in units]
+        [(u.extents[0].source << _RECORD_BITS) + u.extents[0].first + u.skip for u in units]
     )
 
     def units_of(entry: Entry, rows: np.ndarray) -> np.ndarray:
-        sources = np.array([span.source for span in entry.run.spans])[rows["span"]]
+        sources = np.array([extent.source for extent in entry.run.extents])[rows["extent"]]
         places = (sources << _RECORD_BITS) + cache.record_numbers(entry, rows)
         return np.maximum(starts.searchsorted(places, "right") - 1, 0)
 

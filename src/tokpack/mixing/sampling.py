@@ -17,7 +17,7 @@ import numpy as np
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted, named
 from tokpack.core.ledger import Ledger
-from tokpack.documents.part import Corpus
+from tokpack.documents.part import Part
 from tokpack.engines.unit import Unit
 from tokpack.mixing.cache.fill import TokenCache
 from tokpack.mixing.selection import REASONS, Chosen, check_count
@@ -128,7 +128,7 @@ def _documents(pools: list[int], quotas: list[int], available: list[int]) -> flo
 
 
 def _quotas(
-    parts: list[Corpus], available: list[int], pools: list[int], total: int | None
+    parts: list[Part], available: list[int], pools: list[int], total: int | None
 ) -> list[int]:
     # As decimals, so that 0.7 and 0.3 give what 70 and 30 do.
     weights = [Fraction(str(part.share or has)) for part, has in zip(parts, available, strict=True)]
@@ -162,7 +162,7 @@ def _quotas(
     raise _refusal(parts[worst], f"{problem}. {remedy}.")
 
 
-def _refuse_empty(part: Corpus, ledger: Ledger, too_long: int, read: int) -> NoReturn:
+def _refuse_empty(part: Part, ledger: Ledger, too_long: int, read: int) -> NoReturn:
     """`read` counts its documents of every split that reached the token cache."""
     skipped = +ledger.skipped
     elsewhere = read - too_long - sum(skipped[reason] for reason in REASONS)
@@ -173,7 +173,7 @@ def _refuse_empty(part: Corpus, ledger: Ledger, too_long: int, read: int) -> NoR
     raise _refusal(part, f"has no tokens for train: {cause}. Change that, or leave it out.")
 
 
-def _refusal(part: Corpus, problem: str) -> TokpackError:
+def _refusal(part: Part, problem: str) -> TokpackError:
     error = TokpackError(
         f"The part {part.name!r} {problem}" if part.name else f"The input {problem}"
     )
@@ -182,7 +182,7 @@ def _refusal(part: Corpus, problem: str) -> TokpackError:
 
 
 def _misses(
-    parts: list[Corpus], quotas: list[int], drawn: list[int], total: int | None
+    parts: list[Part], quotas: list[int], drawn: list[int], total: int | None
 ) -> dict[str, str]:
     """A note for the ledger, if a share or the total is over a tenth off."""
     misses = []

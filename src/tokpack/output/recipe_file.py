@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from tokpack.documents.part import Corpus
+from tokpack.documents.part import Part
 from tokpack.mixing.options import Mixing
 from tokpack.processors.flags import flag_values
 from tokpack.processors.processor import name_of
@@ -54,7 +54,7 @@ def _reading_keys(recipe: ComposedRecipe, folder: Folder) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     given = recipe.encoding.tokenizer
     if not isinstance(given, str | os.PathLike) or not recipe.names_tokenizer:
-        if given != recipe.encoder.name:
+        if given != recipe.loaded_tokenizer.name:
             keys["tokenizer"] = "tokenizer"  # The folder's copy.
     else:
         path = Path(given).expanduser()
@@ -75,7 +75,7 @@ def _reading_keys(recipe: ComposedRecipe, folder: Folder) -> dict[str, Any]:
     return keys
 
 
-def _source_keys(part: Corpus, folder: Folder) -> dict[str, Any]:
+def _source_keys(part: Part, folder: Folder) -> dict[str, Any]:
     given, inputs = part.input, part.input.inputs
     if hub := inputs.hub:
         named = {f"dataset_{name}": hub[name] for name in ("config", "revision") if hub[name]}

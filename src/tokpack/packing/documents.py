@@ -14,7 +14,7 @@ from tokpack.core.ragged import Ragged
 
 # The label of a token that is not trained on.
 IGNORED = -100
-# The notes that say where a piece comes from. In rows, each is a list beside `seq_lengths`.
+# The extra columns that say where a piece comes from. In rows, each is a list beside `seq_lengths`.
 ORIGINS = pa.schema(
     {
         "doc_source": pa.string(),
@@ -27,7 +27,7 @@ ORIGINS = pa.schema(
 
 @dataclass(frozen=True)
 class Documents:
-    """Token sequences. Every method moves the ids, the loss mask and the notes alike.
+    """Token sequences. Every method moves the ids, the loss mask and the extra columns alike.
 
     A skipped record stays as a document of no tokens, so that documents keep their numbers.
     """
@@ -35,33 +35,39 @@ class Documents:
     ids: Ragged
     loss_mask: Ragged | None = None
     # Columns with a value for each document, which its pieces take into the rows.
-    notes: pa.Table | None = None
+    extra_columns: pa.Table | None = None
     # What follows is known only of a batch that is as it was encoded.
     place: Callable[[int], object] = lambda index: "A document"  # Names one in an error.
     added: np.ndarray | int = 0  # How many of each one's tokens are an added BOS or EOS.
     of_records: np.ndarray | None = None  # Each one's record, unless every record gave one.
 
     @staticmethod
-    def concat(parts: Sequence["Documents"]) -> "Documents":
-        if len(parts) == 1:
-            return parts[0]
-        masks = [part.loss_mask for part in parts if part.loss_mask is not None]
-        notes = [part.notes for part in parts if part.notes is not None]
+    def concat(batches: Sequence["Documents"]) -> "Documents":
+        if len(batches) == 1:
+            return batches[0]
+        masks = [batch.loss_mask for batch in batches if batch.loss_mask is not None]
+        extra_columns = [
+            batch.extra_columns for batch in batches if batch.extra_columns is not None
+        ]
         return Documents(
-            Ragged.concat([part.ids for part in parts]),
+            Ragged.concat([batch.ids for batch in batches]),
             Ragged.concat(masks) if masks else None,
-            pa.concat_tables(notes) if notes else None,
+            pa.concat_tables(extra_columns) if extra_columns else None,
         )
 
     @staticmethod
-    def taker(parts: Sequence["Documents"]) -> Callable[[np.ndarray], "Documents"]:
-        """`concat(parts).take`, with one copy of the tokens instead of two."""
-        masks = [part.loss_mask for part in parts if part.loss_mask is not None]
-        notes = [part.notes for part in parts if part.notes is not None]
-        take_ids = Ragged.taker([part.ids for part in parts])
+    def taker(batches: Sequence["Documents"]) -> Callable[[np.ndarray], "Documents"]:
+        """`concat(batches).take`, with one copy of the tokens instead of two."""
+        masks = [batch.loss_mask for batch in batches if batch.loss_mask is not None]
+        extra_columns = [
+            batch.extra_columns for batch in batches if batch.extra_columns is not None
+        ]
+        take_ids = Ragged.taker([batch.ids for batch in batches])
         take_mask = Ragged.taker(masks) if masks else lambda order: None
-        take_notes = pa.concat_tables(notes).take if notes else lambda order: None
-        return lambda order: Documents(take_ids(order), take_mask(order), take_notes(order))
+        take_extra_columns = (
+            pa.concat_tables(extra_columns).take if extra_columns else lambda order: None
+        )
+        return lambda order: Documents(take_ids(order), take_mask(order), take_extra_columns(order))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -82,65 +88,73 @@ class Documents:
         return self.cut(self.offsets[start : stop + 1])
 
     def cut(self, edges: np.ndarray) -> "Documents":
-        """The tokens between consecutive `edges`, each with the notes of its first token."""
-        notes = self.notes
-        if notes is not None:
+        """The tokens between consecutive `edges`, each with the extra columns of its first token."""
+        extra_columns = self.extra_columns
+        if extra_columns is not None:
             owners = self.offsets[:-1].searchsorted(edges[:-1], "right") - 1
-            notes = notes.take(owners)
-            if (column := notes.schema.get_field_index("doc_start")) >= 0:
-                starts = notes[column].to_numpy() + edges[:-1] - self.offsets[owners]
-                notes = notes.set_column(column, "doc_start", [starts])
-        return self._moved(lambda column: column.cut(edges), notes)
+            extra_columns = extra_columns.take(owners)
+            if (column := extra_columns.schema.get_field_index("doc_start")) >= 0:
+                starts = extra_columns[column].to_numpy() + edges[:-1] - self.offsets[owners]
+                extra_columns = extra_columns.set_column(column, "doc_start", [starts])
+        return self._moved(lambda column: column.cut(edges), extra_columns)
 
     def take(self, order: np.ndarray) -> "Documents":
-        notes = None if self.notes is None else self.notes.take(order)
-        return self._moved(lambda column: column.take(order), notes)
+        extra_columns = None if self.extra_columns is None else self.extra_columns.take(order)
+        return self._moved(lambda column: column.take(order), extra_columns)
 
     def only(self, wanted: np.ndarray) -> "Documents":
         """The same documents, with no tokens in those that are not `wanted`."""
         if not self.lengths[~wanted].any():
             return self
         kept, lengths = np.flatnonzero(wanted), self.lengths * wanted
-        return self._moved(lambda c: Ragged.from_lengths(c.take(kept).values, lengths), self.notes)
+        return self._moved(
+            lambda c: Ragged.from_lengths(c.take(kept).values, lengths), self.extra_columns
+        )
 
     def extend(self, before: ArrayLike, first: int, after: ArrayLike, last: int) -> "Documents":
         """Add tokens around each document. None of them is supervised."""
         mask = None if self.loss_mask is None else self.loss_mask.extend(before, 0, after, 0)
-        return Documents(self.ids.extend(before, first, after, last), mask, self.notes)
+        return Documents(self.ids.extend(before, first, after, last), mask, self.extra_columns)
 
-    def _moved(self, move: Callable[[Ragged], Ragged], notes: pa.Table | None) -> "Documents":
+    def _moved(
+        self, move: Callable[[Ragged], Ragged], extra_columns: pa.Table | None
+    ) -> "Documents":
         mask = None if self.loss_mask is None else move(self.loss_mask)
-        return Documents(move(self.ids), mask, notes)
+        return Documents(move(self.ids), mask, extra_columns)
 
 
 @dataclass(frozen=True)
 class Rows:
     content: Documents  # One sequence a row.
     seq_lengths: Ragged  # The lengths of each row's pieces. Padding lies past their sum.
-    notes: pa.Table | None = None  # Those of the pieces.
+    extra_columns: pa.Table | None = None  # Those of the pieces.
 
     @staticmethod
     def of(pieces: Documents, firsts: np.ndarray) -> "Rows":
         """`firsts` are the numbers of the pieces that start a row, and then their count."""
         content = Documents(pieces.ids, pieces.loss_mask).cut(pieces.offsets[firsts])
-        return Rows(content, Ragged(pieces.lengths.astype(np.int32), firsts), pieces.notes)
+        return Rows(content, Ragged(pieces.lengths.astype(np.int32), firsts), pieces.extra_columns)
 
-    def note_columns(self) -> list[pa.Array]:
+    def further_columns(self) -> list[pa.Array]:
         """Origins as lists. Any other note belongs to a row of one piece."""
-        if self.notes is None:
+        if self.extra_columns is None:
             return []
         firsts = pa.array(self.seq_lengths.offsets, pa.int32())
         return [
             pa.ListArray.from_arrays(firsts, column.combine_chunks())
             if name in ORIGINS.names
             else column
-            for name, column in zip(self.notes.column_names, self.notes.columns, strict=True)
+            for name, column in zip(
+                self.extra_columns.column_names, self.extra_columns.columns, strict=True
+            )
         ]
 
     def padded(self, seq_len: int, pad_id: int, ledger: Ledger) -> "Rows":
         padding = seq_len - self.content.lengths
         ledger.pad_tokens += int(padding.sum())
-        return Rows(self.content.extend(0, 0, padding, pad_id), self.seq_lengths, self.notes)
+        return Rows(
+            self.content.extend(0, 0, padding, pad_id), self.seq_lengths, self.extra_columns
+        )
 
 
 def delimit(
@@ -178,4 +192,4 @@ def in_windows(batches: Iterable[Documents], sizes: Iterable[int]) -> Iterator[I
                 room -= stop - start
                 start = stop
 
-    return (map(itemgetter(1), parts) for _, parts in groupby(numbered(), itemgetter(0)))
+    return (map(itemgetter(1), batches) for _, batches in groupby(numbered(), itemgetter(0)))

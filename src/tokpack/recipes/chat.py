@@ -13,7 +13,7 @@ from tokpack.chat.encoding import ChatEncoding, Rewrite
 from tokpack.chat.kept_columns import kept_schema
 from tokpack.core.errors import TokpackError, counted, named, shorten, warn
 from tokpack.core.ledger import Ledger
-from tokpack.documents.part import Corpus
+from tokpack.documents.part import Part
 from tokpack.mixing.options import Mixing
 from tokpack.packing.chat import ChatPacking
 from tokpack.packing.documents import ORIGINS
@@ -88,7 +88,7 @@ class PackedChatRecipe(ComposedRecipe):
 
     def further_record(self) -> dict[str, Any]:
         # A template that is missing or broken is refused at once.
-        encoding = dataclasses.replace(self.encoding, tokenizer=self.encoder)
+        encoding = dataclasses.replace(self.encoding, tokenizer=self.loaded_tokenizer)
         _ = encoding.finders
         return {"chat_template_sha256": encoding.template_digest}
 
@@ -116,7 +116,7 @@ class PackedChatRecipe(ComposedRecipe):
         if not self.encoding.keep_columns:
             return None
 
-        def first_batches(part: Corpus) -> Iterator[Records]:
+        def first_batches(part: Part) -> Iterator[Records]:
             units = chain.from_iterable(plan_units(part.input, part.columns).values())
             batches = (records for unit in units for records in part.records(unit, Ledger()))
             return islice(batches, _BATCHES_FOR_TYPES)
@@ -127,7 +127,7 @@ class PackedChatRecipe(ComposedRecipe):
     @functools.cached_property
     def _scaffold(self) -> Scaffold:
         options = {name: getattr(self.scaffold, name) for name in ScaffoldOptions.declared()}
-        return Scaffold(self.encoder, **options)
+        return Scaffold(self.loaded_tokenizer, **options)
 
 
 def _normalized(scaffold: Scaffold, answer: str, note: Note) -> str:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from tokpack.core.errors import TokpackError, blaming
 from tokpack.core.ledger import Ledger
 from tokpack.documents.arrangement import Arrangement
-from tokpack.documents.part import Corpus, Encoding
+from tokpack.documents.part import Encoding, Part
 from tokpack.documents.pretokenized import settle_tokenizer
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
@@ -51,9 +51,9 @@ class ComposedRecipe(Recipe):
         _ = self.parts
 
     @functools.cached_property
-    def parts(self) -> list[Corpus]:
+    def parts(self) -> list[Part]:
         """The corpora as they were given, before anything is loaded."""
-        return self.arrangement.parts(Corpus(self.input, self.encoding))
+        return self.arrangement.parts(Part(self.input, self.encoding))
 
     @functools.cached_property
     def inputs(self) -> Inputs:
@@ -65,12 +65,12 @@ class ComposedRecipe(Recipe):
         return Inputs(splits, None if self.parts[0].name else self.input.inputs.hub)
 
     @functools.cached_property
-    def encoder(self) -> Tokenizer:
+    def loaded_tokenizer(self) -> Tokenizer:
         return settle_tokenizer(self.encoding, self.names_tokenizer, self.inputs)
 
     def settled(self) -> dict[str, Any]:
         """The fields of the encoding that are known only once something is loaded."""
-        return {"tokenizer": self.encoder}
+        return {"tokenizer": self.loaded_tokenizer}
 
     def made_by(self) -> list[Any]:
         """What changes the documents, beside the options of the input and the encoding."""
@@ -104,7 +104,7 @@ class ComposedRecipe(Recipe):
             if ledger.exact_lengths is not None:
                 documents = _measured(documents, ledger.exact_lengths)
             for rows in packer.pack(documents, ids, ledger):
-                columns = [*packer.columns(rows, ledger), *rows.note_columns()]
+                columns = [*packer.columns(rows, ledger), *rows.further_columns()]
                 yield pa.table(columns, schema=self.packed_schema)
 
     @property
@@ -150,8 +150,8 @@ class ComposedRecipe(Recipe):
             values.pop("splits", None)  # The command lists each split's files.
         if filters := self.input.filters:
             values["filters"] = filters[0] if len(filters) == 1 else ()
-        if self.encoder.name != self.declared()["tokenizer"].default:
-            values["tokenizer"] = self.encoder.name
+        if self.loaded_tokenizer.name != self.declared()["tokenizer"].default:
+            values["tokenizer"] = self.loaded_tokenizer.name
         return values
 
     def warm_up(self) -> None:
@@ -160,10 +160,10 @@ class ComposedRecipe(Recipe):
             return
         # fastokens loads without the GIL, so the input's documents are counted meanwhile.
         with ThreadPoolExecutor(1) as background:
-            loading = background.submit(self.encoder.load_backend)
+            loading = background.submit(self.loaded_tokenizer.load_backend)
             super().warm_up()
             loading.result()
-        self.encoder.suggest_extra(self.units)
+        self.loaded_tokenizer.suggest_extra(self.units)
 
     def review(self, split: str, ledger: Ledger) -> None:
         if not ledger.parts_balance:

@@ -101,7 +101,7 @@ class Export(Recipe):
         return Inputs({name: [DatasetSource(rows, name)] for name, rows in self.datasets.items()})
 
     @functools.cached_property
-    def encoder(self) -> Tokenizer | None:
+    def loaded_tokenizer(self) -> Tokenizer | None:
         return None if self.tokenizer is None else load_tokenizer(self.tokenizer)
 
     @property
@@ -148,7 +148,9 @@ class Export(Recipe):
         return {"class_names": {k: f.names for k, f in features.items() if hasattr(f, "names")}}
 
     def flag_values(self) -> dict[str, Any]:
-        return ({"tokenizer": self.encoder.name} if self.encoder else {}) | self.changed()
+        return (
+            {"tokenizer": self.loaded_tokenizer.name} if self.loaded_tokenizer else {}
+        ) | self.changed()
 
     @functools.cached_property
     def _tables(self) -> dict[str, "Dataset"]:

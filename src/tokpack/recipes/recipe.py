@@ -81,14 +81,14 @@ class Recipe(Options, ABC):
         return Inputs({})
 
     @property
-    def encoder(self) -> Tokenizer | None:
+    def loaded_tokenizer(self) -> Tokenizer | None:
         """The tokenizer that made the ids."""
         return None
 
     @property
     def full_size(self) -> int | None:
         """The number of ids before any is reduced."""
-        return self.encoder.size if self.encoder else None
+        return self.loaded_tokenizer.size if self.loaded_tokenizer else None
 
     @property
     def steps(self) -> tuple[Processor, ...]:
@@ -108,7 +108,9 @@ class Recipe(Options, ABC):
     def shape(self) -> Shape:
         schema, steps = self.packed_schema, self.steps
         for position, step in enumerate(steps):
-            step.check_context(Context(self.encoder, steps[:position], steps[position + 1 :]))
+            step.check_context(
+                Context(self.loaded_tokenizer, steps[:position], steps[position + 1 :])
+            )
             if isinstance(step, MapFunction):
                 tables = (t for u in self.units for t in self._after(steps[:position], u, Ledger()))
                 if (sample := next(tables, None)) is not None:
@@ -158,7 +160,7 @@ class Recipe(Options, ABC):
         recipe["processors"] = list(map(pipeline.describe, self.steps))
         record = {"builder": self.BUILDER, "script": self.script, "recipe": recipe}
         if self.inputs.splits:
-            record["tokenizer"] = self.encoder and self.encoder.describe()
+            record["tokenizer"] = self.loaded_tokenizer and self.loaded_tokenizer.describe()
             record |= {"hub": self.inputs.hub, "sources": self.inputs.describe()}
         return record | self.further_record()
 
@@ -174,7 +176,7 @@ class Recipe(Options, ABC):
 
     def folder_files(self) -> dict[str, bytes]:
         """What the folder holds beside the rows, by path."""
-        files = self.encoder.folder_files() if self.encoder else {}
+        files = self.loaded_tokenizer.folder_files() if self.loaded_tokenizer else {}
         return files | {path: d for step in self.steps for path, d in step.folder_files().items()}
 
     def processed_columns(self) -> list[str]:

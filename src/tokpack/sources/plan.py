@@ -20,7 +20,7 @@ import numpy as np
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted, named
 from tokpack.core.ragged import offsets_of
-from tokpack.engines.unit import Span, Unit
+from tokpack.engines.unit import Extent, Unit
 from tokpack.sources.columns import Columns
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.reading import reading
@@ -42,7 +42,7 @@ def plan_units(
     with_firsts: bool = False,
     by_file: bool = False,
 ) -> dict[str, list[Unit]]:
-    """`with_firsts` gives each span its first record's number, for which it may read the input.
+    """`with_firsts` gives each extent its first record's number, for which it may read the input.
 
     With `by_file` the units are the token cache's, which no other file and no option moves.
     """
@@ -126,7 +126,9 @@ class _Layout:
         weights = offsets_of([segment.weight for _, segment in self._segments])
         cuts = self._file_cuts(weights) if self._by_file else self._even_cuts(weights)
         return [
-            Unit(self._origin, index, int(weights[b] - weights[a]), self._origin, self._spans(a, b))
+            Unit(
+                self._origin, index, int(weights[b] - weights[a]), self._origin, self._extents(a, b)
+            )
             for index, (a, b) in enumerate(pairwise(cuts.tolist()))
         ]
 
@@ -149,7 +151,7 @@ class _Layout:
         for index, (start, stop) in enumerate(pairwise(edges.tolist())):
             a, b = int(firsts.searchsorted(start, "right")) - 1, int(firsts.searchsorted(stop))
             sizes = np.diff(windows[windows.searchsorted(start) : windows.searchsorted(stop) + 1])
-            place = self._origin, self._spans(a, b), start - int(firsts[a]), stop - start
+            place = self._origin, self._extents(a, b), start - int(firsts[a]), stop - start
             units.append(Unit(split, index, unit_weights[index], *place, tuple(sizes.tolist())))
         return units
 
@@ -169,15 +171,15 @@ class _Layout:
         cuts = [a + self._even_cuts(weights[a : b + 1]) for a, b in pairwise(edges)]
         return np.unique(np.concatenate([[0], *cuts]))
 
-    def _spans(self, first: int, last: int) -> tuple[Span, ...]:
-        spans: list[Span] = []
+    def _extents(self, first: int, last: int) -> tuple[Extent, ...]:
+        extents: list[Extent] = []
         for index in range(first, last):
             source, segment = self._segments[index]
-            if spans and spans[-1].source == source:
-                spans[-1] = spans[-1]._replace(stop=segment.stop)
+            if extents and extents[-1].source == source:
+                extents[-1] = extents[-1]._replace(stop=segment.stop)
             else:
-                spans.append(Span(source, segment.start, segment.stop, self._firsts[index]))
-        return tuple(spans)
+                extents.append(Extent(source, segment.start, segment.stop, self._firsts[index]))
+        return tuple(extents)
 
     @functools.cached_property
     def _firsts(self) -> list[int]:

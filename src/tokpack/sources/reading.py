@@ -48,12 +48,12 @@ def checksum_unit(options: InputOptions, unit: Unit, columns: Columns) -> str | 
         return None
     columns = columns.with_paths([c.column for group in options.filters for c in group])
     checksums = []
-    for span in unit.spans:
-        with reading(options.inputs.splits[unit.origin][span.source]) as source:
-            checksums.append(source.checksum(span.start, span.stop, columns))
+    for extent in unit.extents:
+        with reading(options.inputs.splits[unit.origin][extent.source]) as source:
+            checksums.append(source.checksum(extent.start, extent.stop, columns))
     if None in checksums:
         return None
-    return digest([checksums, unit.spans, unit.skip, unit.records, unit.windows])[:32]
+    return digest([checksums, unit.extents, unit.skip, unit.records, unit.windows])[:32]
 
 
 def read_unit(
@@ -115,14 +115,14 @@ def _doubt_names(unseen: list[Condition], start: Place, ledger: Ledger, is_lenie
 
 def _blocks(options: InputOptions, unit: Unit, columns: Columns) -> Iterator[Block]:
     start, stop = unit.skip, 2**63 if unit.records is None else unit.skip + unit.records
-    for span in unit.spans:
-        with reading(options.inputs.splits[unit.origin][span.source]) as source:
-            first, blocks = span.first, source.read(span.start, span.stop, columns)
-            is_whole = (span.start, span.stop) == (0, source.size) and source.is_slow_to_read
+    for extent in unit.extents:
+        with reading(options.inputs.splits[unit.origin][extent.source]) as source:
+            first, blocks = extent.first, source.read(extent.start, extent.stop, columns)
+            is_whole = (extent.start, extent.stop) == (0, source.size) and source.is_slow_to_read
             for block in read_ahead(blocks) if is_whole else blocks:
                 size = len(block.items)
                 if size and start < size:
-                    yield block.sliced(max(start, 0), stop, span.source, first)
+                    yield block.sliced(max(start, 0), stop, extent.source, first)
                 start, stop, first = start - size, stop - size, first + size
                 if stop <= 0:
                     return

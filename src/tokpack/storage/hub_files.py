@@ -18,7 +18,7 @@ from fsspec.spec import AbstractBufferedFile
 from huggingface_hub import constants
 
 from tokpack.core.errors import TokpackError
-from tokpack.storage.retries import ShortAnswer, explained, patiently, request, status_of
+from tokpack.storage.retries import ShortAnswer, explained, request, status_of, with_retries
 
 T = TypeVar("T")
 Info = dict[str, Any]
@@ -45,7 +45,7 @@ class Snapshot(NamedTuple):
         ).rstrip("/") + f"?recursive={str(recursive).lower()}"
         entries: list[Info] = []
         while url:
-            page = patiently(functools.partial(request, "GET", url, self.token))
+            page = with_retries(functools.partial(request, "GET", url, self.token))
             entries += page.json()
             url = page.links.get("next", {}).get("url")
         return entries
@@ -87,7 +87,7 @@ class HubFiles(AbstractFileSystem):
         if commit is None:
             url = f"{self.endpoint}/api/{kind}/{repo}/revision/{quote(revision, '')}"
             ask = functools.partial(request, "GET", url, self.token, params={"expand": "sha"})
-            answer = _explaining(parts["root"], lambda: patiently(ask, is_first=True))
+            answer = _explaining(parts["root"], lambda: with_retries(ask, is_first=True))
             commit = _commits[named] = answer.json()["sha"]
         return named._replace(commit=commit), parts["root"], parts["inner"] or ""
 
@@ -158,7 +158,7 @@ class HubFiles(AbstractFileSystem):
                 raise ShortAnswer(f"{len(data):,} bytes came of {stop - start:,}")
             return data
 
-        return _explaining(info["name"], lambda: patiently(once))
+        return _explaining(info["name"], lambda: with_retries(once))
 
 
 class RangedFile(AbstractBufferedFile):

@@ -50,7 +50,7 @@ def request(method: str, url: str, token: Any, headers: Any = None, **arguments:
     return response
 
 
-def patiently(call: Callable[[], T], is_first: bool = False) -> T:
+def with_retries(call: Callable[[], T], is_first: bool = False) -> T:
     """Repeat `call` while its failure may pass. A job's first call does not wait for a network."""
     pause, since = _FIRST_PAUSE, None
     while True:

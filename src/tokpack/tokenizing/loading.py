@@ -20,7 +20,7 @@ from tokpack.core.errors import TokpackError, first_line, named
 from tokpack.identity.fingerprint import version_of
 from tokpack.identity.hashing import digest, sha256
 from tokpack.storage.folder import Folder
-from tokpack.storage.retries import explained, patiently
+from tokpack.storage.retries import explained, with_retries
 from tokpack.tokenizing.backends import Choice, choose, installed
 from tokpack.tokenizing.tokenizer import Tokenizer
 
@@ -98,7 +98,7 @@ def _hub_commit(name: str, token: str | bool | None) -> str:
             return hf_hub_download(name, "tokenizer.json", token=token)
 
     try:
-        file = patiently(download, is_first=True)
+        file = with_retries(download, is_first=True)
     except Exception as error:  # The client and its HTTP library share no error type.
         raise TokpackError(
             f"The tokenizer {name!r} is no local path, and the Hub did not give it: "
@@ -118,7 +118,7 @@ def _open(name: str, origin: Any) -> Any:
         if isinstance(source, Path) and source.is_file():
             return transformers.PreTrainedTokenizerFast(tokenizer_file=str(source))
         load = functools.partial(_from_pretrained, source, arguments)
-        return patiently(load, is_first=True) if arguments else load()
+        return with_retries(load, is_first=True) if arguments else load()
     except Exception as error:  # transformers raises whatever its many loaders do.
         raise TokpackError(
             f"Cannot load the tokenizer {name}: {first_line(error)}. "

@@ -26,20 +26,20 @@ class TokenizerOptions(Options):
     token: Any = option(None, "A Hub token.", cli="none", recorded=False)
 
     @functools.cached_property
-    def encoder(self) -> Tokenizer:
+    def loaded_tokenizer(self) -> Tokenizer:
         """The tokenizer that these options name, loaded."""
         return load_tokenizer(self.tokenizer, self.token, **self.tokenizer_changes())
 
     @property
     def pad_id(self) -> int:
-        role_ids = self.encoder.role_ids
+        role_ids = self.loaded_tokenizer.role_ids
         role = "eos" if "eos" in role_ids and "pad" not in role_ids else "pad"
         return self.role_id(
             role, f"set {named('short_rows')} and {named('align')} so that nothing is padded"
         )
 
     def role_id(self, role: str, remedy: str) -> int:
-        return self.encoder.role_id(role, remedy)
+        return self.loaded_tokenizer.role_id(role, remedy)
 
     def tokenizer_changes(self) -> dict[str, Any]:
         names = ("add_tokens", "bos_token", "eos_token", "pad_token")

@@ -25,13 +25,13 @@ class Chooser:
 
     def __init__(self, options: VocabOptions, model: Model | None) -> None:
         self._options = options
-        self.merges = MergeTree(options.encoder) if options.lossless else None
-        self.full = model.vocab_size if model else options.encoder.size
+        self.merges = MergeTree(options.loaded_tokenizer) if options.lossless else None
+        self.full = model.vocab_size if model else options.loaded_tokenizer.size
         self._required = np.zeros(self.full, bool)
-        self._required[self._required_ids(_special_ids(options.encoder, model))] = True
+        self._required[self._required_ids(_special_ids(options.loaded_tokenizer, model))] = True
         self._is_foreign = np.zeros(self.full, bool)
         if options.scripts:
-            self._is_foreign = ~in_scripts(options.encoder, options.scripts, self.full)
+            self._is_foreign = ~in_scripts(options.loaded_tokenizer, options.scripts, self.full)
         self.smallest, self.largest = int(self._required.sum()), self.full - 1
         if self.merges:
             self.largest = min(self.largest, sum(map(self.merges.is_token, range(self.full))))
@@ -112,7 +112,7 @@ class Chooser:
             return ids
         if unused := [i for i in ids if not self.merges.is_token(i)]:
             raise TokpackError(
-                f"The id {unused[0]} is required, but {options.encoder.name} has no token for it, "
+                f"The id {unused[0]} is required, but {options.loaded_tokenizer.name} has no token for it, "
                 f"so no tokenizer can hold it. Leave out that id, or {named('lossless')}."
             )
         return list(self.merges.with_ancestors(ids + self.merges.byte_ids, self._required))

@@ -35,8 +35,8 @@ def count(options: VocabOptions, width: int) -> tuple[Tally, Tally]:
             f"with {named('splits', {'train': 'NAME'})}."
         )
     units, columns = _plan(options)
-    options.encoder.suggest_extra(units)
-    options.encoder.load_backend()
+    options.loaded_tokenizer.suggest_extra(units)
+    options.loaded_tokenizer.load_backend()
     whole, held, ledgers = Tally(width), Tally(width), {}
     work = functools.partial(_count_unit, options, columns, width)
     engine = Engine(workers=options.workers)
@@ -82,7 +82,9 @@ def _plan(options: VocabOptions) -> tuple[list[Unit], Columns | None]:
             if options.text_column or not _holds_chats(options):
                 raise
     counted = "prompts and answers" if _counts_prompts(options) else "answers"
-    log.info("Counting the %s of chats, with the template of %r.", counted, options.encoder.name)
+    log.info(
+        "Counting the %s of chats, with the template of %r.", counted, options.loaded_tokenizer.name
+    )
     return plan_units(options, options.chat.columns)["train"], None
 
 
@@ -102,7 +104,7 @@ def _plan_text(options: VocabOptions) -> tuple[list[Unit], Columns] | None:
         name = "input_ids" if "input_ids" in first else "text"
     if name != "input_ids":
         return units, Columns((name,), named("text_column"))
-    log.info("Counting built rows, as ids of %r.", options.encoder.name)
+    log.info("Counting built rows, as ids of %r.", options.loaded_tokenizer.name)
     layout = [column for column in LAYOUT_COLUMNS if column != "labels" or not options.text_column]
     return units, Columns((name,), named("text_column"), optional=tuple(layout), takes_rows=True)
 
@@ -133,7 +135,7 @@ def _count_unit(
 
 
 def _chat_encoder(options: VocabOptions, ledger: Ledger) -> Encode:
-    encoding = replace(options.chat, tokenizer=options.encoder)
+    encoding = replace(options.chat, tokenizer=options.loaded_tokenizer)
 
     def encode(records: Records) -> Pairs:
         samples = encoding.encode(records, ledger)
@@ -148,7 +150,7 @@ def _chat_encoder(options: VocabOptions, ledger: Ledger) -> Encode:
 def _text_encoder(options: VocabOptions, columns: Columns, ledger: Ledger) -> Encode:
     special_text = options.special_tokens == "text"
     encodings = [
-        TextEncoding(tokenizer=options.encoder, text_column=name)
+        TextEncoding(tokenizer=options.loaded_tokenizer, text_column=name)
         for name in (*columns.content, *columns.extra)
     ]
 
@@ -161,7 +163,9 @@ def _text_encoder(options: VocabOptions, columns: Columns, ledger: Ledger) -> En
         halves = [each.tokenize(records, ledger, special_text=special_text) for each in encodings]
         records.skip(~np.any([half.lengths for half in halves], axis=0), "empty")
         if layout := columns.optional:
-            return Pairs(documents_in_rows(halves[0].ids, records, layout, options.encoder))
+            return Pairs(
+                documents_in_rows(halves[0].ids, records, layout, options.loaded_tokenizer)
+            )
         outputs, *inputs = (half.only(records.live).ids for half in halves)
         if not inputs:
             return Pairs(outputs)

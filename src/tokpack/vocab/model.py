@@ -15,7 +15,7 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from tokpack.core.errors import TokpackError, first_line, named
 from tokpack.core.options import number
-from tokpack.storage.retries import explained, patiently
+from tokpack.storage.retries import explained, with_retries
 from tokpack.tokenizing.vocab_tensors import MOST_IDS
 
 _GENERATION_FILE = "generation_config.json"
@@ -92,7 +92,7 @@ def _download(name: str, token: Any) -> Path:
         return config
 
     try:
-        return patiently(download, is_first=True)
+        return with_retries(download, is_first=True)
     except Exception as error:  # The client and its HTTP library share no error type.
         raise TokpackError(
             f"The model {name!r} is no local path, and the Hub did not give its config: "

@@ -45,7 +45,7 @@ def with_rows_of(built: Built, options: VocabOptions) -> VocabOptions:
             f"The rows of {folder.label} are reduced already. Count their source instead."
         )
     own = stored_tokenizer(folder, provenance, **options.tokenizer_changes())
-    tokenizer = own if options.tokenizer is None else options.encoder
+    tokenizer = own if options.tokenizer is None else options.loaded_tokenizer
     if own and tokenizer and tokens_of(tokenizer)[: own.size] != tokens_of(own):
         raise TokpackError(
             f"The rows of {folder.label} were made with another tokenizer ({own.name}) than "

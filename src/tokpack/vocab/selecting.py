@@ -36,7 +36,7 @@ def select_vocab(source: Any = None, **options: Any) -> VocabMap:
     given = VocabOptions.from_keywords(_with_source(source, options))
     model = None if given.model is None else read_model(given.model, given.token)
     chosen = _resolved(given, model)
-    tokenizer, chooser = chosen.encoder, Chooser(chosen, model)
+    tokenizer, chooser = chosen.loaded_tokenizer, Chooser(chosen, model)
     if chosen.size:
         chooser.check_size(chosen.size)
 
@@ -87,10 +87,10 @@ def _resolved(options: VocabOptions, model: Model | None) -> VocabOptions:
         if model and model.tokenizer is None:
             raise TokpackError(f"The model comes with no tokenizer. Set {named('tokenizer')}.")
         options = replace(options, tokenizer=model.tokenizer if model else DEFAULT_TOKENIZER)
-    added_ids = options.encoder.added_ids
+    added_ids = options.loaded_tokenizer.added_ids
     if model and any(added_ids.get(token, 0) >= model.vocab_size for token in options.add_tokens):
         raise TokpackError(
             f"{named('add_tokens')} makes ids past the {model.vocab_size:,} of {model.name}. Resize "
             f"the model first, or leave out {named('model')}."
         )
-    return replace(options, tokenizer=options.encoder)
+    return replace(options, tokenizer=options.loaded_tokenizer)

@@ -16,14 +16,14 @@ import xxhash
 
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import Ragged
-from tokpack.documents.part import Corpus
+from tokpack.documents.part import Part
 from tokpack.engines.unit import Unit
 from tokpack.mixing.cache.store import CacheFile, Damaged, write_tail
 from tokpack.packing.documents import Documents
 from tokpack.sources.inputs import Inputs
 
-# `span` and `record` count from the entry's own start, so that no other file matters to it.
-_PLACE = [("span", "<u4"), ("record", "<i8")]
+# `extent` and `record` count from the entry's own start, so that no other file matters to it.
+_PLACE = [("extent", "<u4"), ("record", "<i8")]
 INDEX = np.dtype(
     [
         *_PLACE,
@@ -47,8 +47,10 @@ class Read(NamedTuple):
     kept: pa.Table | None
 
 
-def token_type(corpus: Corpus) -> np.dtype:
-    return np.min_scalar_type((corpus.encoding.encoder.size << corpus.encoding.HAS_LABELS) - 1)
+def token_type(corpus: Part) -> np.dtype:
+    return np.min_scalar_type(
+        (corpus.encoding.loaded_tokenizer.size << corpus.encoding.HAS_LABELS) - 1
+    )
 
 
 def joined(stored: Iterable[bytes], lengths: np.ndarray, kind: np.dtype) -> Ragged:
@@ -62,22 +64,24 @@ def as_documents(stored: Ragged, has_labels: bool) -> Documents:
     return Documents(stored.with_values(ids >> 1), stored.with_values((ids & 1).astype(bool)))
 
 
-def write_entry(corpus: Corpus, run: Unit, file: BinaryIO) -> None:
-    sources = [corpus.input.inputs.splits[run.origin][span.source] for span in run.spans]
-    run = dataclasses.replace(run, spans=tuple(span._replace(first=0) for span in run.spans))
-    span_sources = np.array([span.source for span in run.spans])
+def write_entry(corpus: Part, run: Unit, file: BinaryIO) -> None:
+    sources = [corpus.input.inputs.splits[run.origin][extent.source] for extent in run.extents]
+    run = dataclasses.replace(
+        run, extents=tuple(extent._replace(first=0) for extent in run.extents)
+    )
+    span_sources = np.array([extent.source for extent in run.extents])
     ledger, tokens, last_records = Ledger(), 0, 0
-    index, events, notes = [np.empty(0, INDEX)], [np.empty(0, EVENT)], []
+    index, events, extra_columns = [np.empty(0, INDEX)], [np.empty(0, EVENT)], []
     kinds: dict[tuple[bool, str], int] = {}
 
     def placed(kind: np.dtype, which: Any) -> np.ndarray:
         rows = np.zeros(len(which), kind)
-        rows["span"], rows["record"] = spans[which], records.numbers[which]
+        rows["extent"], rows["record"] = extents[which], records.numbers[which]
         return rows
 
     for records in corpus.records(run, ledger, checks_filters=False):
         documents = corpus.encode(records, ledger)
-        spans = span_sources.searchsorted(records.sources)
+        extents = span_sources.searchsorted(records.sources)
         assert documents.of_records is not None
         live = np.flatnonzero(documents.lengths)
         owners, contents = documents.of_records[live], corpus.contents(records)
@@ -91,19 +95,21 @@ def write_entry(corpus: Corpus, run: Unit, file: BinaryIO) -> None:
             _stored(documents.cut(np.unique(documents.offsets)), token_type(corpus), rows).data
         )
         index.append(rows)
-        notes += [] if documents.notes is None else [documents.notes.take(live)]
+        extra_columns += (
+            [] if documents.extra_columns is None else [documents.extra_columns.take(live)]
+        )
         for is_skip, name, which in records.events:
             if len(which):
                 events.append(placed(EVENT, which))
                 events[-1]["kind"] = kinds.setdefault((is_skip, name), len(kinds))
         tokens += documents.tokens
-        last_records += int((spans == len(sources) - 1).sum())
+        last_records += int((extents == len(sources) - 1).sum())
     Inputs({run.origin: sources}).check_unchanged()
     arrays: dict[str, Any] = {"index": np.concatenate(index), "events": np.concatenate(events)}
     arrays = {name: array.view(np.uint8) for name, array in arrays.items()}
-    if notes:
-        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), notes[0].schema) as writer:
-            writer.write_table(pa.concat_tables(notes))
+    if extra_columns:
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), extra_columns[0].schema) as writer:
+            writer.write_table(pa.concat_tables(extra_columns))
         arrays["kept"] = sink.getvalue()
     # A source's name depends on the other files, so an example holds its number instead.
     numbers = {(source.name, source.stamp): number for number, source in enumerate(sources)}
@@ -142,7 +148,7 @@ def _each(values: np.ndarray, offsets: np.ndarray) -> Iterator[Any]:
 
 def _checks(stored: Iterable[Any], rows: np.ndarray) -> np.ndarray:
     """Seeded by the rest of what a worker takes from the index, so that covers it too."""
-    seeds = (rows["record"] * 4 + rows["added"]) ^ (rows["span"].astype(np.int64) << 42)
+    seeds = (rows["record"] * 4 + rows["added"]) ^ (rows["extent"].astype(np.int64) << 42)
     checks = map(xxhash.xxh3_64_intdigest, stored, seeds.astype(np.uint64).tolist())
     return np.fromiter(checks, np.uint64, len(rows))
 

@@ -11,7 +11,7 @@ import numpy as np
 from tokpack.core.errors import TokpackError, counted, log, named, warn
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import batch_edges, offsets_of
-from tokpack.documents.part import Corpus
+from tokpack.documents.part import Part
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
 from tokpack.identity.fingerprint import ROWS_VERSION, version_of
@@ -34,7 +34,7 @@ from tokpack.sources.source import Source
 
 # Raise it when what an entry holds changes.
 _LAYOUT = 2
-# These choose which records are read, and show in an entry's spans.
+# These choose which records are read, and show in an entry's extents.
 _NOT_IN_KEYS = ("splits", "max_docs", "validation_docs", "unit_bytes")
 _MATCHED_TOKENS = 2**19  # At a time.
 
@@ -61,7 +61,7 @@ class _Summary(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class TokenCache:
-    corpora: list[Corpus]
+    corpora: list[Part]
     made_by: Any  # What else changes the documents, such as a user's code.
     given_folder: str | None = None
     evaluation: Evaluation | None = None
@@ -121,7 +121,7 @@ class TokenCache:
                 "on every rank."
             )
         if missing:
-            encoder = self.corpora[0].encoding.encoder
+            encoder = self.corpora[0].encoding.loaded_tokenizer
             encoder.suggest_extra(run for run in missing if run not in found)
             encoder.load_backend()
             _ = self.evaluation and self.evaluation.matcher  # Once, before workers are forked.
@@ -146,11 +146,11 @@ class TokenCache:
         for run in self._runs_by_part:
             checksum, count, _, last_records = summaries[run]
             # Where records were not counted beforehand, a run goes on from the one before.
-            is_counted = run.records is not None or not run.spans[0].start
-            first = run.spans[0].first if is_counted else records
+            is_counted = run.records is not None or not run.extents[0].start
+            first = run.extents[0].first if is_counted else records
             found.append(Entry(run, checksum, range(documents, documents + count), first))
             documents += count
-            records = first * (len(run.spans) == 1) + last_records
+            records = first * (len(run.extents) == 1) + last_records
         return found
 
     def index(self, entry: Entry) -> np.ndarray:
@@ -177,7 +177,7 @@ class TokenCache:
 
     def sources(self, run: Unit) -> list[Source]:
         sources = self.corpora[run.part].input.inputs.splits[run.origin]
-        return [sources[span.source] for span in run.spans]
+        return [sources[extent.source] for extent in run.extents]
 
     @functools.cached_property
     def ends(self) -> np.ndarray:
@@ -185,11 +185,11 @@ class TokenCache:
         return offsets_of([len(entry.documents) for entry in self.entries])[1:]
 
     def record_numbers(self, entry: Entry, rows: np.ndarray) -> np.ndarray:
-        return rows["record"] + entry.first_record * (rows["span"] == 0)
+        return rows["record"] + entry.first_record * (rows["extent"] == 0)
 
     def place(self, entry: Entry, rows: np.ndarray) -> str:
         """Of the first of these rows of its index."""
-        source, name = self.sources(entry.run)[rows["span"][0]], self.corpora[entry.run.part].name
+        source, name = self.sources(entry.run)[rows["extent"][0]], self.corpora[entry.run.part].name
         part = f" of the part {name!r}" * bool(name)
         return f"{source.label}, record {self.record_numbers(entry, rows)[0]} (from 0){part}"
 
@@ -243,9 +243,15 @@ class TokenCache:
     @functools.cached_property
     def _names(self) -> dict[Unit, str]:
         def name(run: Unit) -> str:
-            corpus, spans = self.corpora[run.part], zip(self.sources(run), run.spans, strict=True)
+            corpus, extents = (
+                self.corpora[run.part],
+                zip(self.sources(run), run.extents, strict=True),
+            )
             with corpus.in_errors():
-                read = [[s.content_key(corpus.columns), span.start, span.stop] for s, span in spans]
+                read = [
+                    [s.content_key(corpus.columns), extent.start, extent.stop]
+                    for s, extent in extents
+                ]
             return f"{digest([self._settings[run.part], read, run.skip, run.records])[:32]}.tokens"
 
         return {run: name(run) for run in self._runs_by_part}
@@ -264,7 +270,7 @@ class TokenCache:
     @functools.cached_property
     def _settings(self) -> list[str]:
         """For each part, a hash of all but its files that made its documents."""
-        tokenizer = self.corpora[0].encoding.encoder
+        tokenizer = self.corpora[0].encoding.loaded_tokenizer
         code = [
             _LAYOUT,
             ROWS_VERSION,
