@@ -22,6 +22,7 @@ import pyarrow.parquet as pq
 from measure import median, print_table, run_process
 
 import tokpack
+from tokpack.engines.engine import Engine
 from tokpack.recipes.text import PackedTextRecipe
 
 STRINGS, QUOTED, WORDS = 100_000, 1000, 40
@@ -93,7 +94,7 @@ def measure_planning(work: Path) -> None:
         keywords = {"data_files": work / "ids.parquet", "token_cache": work / "planned"}
         keywords |= {"dedup": True, "shuffle": True, "validation_fraction": 0.01}
         recipe = PackedTextRecipe.from_keywords(keywords)
-        _ = recipe.cache.entries
+        recipe.tokenize(Engine())
         tracemalloc.start()
         _ = recipe.plan
         peak = tracemalloc.get_traced_memory()[1] / count

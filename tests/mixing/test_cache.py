@@ -87,7 +87,7 @@ def test_a_plain_build_has_the_same_shards_and_warnings_with_the_cache(
     for cache in (None, "cache"):
         options |= {"token_cache": cache, "origins": True, "seq_len": 16}
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("tokpack.mixing.fetch._CHUNK_TOKENS", 50)
+            patch.setattr("tokpack.mixing.replay._CHUNK_TOKENS", 50)
             assert (build(**options) is None) == (cache is None)
         warnings = [r.message for r in caplog.records if r.levelno == logging.WARNING]
         results.append((shards("out"), tokpack.ledger("out"), warnings))

@@ -13,7 +13,6 @@ from tokpack.core.errors import TokpackError
 from tokpack.core.ledger import Ledger
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
-from tokpack.recipes.composed import ComposedRecipe
 from tokpack.recipes.recipe import Recipe
 
 
@@ -49,9 +48,7 @@ def measure(builder: Builder, data_files: Any, options: dict[str, Any]) -> dict[
             raise TokpackError(
                 "stats sees the whole corpus. Run `tokpack tokenize` as ranks first."
             )
-        recipe.run_on(engine)
-        if isinstance(recipe, ComposedRecipe):
-            recipe.cache.is_wanted = True
+        recipe = recipe.on(engine, fills_cache=True)
         units = recipe.units
         work = functools.partial(_measure_unit, recipe.for_workers())
         with engine.run(
@@ -79,7 +76,4 @@ def _measure_unit(recipe: Recipe, unit: Unit) -> Ledger:
 def tokenize(builder: Builder, data_files: Any, options: dict[str, Any]) -> None:
     """Fill the token cache, or one rank's share of it."""
     with opened(builder, data_files, options, Engine) as (recipe, engine):
-        if not (isinstance(recipe, ComposedRecipe) and recipe.cache.is_allowed):
-            raise TokpackError(f"{recipe.BUILDER} uses no token cache. Build it directly.")
-        recipe.run_on(engine)
-        recipe.cache.fill(ranks_may=True)
+        recipe.tokenize(engine)

@@ -36,7 +36,7 @@ from tokpack.chat.unread import add_unrendered_keys, count_unread
 from tokpack.core.errors import TokpackError, blaming, named, shorten
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option, strings
-from tokpack.documents.part import Encoding
+from tokpack.documents.encoding import Encoding
 from tokpack.identity.hashing import digest
 from tokpack.packing.documents import Documents, delimit
 from tokpack.sources.records import Records
@@ -52,6 +52,7 @@ class Rewrite:
     """A change to the text of each answer, before it is rendered. It may raise `BadRecord`."""
 
     change: Callable[[str, Note], str]
+    settings: Any  # All that the change depends on.
     # Special tokens that it takes out of answers, where they are therefore no cause for a warning.
     removes: tuple[str, ...] = ()
 
@@ -144,6 +145,10 @@ class ChatEncoding(Encoding):
     def tokenizer_changes(self) -> dict[str, Any]:
         template = self.chat_template if self.has_template else None
         return super().tokenizer_changes() | {"chat_template": template}
+
+    def settings(self) -> list[Any]:
+        rewrite = self.rewrite and self.rewrite.settings
+        return [*super().settings(), self.template_digest, rewrite, str(self.kept)]
 
     @property
     def template_digest(self) -> str:

@@ -82,7 +82,7 @@ def _with_builder(
     builder: str, run: type[Options], action: Action, printing: dict[str, Option]
 ) -> Command:
     from tokpack.api.recipes import find_recipe, with_recipe_file
-    from tokpack.mixing.options import Mixing
+    from tokpack.mixing.options import MixOptions
     from tokpack.processors.flags import ProcessorFlags, with_processors
     from tokpack.recipes.files import RecipeFile, is_recipe_file
     from tokpack.sources.inputs import InputOptions
@@ -101,7 +101,9 @@ def _with_builder(
             return action(name, with_processors(merged))
 
     inputs = InputOptions.among(declared) | ({"sources": _SOURCES} if reads else {})
-    mixing = {k: v for k, v in Mixing.declared().items() if "mix" in declared and k not in inputs}
+    mixing = {
+        k: v for k, v in MixOptions.declared().items() if "mix" in declared and k not in inputs
+    }
     panels: dict[str, dict[str, Option]] = {
         "Output": run.declared() | printing,
         "Rows": {k: v for k, v in declared.items() if k not in inputs | mixing},

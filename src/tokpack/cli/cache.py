@@ -21,9 +21,9 @@ class _Cache(Options):
 
 def cache() -> Command:
     def action(words: list[str], options: dict[str, Any]) -> Result:
-        from tokpack.mixing.cache.store import CacheFolder
+        from tokpack.mixing.cache.store import TokenCache
 
-        cache, age = CacheFolder.at(options.get("token_cache")), options.get("older_than")
+        cache, age = TokenCache.at(options.get("token_cache")), options.get("older_than")
         if age is None and not options.get("clear"):
             entries = cache.survey()
             return Result(entries, lambda: _print_entries(entries, str(cache.folder)))

@@ -54,9 +54,15 @@ def blaming(*keys: str) -> Iterator[None]:
         raise
 
 
+def refusal(message: str, *keys: str) -> TokpackError:
+    """An error about the option that `keys` lead to."""
+    error = TokpackError(message)
+    error._keys = keys
+    return error
+
+
 def refuse(message: str, *keys: str) -> NoReturn:
-    with blaming(*keys):
-        raise TokpackError(message)
+    raise refusal(message, *keys)
 
 
 def warn(message: str) -> None:

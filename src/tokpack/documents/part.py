@@ -1,48 +1,26 @@
-"""A corpus: an input, and the encoding that turns its records into documents."""
+"""A part: an input, and the encoding that turns its records into documents."""
 
 import dataclasses
 import functools
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, printable
 from tokpack.core.ledger import Ledger
+from tokpack.documents.encoding import Encoding
 from tokpack.documents.pretokenized import id_bytes, token_documents
-from tokpack.engines.unit import Unit
 from tokpack.identity.user_code import keeps_state
 from tokpack.packing.documents import Documents
 from tokpack.sources.columns import Columns
 from tokpack.sources.inputs import InputOptions
-from tokpack.sources.reading import read_unit
+from tokpack.sources.reading import InputUnit, checksum_unit, read_unit
 from tokpack.sources.records import Records
+from tokpack.sources.source import Source
 from tokpack.sources.token_files import IDS
-from tokpack.tokenizing.options import TokenizerOptions
-
-
-class Encoding(TokenizerOptions, ABC):
-    HAS_LABELS: ClassVar[bool] = False
-
-    @property
-    @abstractmethod
-    def columns(self) -> Columns:
-        """Those that it reads."""
-
-    @abstractmethod
-    def encode(self, records: Records, ledger: Ledger) -> Documents:
-        """A document for each record, which is empty where the record is skipped.
-
-        All that it skips or counts must go through `records`. Where a record gives several
-        documents, it says so in `of_records`, and adds the further ones to `ledger.documents`.
-        """
-
-    @abstractmethod
-    def contents(self, records: Records) -> list[bytes]:
-        """What each live record says, whatever the tokenizer. `validation_fraction` hashes it."""
 
 
 @contextmanager
@@ -60,22 +38,33 @@ def in_part(name: str | None) -> Iterator[None]:
 class Part:
     input: InputOptions
     encoding: Encoding
-    # As a part of a mix.
-    name: str | None = None
-    share: float | None = None
-    max_repeats: float = 1
+    name: str | None = None  # In a mix.
 
     @functools.cached_property
     def columns(self) -> Columns:
         return dataclasses.replace(self.encoding.columns, takes_tokens=True)
 
+    @property
+    def splits(self) -> list[str]:
+        held_out = {"train": ["validation"]} if self.input.validation_docs else {}
+        return [n for name in self.input.inputs.splits for n in (name, *held_out.get(name, []))]
+
+    def sources(self, unit: InputUnit) -> list[Source]:
+        """That of each extent."""
+        sources = self.input.inputs.splits[unit.origin]
+        return [sources[extent.source] for extent in unit.extents]
+
+    def checksum(self, unit: InputUnit) -> str | None:
+        return checksum_unit(self.input, unit, self.columns)
+
     def in_errors(self) -> AbstractContextManager[None]:
         return in_part(self.name)
 
-    def records(self, unit: Unit, ledger: Ledger, checks_filters: bool = True) -> Iterator[Records]:
+    def records(
+        self, unit: InputUnit, ledger: Ledger, checks_filters: bool = True
+    ) -> Iterator[Records]:
         yield from read_unit(self.input, unit, self.columns, ledger, checks_filters)
-        sources = self.input.inputs.splits[unit.origin]
-        if any(sources[extent.source].changes_state for extent in unit.extents):
+        if any(source.changes_state for source in self.sources(unit)):
             ledger.examples["the script's state"] = keeps_state("documents()")
 
     def encode(self, records: Records, ledger: Ledger) -> Documents:
@@ -95,7 +84,9 @@ class Part:
             return id_bytes(records.columns[IDS])
         return self.encoding.contents(records)
 
-    def documents(self, unit: Unit, ledger: Ledger, origins: bool = False) -> Iterator[Documents]:
+    def documents(
+        self, unit: InputUnit, ledger: Ledger, origins: bool = False
+    ) -> Iterator[Documents]:
         names = [source.name for source in self.input.inputs.splits[unit.origin]] if origins else []
         for records in self.records(unit, ledger):
             found = self.encode(records, ledger)

@@ -13,7 +13,7 @@ from tokpack.core.errors import TokpackError, named, shorten
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option
 from tokpack.core.ragged import Ragged, is_list
-from tokpack.documents.part import Encoding
+from tokpack.documents.encoding import Encoding
 from tokpack.documents.pretokenized import are_below, id_bytes, id_lists
 from tokpack.packing.documents import Documents, delimit
 from tokpack.sources.columns import LAYOUT, NOT_DOCUMENTS, Columns

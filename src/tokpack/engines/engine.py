@@ -10,7 +10,7 @@ from tokpack.core.options import Options, option
 from tokpack.engines.local import Result, available_cores, run_locally
 from tokpack.engines.progress import with_progress
 from tokpack.engines.ray import run_on_ray
-from tokpack.engines.unit import Unit
+from tokpack.engines.unit import AnyUnit
 
 
 class Engine(Options):
@@ -27,17 +27,23 @@ class Engine(Options):
                 "below the world size."
             )
 
-    def share(self, units: list[Unit]) -> list[Unit]:
-        return units[self.rank :: self.world_size]
+    @property
+    def is_one_machine(self) -> bool:
+        return self.engine == "local" and self.rank is None
+
+    @property
+    def share(self) -> slice:
+        """This rank's, of a list of units."""
+        return slice(self.rank, None, self.world_size)
 
     @contextmanager
     def run(
         self,
-        work: Callable[[Unit], Result],
-        units: Sequence[Unit],
+        work: Callable[[AnyUnit], Result],
+        units: Sequence[AnyUnit],
         title: str,
-        tokens: Callable[[Unit, Result], int],
-    ) -> Iterator[Iterator[tuple[Unit, Result]]]:
+        tokens: Callable[[AnyUnit, Result], int],
+    ) -> Iterator[Iterator[tuple[AnyUnit, Result]]]:
         """Give each unit with its result as they finish, and show the progress in `tokens`."""
         work = functools.partial(_in_voice, current_voice(), work)
         running = (
@@ -49,7 +55,7 @@ class Engine(Options):
             yield shown
 
 
-def _in_voice(voice: Voice, work: Callable[[Unit], Result], unit: Unit) -> Result:
+def _in_voice(voice: Voice, work: Callable[[AnyUnit], Result], unit: AnyUnit) -> Result:
     """A worker that was not forked does not know how the user gave the options."""
     with speaking(voice):
         return work(unit)

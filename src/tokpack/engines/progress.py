@@ -9,7 +9,7 @@ from time import monotonic
 
 from tokpack.core.errors import counted, printable
 from tokpack.engines.local import Result
-from tokpack.engines.unit import Unit
+from tokpack.engines.unit import AnyUnit, Unit
 from tokpack.storage.waiting import current_wait, drawing_waits
 
 _SECONDS_BETWEEN_LINES = 30
@@ -40,11 +40,11 @@ class _Meter:
 
 
 def with_progress(
-    finished: Iterable[tuple[Unit, Result]],
+    finished: Iterable[tuple[AnyUnit, Result]],
     units: Sequence[Unit],
     title: str,
-    tokens: Callable[[Unit, Result], int],
-) -> Generator[tuple[Unit, Result], None, None]:
+    tokens: Callable[[AnyUnit, Result], int],
+) -> Generator[tuple[AnyUnit, Result], None, None]:
     """Pass on finished units. `tokens` says how many one of them went through."""
     if not units or _is_turned_off():
         yield from finished

@@ -1,35 +1,25 @@
 """The unit: the one grain of parallelism, streaming shards, resume and cluster tasks."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import numpy as np
-
-from tokpack.core.ledger import Ledger
-
-
-class Extent(NamedTuple):
-    source: int
-    start: int
-    stop: int
-    first: int = 0  # The number of its first record in the source, where they were counted.
+from typing import TypeVar
 
 
 @dataclass(frozen=True)
 class Unit:
-    """Documents that are packed on their own."""
+    """Documents that are packed on their own. Whoever plans a kind of unit also reads it."""
 
     split: str
     index: int
-    weight: int
-    origin: str = ""  # The split of the input that `extents` count in.
-    extents: tuple[Extent, ...] = ()
-    skip: int = 0  # Records before the unit's first, in its extents.
-    records: int | None = None  # None takes all that the extents hold.
-    windows: tuple[int, ...] = ()
-    part: int = 0  # Which part of a mix `extents` lie in.
-    # Or else its documents are drawn from the token cache, by their numbers there.
-    picks: np.ndarray | range | None = field(default=None, compare=False)
-    spreads_repeats: bool = False  # Whether some are repeated, and the packing keeps them apart.
-    # What was counted for it before it was drawn.
-    ledger: Ledger | None = field(default=None, compare=False)
+    weight: int  # Roughly the bytes of its input.
+    has_repeats: bool = field(default=False, kw_only=True)  # Whether a document may come twice.
+
+
+AnyUnit = TypeVar("AnyUnit", bound=Unit)
+
+
+@dataclass(frozen=True)
+class RowRange(Unit):
+    """Rows that need no packing, by their numbers."""
+
+    start: int
+    stop: int

@@ -79,7 +79,7 @@ class RowBuilder(TableBuilder):
         return self.recipe
 
     def download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
-        self.settle().run_on(Engine(workers=kwargs.get("num_proc") or 1))
+        self.recipe = self.settle().on(Engine(workers=kwargs.get("num_proc") or 1))
         super().download_and_prepare(*args, **kwargs)
 
     @property

@@ -4,14 +4,22 @@ import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
+
+import numpy as np
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted, named, shorten
 from tokpack.core.ledger import Ledger
-from tokpack.core.ragged import Ragged
+from tokpack.core.ragged import Ragged, batch_edges
+from tokpack.engines.engine import Engine
 from tokpack.identity.hashing import digest
-from tokpack.mixing.ngram_index import Matcher
+from tokpack.mixing.cache.entries import Entry, TokenLayout
+from tokpack.mixing.cache.fill import scan
+from tokpack.mixing.ngram_index import MATCH, Matcher
+from tokpack.mixing.options import MixOptions
+from tokpack.mixing.selection import Selection
 from tokpack.sources.columns import Columns
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.plan import plan_units
@@ -85,6 +93,47 @@ class Evaluation:
             ledger.examples["most matched"] = (
                 f"the evaluation strings that matched most are {shown}"
             )
+
+
+def skip_contaminated(selection: Selection, options: MixOptions, engine: Engine) -> Selection:
+    if not options.evaluation:
+        return selection
+    index, is_used = selection.index, selection.is_used_in("train")
+    found = find_matches(index.entries, options, engine)
+    matches = np.concatenate([np.empty(0, MATCH), *found.values()])
+    matches["document"] += np.repeat(index.starts[list(found)], list(map(len, found.values())))
+    matches = matches[is_used[matches["document"]]]
+    options.evaluation.report(Counter(matches["string"].tolist()), ledger := Ledger())
+    return selection.skipping(matches["document"], "contaminated").with_finding("train", ledger)
+
+
+def find_matches(
+    entries: list[Entry], options: MixOptions, engine: Engine
+) -> dict[int, np.ndarray]:
+    if not (evaluation := options.evaluation):
+        return {}
+    own = {n: entry for n, entry in enumerate(entries) if entry.unit.split == "train"}
+    found = scan(
+        list(own.values()),
+        evaluation.key,
+        lambda: functools.partial(_matches, evaluation.matcher),
+        engine,
+        "Decontaminating",
+    )
+    return {number: some.view(MATCH) for number, some in zip(own, found, strict=True)}
+
+
+def _matches(matcher: Matcher, entry: Entry) -> np.ndarray:
+    found, lengths = [np.empty(0, MATCH)], entry.rows()["length"]
+    for start, stop in pairwise(batch_edges(lengths, 2**19)):
+        stored = entry.read(np.arange(start, stop)).stored
+        found.append(
+            matcher.find(
+                TokenLayout.of(entry.part.encoding).decode(stored, lengths[start:stop]).ids
+            )
+        )
+        found[-1]["document"] += start
+    return np.concatenate(found)
 
 
 def _strings_in(values: list[Any]) -> Iterator[str]:

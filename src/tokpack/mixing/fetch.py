@@ -1,4 +1,4 @@
-"""A unit's documents, fetched from the token cache by their numbers."""
+"""Documents from the token cache, by their numbers in the index."""
 
 import dataclasses
 import functools
@@ -10,75 +10,77 @@ import pyarrow as pa
 
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import batch_edges
-from tokpack.mixing.cache.entries import INDEX, Read, as_documents, joined, token_type
-from tokpack.mixing.cache.fill import Entry, TokenCache
+from tokpack.documents.arrangement import Runs
+from tokpack.mixing.cache.entries import INDEX, Read, TokenLayout
+from tokpack.mixing.index import Index
+from tokpack.mixing.sampling import SampledUnit
 from tokpack.packing.documents import Documents
 
 _BATCH_TOKENS = 2**19
-_CHUNK_TOKENS = 2**23
 
 
-def fetch(
-    cache: TokenCache, picks: np.ndarray, ledger: Ledger, origins: bool
-) -> Iterator[Documents]:
+def fetch_unit(index: Index, origins: bool, unit: SampledUnit, ledger: Ledger) -> Runs:
+    ledger.add(unit.ledger)
+    return [fetch(index, origins, unit.documents, ledger)]
+
+
+def fetch(index: Index, origins: bool, numbers: np.ndarray, ledger: Ledger) -> Iterator[Documents]:
     """Batches of these documents, in this order. They are read an entry at a time."""
-    if not len(picks):
+    if not len(numbers):
         return
-    ordered, back = np.unique(picks, return_inverse=True)
-    owners = cache.ends.searchsorted(ordered, "right")
-    edges = [*np.flatnonzero(np.diff(owners, prepend=-1)).tolist(), len(owners)]
-    groups = [(cache.entries[owners[a]], ordered[a:b]) for a, b in pairwise(edges)]
-    reads = [cache.read(entry, numbers - entry.documents.start) for entry, numbers in groups]
-    extra_columns = None
-    if origins or reads[0].kept is not None:
-        extra_columns = pa.concat_tables(
-            _extra_columns(cache, entry, read, origins)
-            for (entry, _), read in zip(groups, reads, strict=True)
-        )
-    stored = list(chain.from_iterable(read.stored for read in reads))
+    ordered, back = np.unique(numbers, return_inverse=True)
+    owners, firsts, counts = np.unique(index.entry_of(ordered), True, return_counts=True)
+    reads = {
+        owner: index.entries[owner].read(some - index.starts[owner])
+        for owner, some in zip(owners.tolist(), np.split(ordered, firsts[1:]), strict=True)
+    }
+    extra = [_extra_columns(index, owner, read, origins) for owner, read in reads.items()]
+    columns = pa.concat_tables(map(pa.table, extra)) if any(extra) else None
+    stored = list(chain.from_iterable(read.stored for read in reads.values()))
     # As bytes, or NumPy would match the fields of every two arrays.
-    rows = np.concatenate([read.rows.view(np.uint8) for read in reads]).view(INDEX)
-    kind, has_labels = token_type(cache.corpora[0]), cache.corpora[0].encoding.HAS_LABELS
+    rows = np.concatenate([read.rows.view(np.uint8) for read in reads.values()]).view(INDEX)
+    layouts = [TokenLayout.of(part.encoding) for part in index.parts]
+    kinds = np.repeat([layouts.index(layouts[index.entries[n].unit.part]) for n in reads], counts)
     lengths, added = rows["length"][back].astype(np.int64), rows["added"][back]
     ledger.special_tokens += int(added.sum())
     ledger.text_tokens += int((lengths - added).sum())
     ledger.count_lengths(lengths - added)
     for start, stop in pairwise(batch_edges(lengths, _BATCH_TOKENS)):
         which = back[start:stop]
-        tokens = joined(map(stored.__getitem__, which.tolist()), lengths[start:stop], kind)
         yield dataclasses.replace(
-            as_documents(tokens, has_labels),
-            extra_columns=None if extra_columns is None else extra_columns.take(which),
-            place=functools.partial(_place, cache, owners[which], rows[which]),
+            _decoded(layouts, kinds[which], stored, which, lengths[start:stop]),
+            extra_columns=columns and columns.take(which),
+            place=functools.partial(_place, index, numbers[start:stop]),
         )
 
 
-def fetch_in_order(
-    cache: TokenCache, picks: range, ledger: Ledger, origins: bool
-) -> Iterator[Documents]:
-    """The same for consecutive documents, which may be too many to hold."""
-    for entry in cache.entries[cache.ends.searchsorted(picks.start, "right") :]:
-        if (first := entry.documents.start) >= picks.stop:
-            return
-        numbers = np.arange(max(picks.start, first), min(picks.stop, entry.documents.stop))
-        lengths = cache.index(entry)["length"][numbers - first]
-        for start, stop in pairwise(batch_edges(lengths, _CHUNK_TOKENS)):
-            yield from fetch(cache, numbers[start:stop], ledger, origins)
+def _decoded(
+    layouts: list[TokenLayout],
+    kinds: np.ndarray,
+    stored: list[bytes],
+    which: np.ndarray,
+    lengths: np.ndarray,
+) -> Documents:
+    """Parts may store their tokens in different layouts. Each is decoded in one go."""
+    batches = [
+        layouts[kind].decode(
+            map(stored.__getitem__, which[kinds == kind].tolist()), lengths[kinds == kind]
+        )
+        for kind in np.unique(kinds).tolist()
+    ]
+    if len(batches) == 1:
+        return batches[0]
+    return Documents.taker(batches)(np.argsort(np.argsort(kinds, kind="stable")))
 
 
-def _extra_columns(cache: TokenCache, entry: Entry, read: Read, origins: bool) -> pa.Table:
-    extra_columns = (
-        {}
-        if read.kept is None
-        else dict(zip(read.kept.column_names, read.kept.columns, strict=True))
-    )
+def _extra_columns(index: Index, number: int, read: Read, origins: bool) -> dict[str, pa.Array]:
+    entry, kept = index.entries[number], read.kept
+    columns = {} if kept is None else dict(zip(kept.column_names, kept.columns, strict=True))
     if origins:
-        names = [source.name for source in cache.sources(entry.run)]
-        records = cache.record_numbers(entry, read.rows)
-        extra_columns |= cache.corpora[entry.run.part].origins(names, read.rows["extent"], records)
-    return pa.table(extra_columns)
+        names, records = [s.name for s in entry.sources], index.record_numbers(number, read.rows)
+        columns |= entry.part.origins(names, read.rows["source"], records)
+    return columns
 
 
-def _place(cache: TokenCache, owners: np.ndarray, rows: np.ndarray, index: int) -> str:
-    entry = cache.entries[owners[index]]
-    return cache.place(entry, rows[index : index + 1])
+def _place(index: Index, numbers: np.ndarray, position: int) -> str:
+    return index.place(int(numbers[position]))

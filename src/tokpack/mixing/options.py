@@ -1,10 +1,10 @@
-"""The arrangement of `packed_text` and `packed_chat`: the input's order, or a mix."""
+"""The options of `packed_text` and `packed_chat` that say which documents are used, and in what order."""
 
 import dataclasses
 import functools
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -22,22 +22,10 @@ from tokpack.core.errors import (
     suggestion,
     warn,
 )
-from tokpack.core.ledger import Ledger
 from tokpack.core.options import Options, count_of, option
-from tokpack.documents.arrangement import Arrangement
 from tokpack.documents.part import Part, in_part
-from tokpack.engines.unit import Unit
-from tokpack.mixing.cache.fill import TokenCache
-from tokpack.mixing.decontamination import Evaluation
-from tokpack.mixing.fetch import fetch, fetch_in_order
-from tokpack.mixing.replay import replayed
-from tokpack.mixing.sampling import Rules, draw_split, in_passes
-from tokpack.mixing.selection import choose
-from tokpack.packing.documents import ORIGINS, Documents
-from tokpack.packing.packing import Packing
-from tokpack.packing.shuffle import shuffled
-from tokpack.sources.inputs import InputOptions, Inputs
-from tokpack.sources.plan import plan_units
+from tokpack.packing.documents import ORIGINS
+from tokpack.sources.inputs import InputOptions
 from tokpack.tokenizing.options import TokenizerOptions
 
 _SOURCE = ("data_files", "dataset", "dataset_config", "dataset_revision")
@@ -71,13 +59,9 @@ def _paths(value: Any) -> tuple[str, ...]:
     return tuple(map(os.fspath, items))
 
 
-def _own_options(part: Part) -> dict[str, Any]:
-    options = part.input.changed() | part.encoding.changed()
-    options.pop("splits", None)  # What it chose shows in the sources, however it was said.
-    return options
+class PartOptions(Options):
+    """Those that may differ by part."""
 
-
-class Weight(Options):
     share: float | None = option(None, "The share of a part that names none.", minimum=0)
     max_repeats: float = option(
         1.0, "How often the input may be gone through.", minimum=0, maximum=limits.REPEATS
@@ -89,7 +73,25 @@ class Weight(Options):
                 refuse(f"{named(name)} must be above 0. To use none of a part, leave it out.", name)
 
 
-class Mixing(Arrangement):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MixPart(Part):
+    options: PartOptions
+
+    def describe(self) -> dict[str, Any]:
+        """As the provenance holds it."""
+        options = self.input.changed() | self.encoding.changed()
+        options.pop("splits", None)  # What it chose shows in the sources, however it was said.
+        return {
+            "name": self.name,
+            "share": self.options.share,
+            "max_repeats": self.options.max_repeats,
+            "options": options,
+            "hub": self.input.inputs.hub,
+            "sources": {split: len(found) for split, found in self.input.inputs.splits.items()},
+        }
+
+
+class MixOptions(Options):
     mix: Any = option(
         None,
         "Named parts, each with its input and share. On the command line, as JSON.",
@@ -98,7 +100,7 @@ class Mixing(Arrangement):
         cli="text",
         recorded=False,
     )
-    weight: Weight
+    of_parts: PartOptions
     total_tokens: int | None = option(
         None,
         "The size of train, such as 500M. Default: the most that the shares allow.",
@@ -134,9 +136,10 @@ class Mixing(Arrangement):
     )
     token: Any = option(None, "A Hub token.", cli="none", recorded=False)
     storage_options: Any = option(None, "Options for fsspec.", cli="none", recorded=False)
+    evaluation: Any = None
 
     def check(self) -> None:
-        if self.weight.share and not self.mix:
+        if self.of_parts.share and not self.mix:
             refuse(
                 f"{named('share')} is for the parts of a mix. For a sample, set "
                 f"{named('total_tokens')}.",
@@ -155,25 +158,44 @@ class Mixing(Arrangement):
     @property
     def draws(self) -> bool:
         """Whether units are drawn from the corpus as a whole."""
-        chooses = self.dedup or self.decontaminate or self.validation_fraction
-        return bool(self.mix or self.total_tokens or self.shuffle or chooses)
+        selects = self.dedup or self.decontaminate or self.validation_fraction
+        return bool(self.mix or self.total_tokens or self.shuffle or selects)
 
-    def parts(self, whole: Part) -> list[Part]:
-        parts = [dataclasses.replace(whole, max_repeats=self.weight.max_repeats)]
-        if self.mix:
-            parts = [self._part(whole, name, given) for name, given in self.mix.items()]
-            is_unused = all(given.keys() & _SOURCE[:2] for given in self.mix.values())
-            if is_unused and (whole.input.data_files or whole.input.dataset is not None):
-                refuse(
-                    f"Every part names its own input, so the one outside {named('mix')} is not "
-                    "read. Make it a part.",
-                    "mix",
-                )
-        lacking = [str(part.name) for part in parts if part.share is None]
+    @property
+    def origin_columns(self) -> list[pa.Field]:
+        fields = list(ORIGINS)[: None if self.mix else -1] if self.origins else []
+        return [field.with_type(pa.list_(field.type)) for field in fields]
+
+    @functools.cached_property
+    def evaluation_files(self) -> InputOptions | None:
+        if not self.decontaminate:
+            return None
+        access = {"token": self.token, "storage_options": self.storage_options}
+        files = InputOptions(data_files=self.decontaminate, **access)
+        with blaming("decontaminate"):
+            _ = files.inputs
+        return files
+
+    def splits(self, parts: list[MixPart]) -> list[str]:
+        held_out = ["validation"] if self.validation_fraction else []
+        return list(dict.fromkeys([*(name for part in parts for name in part.splits), *held_out]))
+
+    def parts(self, whole: Part) -> list[MixPart]:
+        """`whole` has the options that were given outside `mix`."""
+        parts = [self._part(whole, name, given) for name, given in (self.mix or {}).items()]
+        parts = parts or [MixPart(whole.input, whole.encoding, options=self.of_parts)]
+        is_unused = self.mix and all(given.keys() & _SOURCE[:2] for given in self.mix.values())
+        if is_unused and (whole.input.data_files or whole.input.dataset is not None):
+            refuse(
+                f"Every part names its own input, so the one outside {named('mix')} is not "
+                "read. Make it a part.",
+                "mix",
+            )
+        lacking = [str(part.name) for part in parts if part.options.share is None]
         if 0 < len(lacking) < len(parts):
             problem = f"Some parts have a share, but not {listing(lacking)}. Give all one, or none."
             refuse(problem, "mix", lacking[0])
-        if lacking and not self.total_tokens and any(part.max_repeats != 1 for part in parts):
+        if lacking and not self.total_tokens and any(p.options.max_repeats != 1 for p in parts):
             refuse(
                 f"{named('max_repeats')} has no effect without shares or {named('total_tokens')}. "
                 "Set either.",
@@ -186,8 +208,23 @@ class Mixing(Arrangement):
             )
         return parts
 
-    def _part(self, whole: Part, name: str, given: Mapping[str, Any]) -> Part:
-        known = {*InputOptions.declared(), *whole.encoding.declared(), *Weight.declared()}
+    def check_train(self, parts: list[MixPart]) -> None:
+        splits = dict.fromkeys(name for part in parts for name in part.splits)
+        has_shares = any(part.options.share for part in parts)
+        needs_train = self.total_tokens or self.validation_fraction or self.decontaminate
+        if (needs_train or has_shares) and "train" not in splits:
+            raise TokpackError(
+                "Only train is sampled, parted and decontaminated, and the input has "
+                f"{listing(splits)}. Choose one with {named('splits', {'train': 'NAME'})}."
+            )
+
+    def warn_of_idle(self, keywords: Mapping[str, Any]) -> None:
+        for name, value in sorted(keywords.items()) if self.mix else ():
+            if value is not None and all(name in given for given in self.mix.values()):
+                warn(f"{named(name)} changed nothing, since every part sets its own.")
+
+    def _part(self, whole: Part, name: str, given: Mapping[str, Any]) -> MixPart:
+        known = {*InputOptions.declared(), *whole.encoding.declared(), *PartOptions.declared()}
         with blaming("mix", name), in_part(name), as_keys(known - _OF_THE_WHOLE):
             for key in given:
                 if key in _OF_THE_WHOLE:
@@ -204,93 +241,6 @@ class Mixing(Arrangement):
                     f"The part {name!r} has no input. Set {named('data_files')} or "
                     f"{named('dataset')}."
                 )
-            weight = dataclasses.replace(self.weight, **Weight.among(given))
+            options = dataclasses.replace(self.of_parts, **PartOptions.among(given))
             encoding = dataclasses.replace(whole.encoding, **whole.encoding.among(given))
-        return Part(input, encoding, name, weight.share, weight.max_repeats)
-
-    def warn_of_idle(self, keywords: Mapping[str, Any]) -> None:
-        for name, value in sorted(keywords.items()) if self.mix else ():
-            if value is not None and all(name in given for given in self.mix.values()):
-                warn(f"{named(name)} changed nothing, since every part sets its own.")
-
-    def splits(self, parts: list[Part]) -> list[str]:
-        held_out = ["validation"] if self.validation_fraction else []
-        return list(dict.fromkeys([*super().splits(parts), *held_out]))
-
-    def record(self, parts: list[Part]) -> dict[str, Any]:
-        # A list, since the parts' order counts.
-        mix = [
-            {
-                "name": part.name,
-                "share": part.share,
-                "max_repeats": part.max_repeats,
-                "options": _own_options(part),
-                "hub": part.input.inputs.hub,
-                "sources": {split: len(found) for split, found in part.input.inputs.splits.items()},
-            }
-            for part in parts
-        ]
-        files = [{"name": s.name, "size": s.size} for s in self.other_inputs.sources]
-        return ({"mix": mix} if self.mix else {}) | ({"decontaminate": files} if files else {})
-
-    @property
-    def other_inputs(self) -> Inputs:
-        return self._evaluation_files.inputs if self.decontaminate else Inputs({})
-
-    @property
-    def added_columns(self) -> list[pa.Field]:
-        fields = list(ORIGINS)[: None if self.mix else -1] if self.origins else []
-        return [field.with_type(pa.list_(field.type)) for field in fields]
-
-    def cache(self, corpora: list[Part], made_by: Any) -> TokenCache:
-        evaluation = None
-        if self.decontaminate:
-            files, tokenizer = self._evaluation_files, corpora[0].encoding.loaded_tokenizer
-            evaluation = Evaluation(files, tokenizer, self.decontaminate_ngram)
-        is_wanted = self.draws or self.token_cache is not None
-        return TokenCache(corpora, made_by, self.token_cache, evaluation, is_wanted=is_wanted)
-
-    def plan(self, cache: TokenCache, packing: Packing) -> dict[str, list[Unit]]:
-        corpus = cache.corpora[0]
-        if not self.draws:
-            with_firsts = self.origins or cache.is_in_use
-            plan = plan_units(corpus.input, corpus.columns, with_firsts=with_firsts)
-            return {s: replayed(cache, s, plan[s]) for s in plan} if cache.is_in_use else plan
-        of_train = (
-            self.total_tokens or corpus.share or self.validation_fraction or self.decontaminate
-        )
-        if of_train and "train" not in cache.runs:
-            raise TokpackError(
-                "Only train is sampled, parted and decontaminated, and the input has "
-                f"{listing(cache.runs)}. Choose one with {named('splits', {'train': 'NAME'})}."
-            )
-        _ = cache.evaluation and cache.evaluation.ids  # A mistake shows before hours of tokenizing.
-        chosen = choose(cache, packing, self.dedup, self.validation_fraction)
-        rules = Rules(
-            self.total_tokens,
-            self.is_shuffled,
-            self.seed,
-            corpus.input.unit_bytes,
-            packing.sorts_by_length,
-        )
-        return {split: draw_split(cache, chosen, split, rules) for split in chosen.names}
-
-    def runs(self, cache: TokenCache, unit: Unit, ledger: Ledger) -> Iterable[Iterator[Documents]]:
-        picks = unit.picks
-        if picks is None:
-            return [cache.corpora[0].documents(unit, ledger, self.origins)]
-        ledger.add(unit.ledger or Ledger())
-        if isinstance(picks, range):
-            return [fetch_in_order(cache, picks, ledger, self.origins)]
-        if self.is_shuffled:
-            order = in_passes if unit.spreads_repeats else shuffled
-            picks = order(picks, self.seed, unit.split, "unit", unit.index)
-        return [fetch(cache, picks, ledger, self.origins)]
-
-    @functools.cached_property
-    def _evaluation_files(self) -> InputOptions:
-        access = {"token": self.token, "storage_options": self.storage_options}
-        files = InputOptions(data_files=self.decontaminate, **access)
-        with blaming("decontaminate"):
-            _ = files.inputs
-        return files
+        return MixPart(input, encoding, name, options=options)

@@ -1,61 +1,105 @@
-"""The input's own units, with their documents and ledgers taken from the token cache."""
+"""The arrangement of a plain build that uses the token cache: the same units, rows and ledgers."""
 
-import dataclasses
+import functools
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
 from tokpack.core.ledger import Ledger
-from tokpack.core.ragged import offsets_of
+from tokpack.core.ragged import batch_edges, offsets_of
+from tokpack.documents.arrangement import Arrangement, Plan, Runs
+from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
 from tokpack.mixing.cache.entries import EVENT
-from tokpack.mixing.cache.fill import Entry, TokenCache
+from tokpack.mixing.cache.fill import fill
+from tokpack.mixing.cache.store import TokenCache
+from tokpack.mixing.fetch import fetch
+from tokpack.mixing.index import Index
+from tokpack.mixing.options import MixPart
+from tokpack.packing.documents import Documents
+from tokpack.sources.plan import plan_units
+from tokpack.sources.reading import InputUnit
 
 _RECORD_BITS = 40
+_CHUNK_TOKENS = 2**23
 
 
-def replayed(cache: TokenCache, split: str, units: list[Unit]) -> list[Unit]:
+@dataclass(frozen=True)
+class ReplayedUnit(Unit):
+    documents: range  # Their numbers in the index.
+    ledger: Ledger = field(compare=False)  # What was skipped and counted as they were read.
+
+
+@dataclass(frozen=True)
+class Replay(Arrangement):
+    IS_TOKENIZED_AHEAD = True
+
+    part: MixPart
+    origins: bool
+    cache: TokenCache
+
+    def plan(self, engine: Engine) -> Plan:
+        plan = plan_units(self.part.input, self.part.columns, with_firsts=True)
+        index = Index([self.part], fill([self.part], self.cache, engine))
+        units = {split: _replayed(index, split, plan[split]) for split in plan}
+        return Plan(units, functools.partial(self._read, index))
+
+    def _read(self, index: Index, unit: ReplayedUnit, ledger: Ledger) -> Runs:
+        ledger.add(unit.ledger)
+        return [self._batches(index, unit.documents, ledger)]
+
+    def _batches(self, index: Index, documents: range, ledger: Ledger) -> Iterator[Documents]:
+        """A file that cannot be cut is one unit, so its documents may be too many to hold."""
+        first, last = index.entry_of(np.array([documents.start, documents.stop - 1])).tolist()
+        for number in range(first, last + 1) if documents else ():
+            own = index.in_entry(number)
+            numbers = np.arange(max(documents.start, own.start), min(documents.stop, own.stop))
+            lengths = index.entries[number].rows()["length"][numbers - own.start]
+            for start, stop in pairwise(batch_edges(lengths, _CHUNK_TOKENS)):
+                yield from fetch(index, self.origins, numbers[start:stop], ledger)
+
+
+def _replayed(index: Index, split: str, units: list[InputUnit]) -> list[ReplayedUnit]:
     """Entries and units are cut at other places, so each record is given to its unit by number."""
-    entries = [entry for entry in cache.entries if entry.run.split == split]
-    if not entries:
-        return units
+    entries = {n: entry for n, entry in enumerate(index.entries) if entry.unit.split == split}
     starts = np.array(
         [(u.extents[0].source << _RECORD_BITS) + u.extents[0].first + u.skip for u in units]
     )
 
-    def units_of(entry: Entry, rows: np.ndarray) -> np.ndarray:
-        sources = np.array([extent.source for extent in entry.run.extents])[rows["extent"]]
-        places = (sources << _RECORD_BITS) + cache.record_numbers(entry, rows)
+    def units_of(number: int, rows: np.ndarray) -> np.ndarray:
+        sources = np.array([extent.source for extent in entries[number].unit.extents])
+        places = (sources[rows["source"]] << _RECORD_BITS) + index.record_numbers(number, rows)
         return np.maximum(starts.searchsorted(places, "right") - 1, 0)
 
     counts, ledgers = np.zeros(len(units), np.int64), [Ledger() for _ in units]
-    for entry in entries:
-        np.add.at(counts, units_of(entry, cache.index(entry)), 1)
-        file, unplaced = cache.file(entry), cache.reading_ledger(entry)
+    for number, entry in entries.items():
+        np.add.at(counts, units_of(number, entry.rows()), 1)
+        file, unplaced = entry.open(), entry.ledger()
         events = file.array("events", EVENT)
-        cases = Counter(zip(units_of(entry, events).tolist(), events["kind"].tolist(), strict=True))
+        cases = Counter(
+            zip(units_of(number, events).tolist(), events["kind"].tolist(), strict=True)
+        )
         for (unit, kind), count in cases.items():
             is_skip, name = file.about["kinds"][kind]
             (ledgers[unit].skipped if is_skip else ledgers[unit].counts)[name] += count
             ledgers[unit].documents += count * is_skip
             unplaced.counts[name] -= 0 if is_skip else count
             if name in unplaced.examples:
-                ledgers[unit].examples[name] = ledgers[unit].examples.get(
-                    name, unplaced.examples[name]
-                )
+                ledgers[unit].examples.setdefault(name, unplaced.examples[name])
         # What belongs to no one record goes to the unit in which the entry starts.
-        (first,) = units_of(entry, np.zeros(1, EVENT))
+        (first,) = units_of(number, np.zeros(1, EVENT))
         placed = {name for _, name in file.about["kinds"]}
         examples = {name: case for name, case in unplaced.examples.items() if name not in placed}
         ledgers[first].add(
             Ledger(counts=+unplaced.counts, examples=examples, unread=unplaced.unread)
         )
-    edges = (entries[0].documents.start + offsets_of(counts)).tolist()
-    for ledger, count in zip(ledgers, counts.tolist(), strict=True):
-        ledger.documents += count
+    edges = pairwise((index.starts[min(entries, default=0)] + offsets_of(counts)).tolist())
     return [
-        dataclasses.replace(
-            unit, picks=range(edges[number], edges[number + 1]), ledger=ledgers[number]
+        ReplayedUnit(
+            split, unit.index, unit.weight, range(a, b), Ledger.total([Ledger(b - a), own])
         )
-        for number, unit in enumerate(units)
+        for unit, (a, b), own in zip(units, edges, ledgers, strict=True)
     ]

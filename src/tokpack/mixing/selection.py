@@ -1,108 +1,46 @@
-"""Decide what becomes of each document in the token cache: its split, or why it is skipped."""
+"""What becomes of each document: its split, and perhaps a reason to skip it."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
-from tokpack.core import limits
-from tokpack.core.errors import TokpackError
-from tokpack.mixing.cache.entries import INDEX
-from tokpack.mixing.cache.fill import TokenCache
-from tokpack.packing.packing import Packing
-
-# A document's fate is 0 if it is used, or else one more than the index of its reason.
-REASONS = ("duplicate", "contaminated")
-_DUPLICATE, _CONTAMINATED = 1, 2
-# Copies are sought among a sixteenth of the hashes at a time, which keeps the sort's memory small.
-_BUCKETS = 16
+from tokpack.core.ledger import Ledger
+from tokpack.mixing.index import Index
 
 
 @dataclass(frozen=True)
-class Chosen:
-    """Each array has a value for every document."""
+class Selection:
+    index: Index
+    split_names: list[str]
+    splits: np.ndarray  # For each document, its place in those.
+    skips: np.ndarray  # For each document 0, or its place in `skip_reasons` from 1.
+    skip_reasons: tuple[str, ...] = ()
+    findings: tuple[tuple[str, Ledger], ...] = ()  # What else a split's ledger is to show.
 
-    names: list[str]  # Of the splits.
-    splits: np.ndarray
-    fates: np.ndarray
-    tokens: np.ndarray  # Those that would reach a row.
-    matched: Counter[int]  # Skipped documents, by the evaluation string that they matched.
-    # The duplicates whose text is not that of the document that stays, each with that one.
-    unlike: np.ndarray
+    def is_in(self, split: str) -> np.ndarray:
+        names = self.split_names
+        return self.splits == (names.index(split) if split in names else len(names))
 
+    def is_used_in(self, split: str) -> np.ndarray:
+        return self.is_in(split) & (self.skips == 0)
 
-def choose(cache: TokenCache, packing: Packing, dedup: bool, fraction: float | None) -> Chosen:
-    names = list(dict.fromkeys([*cache.runs, *(["validation"] if fraction else [])]))
-    count = sum(len(entry.documents) for entry in cache.entries)
-    check_count(count, 26 if dedup else 20)
-    splits, fates = np.empty(count, np.min_scalar_type(len(names))), np.zeros(count, np.uint8)
-    tokens = np.empty(count, np.uint32)
-    for entry in cache.entries:
-        index, own = cache.index(entry), slice(entry.documents.start, entry.documents.stop)
-        tokens[own] = packing.kept_tokens(index["length"], index["first_label"])
-        splits[own] = names.index(entry.run.split)
-        if fraction and entry.run.split == "train":
-            splits[own][index["side"] < np.uint64(fraction * 2**64)] = names.index("validation")
-    train = names.index("train") if "train" in names else len(names)
-    unlike = _mark_copies(cache, splits, train, fates) if dedup else np.empty((0, 2), np.uint32)
-    matched: Counter[int] = Counter()
-    for entry in cache.entries if cache.evaluation else []:
-        if entry.run.split == "train":
-            found = cache.matches(entry)
-            numbers = found["document"] + entry.documents.start
-            counts = (splits[numbers] == train) & (fates[numbers] == 0)
-            fates[numbers[counts]] = _CONTAMINATED
-            matched.update(found["string"][counts].tolist())
-    return Chosen(names, splits, fates, tokens, matched, unlike)
+    def skipping(self, which: np.ndarray, reason: str) -> Self:
+        """`which` is a mask, or documents' numbers. Those that are skipped already keep their reason."""
+        skips = self.skips.copy()
+        skips[which] = np.where(skips[which], skips[which], len(self.skip_reasons) + 1)
+        return replace(self, skips=skips, skip_reasons=(*self.skip_reasons, reason))
 
+    def with_finding(self, split: str, ledger: Ledger) -> Self:
+        return replace(self, findings=(*self.findings, (split, ledger)))
 
-def check_count(documents: float, bytes_each: int) -> None:
-    """Refuse at once a plan that is sure to fail."""
-    remedy = "Build several folders, each from a share of the files or with fewer repeats."
-    if documents > limits.MIXED_DOCUMENTS:
-        raise TokpackError(
-            f"{round(documents):,} documents are more than the {limits.MIXED_DOCUMENTS:,} that can "
-            f"be mixed at once. {remedy}"
-        )
-    if (needed := documents * bytes_each) > (allowed := limits.memory()):
-        raise TokpackError(
-            f"To plan {round(documents):,} documents, repeats included, takes about "
-            f"{needed / 1e9:,.1f} GB of memory, and this process may have {allowed / 1e9:,.1f} GB. "
-            f"{remedy}"
-        )
-
-
-def _mark_copies(
-    cache: TokenCache, splits: np.ndarray, train: int, fates: np.ndarray
-) -> np.ndarray:
-    """Documents with equal ids stay in one split, and there the first with each set of labels.
-
-    That split is the first one's, where one of another split comes before all of train's.
-    """
-
-    def column(name: str, numbers: np.ndarray | None = None) -> np.ndarray:
-        found = np.empty(len(splits), INDEX[name])
-        for entry in cache.entries:
-            found[entry.documents.start : entry.documents.stop] = cache.index(entry)[name]
-        return found if numbers is None else found[numbers]
-
-    hashes, groups = column("ids_hash"), [np.empty((0, 2), np.uint32)]
-    buckets = hashes[:, 1].astype(np.uint8) % _BUCKETS
-    for bucket in range(_BUCKETS):
-        numbers = np.flatnonzero(buckets == bucket).astype(np.uint32)
-        # The sort is stable, so equal keys stay in the order of the parts.
-        numbers = numbers[np.lexsort((splits[numbers] == train, *hashes[numbers].T))]
-        ordered, is_first = hashes[numbers], np.ones(len(numbers), bool)
-        is_first[1:] = (ordered[1:] != ordered[:-1]).any(1)
-        firsts = numbers[is_first][is_first.cumsum() - 1]
-        groups.append(np.stack([numbers, firsts], 1)[~is_first])
-    del hashes, buckets
-    pairs = np.concatenate(groups)
-    if not len(pairs):
-        return pairs
-    labels = column("labels_hash", pairs)
-    may_stay = np.flatnonzero((labels[:, 0] != labels[:, 1]) & (np.ptp(splits[pairs], 1) == 0))
-    keys = pairs[may_stay, 1].astype(np.uint64) << np.uint64(32) | labels[may_stay, 0]
-    pairs = np.delete(pairs, may_stay[np.unique(keys, return_index=True)[1]], 0)
-    fates[pairs[:, 0]] = _DUPLICATE
-    return pairs[np.ptp(column("side", pairs), 1) > 0]
+    def pool(self, split: str, part: int) -> tuple[np.ndarray, Ledger]:
+        """A part's usable documents in a split, and the ledger of all that it has there."""
+        entries = (e for e in self.index.entries if (e.unit.part, e.unit.split) == (part, split))
+        ledger, own = Ledger.total(entry.ledger() for entry in entries), self.index.in_part(part)
+        is_here = self.splits[own] == self.split_names.index(split)
+        skips = self.skips[own][is_here]
+        counts = {name: int((skips == n).sum()) for n, name in enumerate(self.skip_reasons, 1)}
+        ledger.add(Ledger(len(skips), skipped=Counter(counts)))
+        return np.arange(own.start, own.stop, dtype=np.uint32)[is_here][skips == 0], ledger

@@ -9,11 +9,11 @@ from typing import Any
 import yaml
 
 from tokpack.documents.part import Part
-from tokpack.mixing.options import Mixing
 from tokpack.processors.flags import flag_values
 from tokpack.processors.processor import name_of
 from tokpack.recipes.composed import ComposedRecipe
 from tokpack.recipes.file_values import JSON_EXPONENT, WRITTEN_HEAD
+from tokpack.recipes.mixable import MixableRecipe
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.source import Source
 from tokpack.storage.folder import Folder
@@ -61,16 +61,16 @@ def _reading_keys(recipe: ComposedRecipe, folder: Folder) -> dict[str, Any]:
         keys["tokenizer"] = _from(folder, path) if path.exists() else os.fspath(given)
     if recipe.input.filters:
         keys["filters"] = recipe.input.filters
-    if not recipe.parts[0].name:
-        keys |= _source_keys(recipe.parts[0], folder)
-    elif isinstance(recipe.arrangement, Mixing):
+    if not recipe.given_parts[0].name:
+        keys |= _source_keys(recipe.given_parts[0], folder)
+    elif isinstance(recipe, MixableRecipe):
         keys["mix"] = {}
-        for part in recipe.parts:
-            weight = {"share": part.share, "max_repeats": part.max_repeats}
+        for part in recipe.given_parts:
+            weight = part.options.recorded()
             options = part.input.recorded() | part.encoding.recorded() | weight
-            own = {k: options[k] for k in recipe.arrangement.mix[part.name] if k in options}
+            own = {k: options[k] for k in recipe.ordering.mix[part.name] if k in options}
             keys["mix"][part.name] = own | _source_keys(part, folder)
-    if others := recipe.arrangement.other_inputs.sources:
+    if others := recipe.other_inputs.sources:
         keys["decontaminate"] = _source_paths(others, folder)
     return keys
 

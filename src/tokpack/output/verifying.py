@@ -78,7 +78,7 @@ def _check_recipe(built: Built) -> None:
 
 def compare_units(recipe: Recipe, built: Built, sample: int | None) -> None:
     """Rebuild `sample` evenly spaced units, or with None all."""
-    recipe.run_on(Engine())
+    recipe = recipe.on(Engine())
     units = recipe.units
     planned = {(unit.split, unit.index) for unit in units}
     for name, split in built.provenance["splits"].items():

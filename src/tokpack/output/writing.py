@@ -27,7 +27,7 @@ from tokpack.storage.folder import Folder
 def write_folder(recipe: Recipe, options: OutputOptions) -> Provenance | None:
     """Return the provenance, which one rank of several does not have."""
     exit_if_rerunning_script()
-    recipe.run_on(options)
+    recipe = recipe.on(options)
     _ = recipe.shape  # A mistake in the processors is refused before anything is made.
     folder = Folder.at(options.out, options.storage_options)
     if not recipe.identity.fingerprint.startswith(options.fingerprint or ""):
@@ -95,7 +95,7 @@ def _finished_units(
     """Those of earlier runs, and then the missing ones as they are built."""
     recipe.warm_up()
     _ = recipe.places  # Once, for all the workers.
-    units = options.share(recipe.units)
+    units = recipe.units[options.share]
     receipts = _of_this_input(recipe, staging.receipts(units))
     if receipts:
         log.info("Resuming: %d of %s finished.", len(receipts), counted(len(units), "unit"))

@@ -13,8 +13,8 @@ from tokpack.chat.encoding import ChatEncoding, Rewrite
 from tokpack.chat.kept_columns import kept_schema
 from tokpack.core.errors import TokpackError, counted, named, shorten, warn
 from tokpack.core.ledger import Ledger
+from tokpack.documents.encoding import Encoding
 from tokpack.documents.part import Part
-from tokpack.mixing.options import Mixing
 from tokpack.packing.chat import ChatPacking
 from tokpack.packing.documents import ORIGINS
 from tokpack.processors.processor import Processor
@@ -22,7 +22,7 @@ from tokpack.processors.scaffold import Scaffold
 from tokpack.processors.scaffold.options import ScaffoldOptions
 from tokpack.processors.scaffold.outline import InvalidAnswer
 from tokpack.processors.scaffold.processor import INVALID_REMEDY, SCHEMA_FILE
-from tokpack.recipes.composed import ComposedRecipe
+from tokpack.recipes.mixable import MixableRecipe
 from tokpack.sources.plan import plan_units
 from tokpack.sources.records import Records
 from tokpack.sources.source import BadRecord
@@ -36,13 +36,12 @@ _WARNINGS = {
 }
 
 
-class PackedChatRecipe(ComposedRecipe):
+class PackedChatRecipe(MixableRecipe):
     """Conversations with loss masks that are right on stock chat templates."""
 
     BUILDER = "packed_chat"
 
     encoding: ChatEncoding
-    arrangement: Mixing
     packing: ChatPacking
     scaffold: ScaffoldOptions
 
@@ -71,16 +70,19 @@ class PackedChatRecipe(ComposedRecipe):
                 f"{named('keep_columns')} names {min(taken)!r}, which the rows have themselves."
             )
 
-    def settled(self) -> dict[str, Any]:
+    def settled_encoding(self, encoding: Encoding) -> Encoding:
         rewrite = None
         if schema := self.scaffold.schema:
             change = functools.partial(_normalized, self._scaffold)
-            rewrite = Rewrite(change, (schema.fill_token, *schema.remove))
-        return super().settled() | {"rewrite": rewrite, "kept": self._kept}
+            rewrite = Rewrite(
+                change, self._scaffold.settings(), (schema.fill_token, *schema.remove)
+            )
+        fields: dict[str, Any] = {"rewrite": rewrite, "kept": self._kept}
+        return dataclasses.replace(super().settled_encoding(encoding), **fields)
 
-    def made_by(self) -> list[Any]:
-        scaffold = self.scaffold.schema and self._scaffold.settings()
-        return [*super().made_by(), self.record["chat_template_sha256"], scaffold, str(self._kept)]
+    @property
+    def extra_columns(self) -> list[pa.Field]:
+        return [*(self._kept or []), *super().extra_columns]
 
     @property
     def steps(self) -> tuple[Processor, ...]:
@@ -121,7 +123,7 @@ class PackedChatRecipe(ComposedRecipe):
             batches = (records for unit in units for records in part.records(unit, Ledger()))
             return islice(batches, _BATCHES_FOR_TYPES)
 
-        batches = chain.from_iterable(map(first_batches, self.parts))
+        batches = chain.from_iterable(map(first_batches, self.given_parts))
         return kept_schema(self.encoding.keep_columns, batches)
 
     @functools.cached_property

@@ -2,37 +2,39 @@
 
 import dataclasses
 import functools
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, blaming
 from tokpack.core.ledger import Ledger
-from tokpack.documents.arrangement import Arrangement
-from tokpack.documents.part import Encoding, Part
+from tokpack.core.options import Options
+from tokpack.documents.arrangement import Arrangement, Plan
+from tokpack.documents.encoding import Encoding
+from tokpack.documents.part import Part
 from tokpack.documents.pretokenized import settle_tokenizer
-from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
 from tokpack.identity.hashing import digest
-from tokpack.mixing.cache.fill import TokenCache
 from tokpack.packing.documents import Documents
 from tokpack.packing.packing import Packing, Unpacked
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.inputs import InputOptions, Inputs
-from tokpack.sources.reading import checksum_unit
 from tokpack.sources.source import Source
 from tokpack.tokenizing.tokenizer import Tokenizer
 
+AnyPart = TypeVar("AnyPart", bound=Part)
+
 
 class ComposedRecipe(Recipe):
-    """A subclass chooses the parts by giving these fields narrower types."""
+    """A subclass gives these fields narrower types."""
 
     input: InputOptions
     encoding: Encoding
-    arrangement: Arrangement
+    ordering: Options  # Those of its arrangements.
     packing: Packing
 
     names_tokenizer: bool = True  # If not, a built folder among the input may bring its own.
@@ -42,74 +44,80 @@ class ComposedRecipe(Recipe):
         cls, keywords: Mapping[str, Any], also_known: Iterable[str] = (), **fields: Any
     ) -> Self:
         is_named = keywords.get("tokenizer") is not None
-        recipe = super().from_keywords(keywords, also_known, **fields, names_tokenizer=is_named)
-        recipe.arrangement.warn_of_idle(keywords)
-        return recipe
+        return super().from_keywords(keywords, also_known, **fields, names_tokenizer=is_named)
 
     def check(self) -> None:
         super().check()
-        _ = self.parts
+        _ = self.given_parts
 
     @functools.cached_property
-    def parts(self) -> list[Part]:
-        """The corpora as they were given, before anything is loaded."""
-        return self.arrangement.parts(Part(self.input, self.encoding))
+    def given_parts(self) -> Sequence[Part]:
+        """As the options name them, before anything is loaded."""
+        return [Part(self.input, self.encoding)]
 
     @functools.cached_property
     def inputs(self) -> Inputs:
         splits: dict[str, list[Source]] = {}
-        for part in self.parts:
+        for part in self.given_parts:
             with blaming(*(("mix", part.name) if part.name else ("data_files",))), part.in_errors():
                 for split, sources in part.input.inputs.splits.items():
                     splits.setdefault(split, []).extend(sources)
-        return Inputs(splits, None if self.parts[0].name else self.input.inputs.hub)
+        is_mix = any(part.name for part in self.given_parts)
+        return Inputs(splits, None if is_mix else self.input.inputs.hub)
 
     @functools.cached_property
     def loaded_tokenizer(self) -> Tokenizer:
         return settle_tokenizer(self.encoding, self.names_tokenizer, self.inputs)
 
-    def settled(self) -> dict[str, Any]:
-        """The fields of the encoding that are known only once something is loaded."""
-        return {"tokenizer": self.loaded_tokenizer}
+    def settled_encoding(self, encoding: Encoding) -> Encoding:
+        """With the fields that are known only once something is loaded."""
+        return dataclasses.replace(encoding, tokenizer=self.loaded_tokenizer)
 
-    def made_by(self) -> list[Any]:
-        """What changes the documents, beside the options of the input and the encoding."""
-        return [self.script, self.identity.stamp if self.doubts() else None]
+    def settled(self, parts: Sequence[AnyPart]) -> list[AnyPart]:
+        return [dataclasses.replace(p, encoding=self.settled_encoding(p.encoding)) for p in parts]
+
+    @abstractmethod
+    def arrange(self) -> Arrangement: ...
 
     @functools.cached_property
-    def cache(self) -> TokenCache:
-        corpora = [
-            dataclasses.replace(part, encoding=dataclasses.replace(part.encoding, **self.settled()))
-            for part in self.parts
-        ]
-        self._packer.check_ids(corpora[0].encoding)
-        return self.arrangement.cache(corpora, self.made_by())
-
-    def run_on(self, engine: Engine) -> None:
-        self.cache.engine = engine
+    def arrangement(self) -> Arrangement:
+        self.packer.check_ids(self._special_ids)
+        return self.arrange()
 
     @property
     def splits(self) -> list[str]:
-        return self.arrangement.splits(self.parts)
+        return list(dict.fromkeys(name for part in self.given_parts for name in part.splits))
 
     @functools.cached_property
     def plan(self) -> dict[str, list[Unit]]:
-        return self.arrangement.plan(self.cache, self._packer)
+        return self._plan.units
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        return self.arrangement.plan(self.runs_on)
+
+    def for_workers(self) -> Self:
+        other = super().for_workers()
+        other.set("_plan", self._plan._replace(units={}))
+        vars(other).pop("arrangement")
+        return other
 
     def pack(self, unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
-        packer, ids = self._packer, self.cache.corpora[0].encoding
-        if unit.spreads_repeats:
-            packer = dataclasses.replace(packer, has_repeats=True)
-        for documents in self.arrangement.runs(self.cache, unit, ledger):
+        packer = dataclasses.replace(self.packer, has_repeats=unit.has_repeats)
+        for documents in self._plan.read(unit, ledger):
             if ledger.exact_lengths is not None:
                 documents = _measured(documents, ledger.exact_lengths)
-            for rows in packer.pack(documents, ids, ledger):
+            for rows in packer.pack(documents, self._special_ids, ledger):
                 columns = [*packer.columns(rows, ledger), *rows.further_columns()]
                 yield pa.table(columns, schema=self.packed_schema)
 
     @property
-    def _packer(self) -> Packing:
+    def packer(self) -> Packing:
         return self.packing if self.file_format.holds_rows else Unpacked()
+
+    @functools.cached_property
+    def _special_ids(self) -> Encoding:
+        return dataclasses.replace(self.encoding, tokenizer=self.loaded_tokenizer)
 
     @property
     def row_length(self) -> int:
@@ -117,32 +125,34 @@ class ComposedRecipe(Recipe):
 
     @functools.cached_property
     def packed_schema(self) -> pa.Schema:
-        kept = self.settled().get("kept") or []
-        return pa.schema([*self.packing.SCHEMA, *kept, *self.arrangement.added_columns])
+        return pa.schema([*self.packing.SCHEMA, *self.extra_columns])
+
+    @property
+    def extra_columns(self) -> list[pa.Field]:
+        return []
+
+    @property
+    def other_inputs(self) -> Inputs:
+        """Files that decide the rows, and are no part's."""
+        return Inputs({})
 
     @property
     def stamp(self) -> str:
-        others = self.arrangement.other_inputs.describe()
+        others = self.other_inputs.describe()
         return digest([self.inputs.describe(), others] if others else self.inputs.describe())
 
     @property
     def all_sources(self) -> list[Source]:
-        return [*self.inputs.sources, *self.arrangement.other_inputs.sources]
+        return [*self.inputs.sources, *self.other_inputs.sources]
 
     def input_checksum(self, unit: Unit) -> str | None:
-        if unit.picks is not None:  # What is drawn depends on the whole corpus.
-            return None
-        corpus = self.cache.corpora[unit.part]
-        return checksum_unit(corpus.input, unit, corpus.columns)
+        return self._plan.checksum(unit) if self._plan.checksum else None
 
     def doubts(self) -> list[str]:
         code = self.input.supplier and self.input.supplier.state()
         doubts = [code.doubt("documents()")] if code and code.unseen else []
-        doubts += [source.doubt for source in self.arrangement.other_inputs.sources if source.doubt]
+        doubts += [source.doubt for source in self.other_inputs.sources if source.doubt]
         return super().doubts() + doubts
-
-    def further_options(self) -> dict[str, Any]:
-        return self.arrangement.record(self.parts)
 
     def flag_values(self) -> dict[str, Any]:
         values = super().flag_values()
@@ -155,7 +165,9 @@ class ComposedRecipe(Recipe):
         return values
 
     def warm_up(self) -> None:
-        if self.cache.is_in_use:  # It loads the backend itself, if anything is to be tokenized.
+        if (
+            self.arrangement.IS_TOKENIZED_AHEAD
+        ):  # It loads the backend itself, if anything is to be tokenized.
             super().warm_up()
             return
         # fastokens loads without the GIL, so the input's documents are counted meanwhile.

@@ -15,7 +15,7 @@ from tokpack.core.errors import TokpackError, listing, named
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option
 from tokpack.core.ragged import holds_integer_lists, same_rows
-from tokpack.engines.unit import Unit
+from tokpack.engines.unit import RowRange
 from tokpack.formats.parquet import ShardFile
 from tokpack.identity.hashing import digest
 from tokpack.recipes.recipe import Recipe
@@ -84,14 +84,14 @@ class Export(Recipe):
         return schema
 
     @functools.cached_property
-    def plan(self) -> dict[str, list[Unit]]:
+    def plan(self) -> dict[str, list[RowRange]]:
         plan = {}
         for split, (source,) in self.inputs.splits.items():
             rows = len(self.datasets[split])
             count = min(rows, -(-source.size // self.unit_bytes))
             edges = pairwise(rows * number // max(count, 1) for number in range(count + 1))
             plan[split] = [
-                Unit(split, index, source.size // count, skip=start, records=stop - start)
+                RowRange(split, index, source.size // count, start, stop)
                 for index, (start, stop) in enumerate(edges)
             ]
         return plan
@@ -114,18 +114,18 @@ class Export(Recipe):
         sample = next(rows for rows in self._tables.values() if len(rows))[:1000]
         return max(1, len(pc.list_flatten(sample["input_ids"])) // len(sample))
 
-    def pack(self, unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
-        stop, step = unit.skip + (unit.records or 0), self.shape.group_rows
-        for start in range(unit.skip, stop, step):
+    def pack(self, unit: RowRange, ledger: Ledger) -> Iterator[pa.Table]:
+        stop, step = unit.stop, self.shape.group_rows
+        for start in range(unit.start, stop, step):
             table = self._tables[unit.split][start : min(start + step, stop)]
             self._count(
                 table, f"Rows {start:,} to {start + len(table) - 1:,} of {unit.split}", ledger
             )
             yield table.replace_schema_metadata()
 
-    def check_written(self, unit: Unit, folder: Folder, path: str) -> None:
+    def check_written(self, unit: RowRange, folder: Folder, path: str) -> None:
         with folder.open(path) as written:
-            file, rows, count = ShardFile(written), self._tables[unit.split], unit.records or 0
+            file, rows, count = ShardFile(written), self._tables[unit.split], unit.stop - unit.start
             first, last = (file.group(group) for group in (0, file.num_row_groups - 1))
         for field, stored in zip(self.packed_schema, first.schema, strict=True):
             if field.type != stored.type:
@@ -134,8 +134,8 @@ class Export(Recipe):
                     "Cast it to that first."
                 )
         if not (
-            same_rows(first.slice(0, 1), rows[unit.skip])
-            and same_rows(last.slice(len(last) - 1), rows[unit.skip + count - 1])
+            same_rows(first.slice(0, 1), rows[unit.start])
+            and same_rows(last.slice(len(last) - 1), rows[unit.stop - 1])
             and file.metadata.num_rows == count
         ):
             raise TokpackError(

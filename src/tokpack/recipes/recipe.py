@@ -50,6 +50,9 @@ class Recipe(Options, ABC):
     script_path: str | None = None
     # The script's own options that were given, with their values. Its code's hash covers them.
     script_options: tuple[tuple[str, Option, Any], ...] = ()
+    # These two change no row. See `on`.
+    planning_engine: Engine | None = None
+    fills_cache: bool = False
 
     def check(self) -> None:
         if not self.file_format.holds_rows and (self.processors or not self.HAS_DOCUMENTS):
@@ -70,10 +73,11 @@ class Recipe(Options, ABC):
 
     @functools.cached_property
     @abstractmethod
-    def plan(self) -> dict[str, list[Unit]]: ...
+    def plan(self) -> dict[str, list[Any]]:
+        """By split, the units of the kind that `pack` takes."""
 
     @abstractmethod
-    def pack(self, unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
+    def pack(self, unit: Any, ledger: Ledger) -> Iterator[pa.Table]:
         """The unit's rows before any processor. It counts all but `rows` and `row_tokens`."""
 
     @property
@@ -188,8 +192,20 @@ class Recipe(Options, ABC):
             schema = changed_schema(step, schema)
         return sorted(names)
 
-    def run_on(self, engine: Engine) -> None:
-        """Say what may do the work that planning needs, such as filling the token cache."""
+    @property
+    def runs_on(self) -> Engine:
+        return self.planning_engine or Engine(workers=1)
+
+    def on(self, engine: Engine, fills_cache: bool = False) -> Self:
+        """The same recipe, for a run in which `engine` does the work that planning needs."""
+        other = copy.copy(self)
+        other.set("planning_engine", engine)
+        other.set("fills_cache", fills_cache)
+        return other
+
+    def tokenize(self, engine: Engine) -> None:
+        """Fill the token cache, or one rank's share of it."""
+        raise TokpackError(f"{self.BUILDER} uses no token cache. Build it directly.")
 
     def for_workers(self) -> Self:
         """A copy to send to other processes, which need only their own units."""
@@ -209,7 +225,7 @@ class Recipe(Options, ABC):
             yield table
         ledger.check_balance(f"unit {unit.index} of {unit.split}")
 
-    def check_written(self, unit: Unit, folder: Folder, path: str) -> None:
+    def check_written(self, unit: Any, folder: Folder, path: str) -> None:
         """Raise if the unit's file must not count as finished."""
 
     def review(self, split: str, ledger: Ledger) -> None:

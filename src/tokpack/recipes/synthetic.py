@@ -19,7 +19,7 @@ from tokpack.core.errors import TokpackError, named
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option
 from tokpack.core.ragged import Ragged
-from tokpack.engines.unit import Unit
+from tokpack.engines.unit import RowRange
 from tokpack.recipes.recipe import Recipe
 
 EOS, FIRST_WORD = 1, 2
@@ -67,20 +67,18 @@ class SyntheticRecipe(Recipe):
         )
 
     @functools.cached_property
-    def plan(self) -> dict[str, list[Unit]]:
+    def plan(self) -> dict[str, list[RowRange]]:
         chunks = -(-self.num_rows // self._chunk_rows)
         step = max(_UNIT_CHUNKS, -(-chunks // _MOST_UNITS)) * self._chunk_rows
         edges = pairwise([*range(0, self.num_rows, step), self.num_rows])
         units = [
-            Unit("train", i, (b - a) * self.seq_len * 8, skip=a, records=b - a)
-            for i, (a, b) in enumerate(edges)
+            RowRange("train", i, (b - a) * self.seq_len * 8, a, b) for i, (a, b) in enumerate(edges)
         ]
         return {"train": units}
 
-    def pack(self, unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
-        stop = unit.skip + (unit.records or 0)
-        for start in range(unit.skip, stop, self._chunk_rows):
-            rows = min(self._chunk_rows, stop - start)
+    def pack(self, unit: RowRange, ledger: Ledger) -> Iterator[pa.Table]:
+        for start in range(unit.start, unit.stop, self._chunk_rows):
+            rows = min(self._chunk_rows, unit.stop - start)
             bits = np.random.PCG64([start // self._chunk_rows, self.seed])
             ends = self._sentence_ends(bits)
             ends = ends[: ends.searchsorted(rows * self.seq_len, "right")]

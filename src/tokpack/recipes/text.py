@@ -4,24 +4,23 @@ import functools
 
 from tokpack.core.errors import TokpackError, named, refuse, unsetting
 from tokpack.core.options import count_of, option
-from tokpack.documents.arrangement import Windows
+from tokpack.documents.arrangement import Arrangement, WindowOptions, Windows
 from tokpack.documents.text import PlainEncoding, TextEncoding
 from tokpack.formats.format import Shape
-from tokpack.mixing.options import Mixing
 from tokpack.packing.text import FramedPacking, TextPacking
 from tokpack.processors.flags import flag_values
 from tokpack.recipes.composed import ComposedRecipe
+from tokpack.recipes.mixable import MixableRecipe
 from tokpack.sources.inputs import InputOptions
 
 
-class PackedTextRecipe(ComposedRecipe):
+class PackedTextRecipe(MixableRecipe):
     """Any corpus with any tokenizer, packed without silent loss."""
 
     BUILDER = "packed_text"
     HAS_DOCUMENTS = True
 
     encoding: PlainEncoding
-    arrangement: Mixing
     packing: TextPacking
     shard_tokens: int = option(
         100_000_000,
@@ -53,7 +52,7 @@ class PackedTextRecipe(ComposedRecipe):
         idle = {k: v for k, v in self.packing.changed().items() if v not in (None, "none")}
         self.set("packing", TextPacking())
         columns = flag_values(self.processors) or {}
-        columns |= {"origins": True} if self.arrangement.origins else {}
+        columns |= {"origins": True} if self.ordering.origins else {}
         remedy = unsetting({k: False if v is True else None for k, v in (idle | columns).items()})
         if self.processors:
             raise TokpackError(
@@ -98,5 +97,9 @@ class OpenWebTextRecipe(ComposedRecipe):
 
     input: OpenWebTextInput
     encoding: TextEncoding
-    arrangement: Windows
+    ordering: WindowOptions
     packing: FramedPacking
+
+    def arrange(self) -> Arrangement:
+        (part,) = self.settled(self.given_parts)
+        return Windows(part, self.ordering)

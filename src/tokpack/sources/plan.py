@@ -20,10 +20,9 @@ import numpy as np
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted, named
 from tokpack.core.ragged import offsets_of
-from tokpack.engines.unit import Extent, Unit
 from tokpack.sources.columns import Columns
 from tokpack.sources.inputs import InputOptions
-from tokpack.sources.reading import reading
+from tokpack.sources.reading import Extent, InputUnit, reading
 from tokpack.sources.source import Segment, Source
 
 # From a split's number of documents to the numbers at which its windows start and end.
@@ -41,7 +40,7 @@ def plan_units(
     *,
     with_firsts: bool = False,
     by_file: bool = False,
-) -> dict[str, list[Unit]]:
+) -> dict[str, list[InputUnit]]:
     """`with_firsts` gives each extent its first record's number, for which it may read the input.
 
     With `by_file` the units are the token cache's, which no other file and no option moves.
@@ -121,12 +120,12 @@ class _Layout:
                     break
         return total
 
-    def whole_units(self, columns: Columns | None) -> list[Unit]:
+    def whole_units(self, columns: Columns | None) -> list[InputUnit]:
         self.scan(columns, only_cut=True)
         weights = offsets_of([segment.weight for _, segment in self._segments])
         cuts = self._file_cuts(weights) if self._by_file else self._even_cuts(weights)
         return [
-            Unit(
+            InputUnit(
                 self._origin, index, int(weights[b] - weights[a]), self._origin, self._extents(a, b)
             )
             for index, (a, b) in enumerate(pairwise(cuts.tolist()))
@@ -134,7 +133,7 @@ class _Layout:
 
     def numbered_units(
         self, split: str, records: range, window_edges: WindowEdges | None
-    ) -> list[Unit]:
+    ) -> list[InputUnit]:
         firsts = offsets_of([segment.records or 0 for _, segment in self._segments])
         weights = offsets_of([segment.weight for _, segment in self._segments])
         inner = firsts[self._file_cuts(weights)] if self._by_file else firsts
@@ -152,7 +151,9 @@ class _Layout:
             a, b = int(firsts.searchsorted(start, "right")) - 1, int(firsts.searchsorted(stop))
             sizes = np.diff(windows[windows.searchsorted(start) : windows.searchsorted(stop) + 1])
             place = self._origin, self._extents(a, b), start - int(firsts[a]), stop - start
-            units.append(Unit(split, index, unit_weights[index], *place, tuple(sizes.tolist())))
+            units.append(
+                InputUnit(split, index, unit_weights[index], *place, tuple(sizes.tolist()))
+            )
         return units
 
     def _even_cuts(self, weights: np.ndarray) -> np.ndarray:

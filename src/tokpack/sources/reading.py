@@ -4,8 +4,9 @@ import lzma
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,26 @@ from tokpack.storage.threads import read_ahead
 _SEARCHED_BYTES = 32 * limits.MIB
 
 
+class Extent(NamedTuple):
+    """Consecutive segments of one source."""
+
+    source: int
+    start: int
+    stop: int
+    first: int = 0  # The number of its first record in the source, where they were counted.
+
+
+@dataclass(frozen=True)
+class InputUnit(Unit):
+    """A run of the input."""
+
+    origin: str  # The split of the input that `extents` count in.
+    extents: tuple[Extent, ...]
+    skip: int = 0  # Records before the unit's first, in its extents.
+    records: int | None = None  # None takes all that the extents hold.
+    windows: tuple[int, ...] = ()
+
+
 @contextmanager
 def reading(source: Source) -> Iterator[Source]:
     """Name the source in whatever error its decoders raise."""
@@ -42,7 +63,7 @@ def reading(source: Source) -> Iterator[Source]:
         ) from error
 
 
-def checksum_unit(options: InputOptions, unit: Unit, columns: Columns) -> str | None:
+def checksum_unit(options: InputOptions, unit: InputUnit, columns: Columns) -> str | None:
     """A hash of what `read_unit` reads, if every source can give one at little cost."""
     if options.max_docs is not None:  # It may read very little of a large file.
         return None
@@ -57,7 +78,11 @@ def checksum_unit(options: InputOptions, unit: Unit, columns: Columns) -> str | 
 
 
 def read_unit(
-    options: InputOptions, unit: Unit, columns: Columns, ledger: Ledger, checks_filters: bool = True
+    options: InputOptions,
+    unit: InputUnit,
+    columns: Columns,
+    ledger: Ledger,
+    checks_filters: bool = True,
 ) -> Iterator[Records]:
     if checks_filters and unit.index == 0:
         check_filter_columns(options, unit.origin, columns, ledger)
@@ -113,7 +138,7 @@ def _doubt_names(unseen: list[Condition], start: Place, ledger: Ledger, is_lenie
     ledger.examples["filter_columns_not_found"] = example(start, problem)
 
 
-def _blocks(options: InputOptions, unit: Unit, columns: Columns) -> Iterator[Block]:
+def _blocks(options: InputOptions, unit: InputUnit, columns: Columns) -> Iterator[Block]:
     start, stop = unit.skip, 2**63 if unit.records is None else unit.skip + unit.records
     for extent in unit.extents:
         with reading(options.inputs.splits[unit.origin][extent.source]) as source:

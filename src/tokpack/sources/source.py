@@ -1,5 +1,6 @@
 """What every source offers: segments to plan with, and blocks of records to read."""
 
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -91,7 +92,7 @@ class Source(ABC):
 
     def content_key(self, columns: Columns) -> Any:
         """What differs if its records do. The token cache goes by it."""
-        return [self.place, self.size, self.stamp]
+        return uuid.uuid4().hex if self.doubt else [self.place, self.size, self.stamp]
 
     def checksum(self, start: int, stop: int, columns: Columns) -> str | None:
         """It changes if what `read` gives does, and a copy keeps it. None if there is no cheap one."""

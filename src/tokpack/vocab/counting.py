@@ -10,11 +10,10 @@ from tokpack.core.errors import TokpackError, listing, log, named, warn
 from tokpack.core.ledger import Ledger
 from tokpack.documents.text import TextEncoding
 from tokpack.engines.engine import Engine
-from tokpack.engines.unit import Unit
 from tokpack.packing.layout import LAYOUT_COLUMNS
 from tokpack.sources.columns import Columns, spellings
 from tokpack.sources.plan import plan_units
-from tokpack.sources.reading import read_unit
+from tokpack.sources.reading import InputUnit, read_unit
 from tokpack.sources.records import Records
 from tokpack.vocab.coverage import Tally, tally_up
 from tokpack.vocab.options import VocabOptions
@@ -64,7 +63,7 @@ def count(options: VocabOptions, width: int) -> tuple[Tally, Tally]:
     return whole, held
 
 
-def _plan(options: VocabOptions) -> tuple[list[Unit], Columns | None]:
+def _plan(options: VocabOptions) -> tuple[list[InputUnit], Columns | None]:
     """The units, and the columns of text or ids to count, which are None for chats."""
     if options.output_column and options.input_column:
         pair = Columns((options.output_column,), named("output_column"), (options.input_column,))
@@ -88,7 +87,7 @@ def _plan(options: VocabOptions) -> tuple[list[Unit], Columns | None]:
     return plan_units(options, options.chat.columns)["train"], None
 
 
-def _plan_text(options: VocabOptions) -> tuple[list[Unit], Columns] | None:
+def _plan_text(options: VocabOptions) -> tuple[list[InputUnit], Columns] | None:
     """None if every record was skipped for being a chat."""
     name = options.text_column
     either = replace(
@@ -114,7 +113,9 @@ def _holds_chats(options: VocabOptions) -> bool:
     return any(spellings(name, found) for name in options.chat.columns.content)
 
 
-def _first_columns(options: VocabOptions, units: list[Unit], columns: Columns) -> Collection[str]:
+def _first_columns(
+    options: VocabOptions, units: list[InputUnit], columns: Columns
+) -> Collection[str]:
     """The first records tell what all are, so that no record's meaning depends on its batch."""
     batches = (batch for unit in units for batch in read_unit(options, unit, columns, Ledger()))
     return next((batch.columns for batch in batches if batch.columns), {})
@@ -126,7 +127,7 @@ def _counts_prompts(options: VocabOptions) -> bool:
 
 
 def _count_unit(
-    options: VocabOptions, columns: Columns | None, width: int, unit: Unit
+    options: VocabOptions, columns: Columns | None, width: int, unit: InputUnit
 ) -> tuple[Tally, Tally, Ledger]:
     ledger = Ledger()
     encode = _text_encoder(options, columns, ledger) if columns else _chat_encoder(options, ledger)

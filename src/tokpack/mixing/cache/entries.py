@@ -1,115 +1,224 @@
-"""An entry of the token cache: the documents of one run of input, with an index.
+"""An entry of the token cache: the documents of one run of input, with a row of figures for each.
 
-Tokens lie at their narrowest width. In chat, each is twice its id, plus one if it is supervised.
 Each document is checked by its hash whenever it is read, so no build reads more than it uses.
 """
 
 import dataclasses
-from collections import Counter
+import functools
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
+from tokpack.core.errors import TokpackError, warn
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import Ragged
+from tokpack.documents.encoding import Encoding
 from tokpack.documents.part import Part
-from tokpack.engines.unit import Unit
-from tokpack.mixing.cache.store import CacheFile, Damaged, write_tail
+from tokpack.mixing.cache.store import CacheFile, Damaged, TokenCache, write_tail
 from tokpack.packing.documents import Documents
 from tokpack.sources.inputs import Inputs
+from tokpack.sources.reading import InputUnit
+from tokpack.sources.records import Records
+from tokpack.sources.source import Source
 
-# `extent` and `record` count from the entry's own start, so that no other file matters to it.
-_PLACE = [("extent", "<u4"), ("record", "<i8")]
+LAYOUT = 2  # Raise it when what an entry holds changes.
+# Both count from the entry's own start, so that no other file matters to it.
+PLACE = [("source", "<u4"), ("record", "<i8")]
 INDEX = np.dtype(
     [
-        *_PLACE,
+        *PLACE,
         ("start", "<i8"),
         ("length", "<u4"),
         ("added", "u1"),
         ("first_label", "<u4"),
-        ("ids_hash", "<u8", 2),  # For `dedup`.
+        ("ids_hash", "<u8", 2),
         ("labels_hash", "<u4"),
-        ("side", "<u8"),  # For `validation_fraction`.
+        ("content_hash", "<u8"),  # Of what its record says, whatever the tokenizer.
         ("check", "<u8"),
     ]
 )
 # Each thing that was skipped or counted. `kind` is its place in the entry's list of kinds.
-EVENT = np.dtype([*_PLACE, ("kind", "<u4")])
+EVENT = np.dtype([*PLACE, ("kind", "<u4")])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EntryUnit(InputUnit):
+    """The input of one entry."""
+
+    part: int
+    name: str  # Of its file, which is a hash of all that makes it.
+
+    def batches(self, part: Part, ledger: Ledger) -> Iterator[tuple[Records, np.ndarray]]:
+        """Its batches, each with the `PLACE` of every record."""
+        extents = tuple(extent._replace(first=0) for extent in self.extents)
+        sources = np.array([extent.source for extent in extents])
+        for records in part.records(dataclasses.replace(self, extents=extents), ledger, False):
+            places = np.empty(len(records), PLACE)
+            places["source"], places["record"] = (
+                sources.searchsorted(records.sources),
+                records.numbers,
+            )
+            yield records, places
+        Inputs({self.origin: part.sources(self)}).check_unchanged()
+
+
+class TokenLayout(NamedTuple):
+    """Tokens lie at their narrowest width. With labels each is twice its id, plus one if supervised."""
+
+    kind: np.dtype
+    has_labels: bool
+
+    @classmethod
+    def of(cls, encoding: Encoding) -> Self:
+        limit = encoding.loaded_tokenizer.size << encoding.HAS_LABELS
+        return cls(np.min_scalar_type(limit - 1), encoding.HAS_LABELS)
+
+    def decode(self, stored: Iterable[bytes], lengths: np.ndarray) -> Documents:
+        tokens = np.frombuffer(b"".join(stored), self.kind).astype(np.int32)
+        if not self.has_labels:
+            return Documents(Ragged.from_lengths(tokens, lengths))
+        ids = Ragged.from_lengths(tokens >> 1, lengths)
+        return Documents(ids, ids.with_values((tokens & 1).astype(bool)))
+
+
+class Summary(NamedTuple):
+    checksum: int
+    documents: int
+    tokens: int
+    last_records: int  # Those that it read of its last source.
 
 
 class Read(NamedTuple):
     stored: list[bytes]  # Of each document.
-    rows: np.ndarray  # Of the index.
+    rows: np.ndarray  # Of `INDEX`.
     kept: pa.Table | None
 
 
-def token_type(corpus: Part) -> np.dtype:
-    return np.min_scalar_type(
-        (corpus.encoding.loaded_tokenizer.size << corpus.encoding.HAS_LABELS) - 1
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """An entry that is in the cache. If its file is gone or damaged, it is made again."""
+
+    cache: TokenCache
+    part: Part
+    unit: EntryUnit
+    doubts: Ledger  # What was found out about its split, and is not stored.
+    checksum: int
+    documents: int
+    tokens: int
+    last_records: int
+
+    @property
+    def sources(self) -> list[Source]:
+        return self.part.sources(self.unit)
+
+    def open(self) -> CacheFile:
+        return self.cache.open(self.unit.name, self.checksum) or self._mended()
+
+    def rows(self) -> np.ndarray:
+        return self.open().array("index", INDEX)
+
+    def read(self, numbers: np.ndarray) -> Read:
+        try:
+            return self._read(self.open(), numbers)
+        except Damaged:
+            return self._read(self._mended(), numbers)
+
+    def ledger(self) -> Ledger:
+        """What was skipped and counted as it was read."""
+        about, names = self.open().about, [source.name for source in self.sources]
+        whole = Ledger.from_dict(about["ledger"])
+        examples = {
+            name: case | {"source": names[case["source"]]} if isinstance(case, dict) else case
+            for name, case in about["examples"].items()
+        }
+        own = Ledger(
+            whole.skipped.total(),
+            skipped=whole.skipped,
+            counts=whole.counts,
+            examples=examples,
+            unread=about["unread"],
+        )
+        return Ledger.total([own, self.doubts])
+
+    def _read(self, file: CacheFile, numbers: np.ndarray) -> Read:
+        has_kept = "kept" in file.about["arrays"]
+        if has_kept and not file.is_intact():  # Kept columns have no check of their own.
+            raise Damaged
+        rows, size = (
+            file.array("index", INDEX)[numbers],
+            TokenLayout.of(self.part.encoding).kind.itemsize,
+        )
+        stored = file.read(rows["start"] * size, rows["length"].astype(np.int64) * size)
+        if not np.array_equal(_checks(stored, rows), rows["check"]):
+            raise Damaged
+        if not has_kept:
+            return Read(stored, rows, None)
+        kept = pa.ipc.open_stream(pa.py_buffer(file.array("kept", np.uint8))).read_all()
+        return Read(stored, rows, kept.take(numbers))
+
+    def _mended(self) -> CacheFile:
+        source = self.sources[0].label
+        warn(
+            f"An entry of the token cache is gone or damaged, so part of {source} is tokenized "
+            f"again. If that goes on, check that every machine sees {self.cache.folder}."
+        )
+        if (mended := tokenize(self.part, self.unit, self.cache)).checksum != self.checksum:
+            raise TokpackError(f"{source} changed while it was read. Build again.")
+        return mended
+
+
+def summary_of(file: CacheFile) -> Summary:
+    tokens = Ledger.from_dict(file.about["ledger"]).document_tokens
+    return Summary(
+        file.checksum, len(file.array("index", INDEX)), tokens, file.about["last_records"]
     )
 
 
-def joined(stored: Iterable[bytes], lengths: np.ndarray, kind: np.dtype) -> Ragged:
-    return Ragged.from_lengths(np.frombuffer(b"".join(stored), kind), lengths)
+def tokenize(part: Part, unit: EntryUnit, cache: TokenCache) -> CacheFile:
+    with part.in_errors():
+        return cache.store(unit.name, functools.partial(_write, part, unit))
 
 
-def as_documents(stored: Ragged, has_labels: bool) -> Documents:
-    ids = stored.values.astype(np.int32)
-    if not has_labels:
-        return Documents(stored.with_values(ids))
-    return Documents(stored.with_values(ids >> 1), stored.with_values((ids & 1).astype(bool)))
+def placed(kind: np.dtype, places: np.ndarray) -> np.ndarray:
+    """Rows of a type that starts with `PLACE`."""
+    rows = np.zeros(len(places), kind)
+    rows["source"], rows["record"] = places["source"], places["record"]
+    return rows
 
 
-def write_entry(corpus: Part, run: Unit, file: BinaryIO) -> None:
-    sources = [corpus.input.inputs.splits[run.origin][extent.source] for extent in run.extents]
-    run = dataclasses.replace(
-        run, extents=tuple(extent._replace(first=0) for extent in run.extents)
-    )
-    span_sources = np.array([extent.source for extent in run.extents])
-    ledger, tokens, last_records = Ledger(), 0, 0
-    index, events, extra_columns = [np.empty(0, INDEX)], [np.empty(0, EVENT)], []
+def _write(part: Part, unit: EntryUnit, file: BinaryIO) -> None:
+    sources, ledger, tokens, last_records = part.sources(unit), Ledger(), 0, 0
+    index, events, kept = [np.empty(0, INDEX)], [np.empty(0, EVENT)], []
     kinds: dict[tuple[bool, str], int] = {}
-
-    def placed(kind: np.dtype, which: Any) -> np.ndarray:
-        rows = np.zeros(len(which), kind)
-        rows["extent"], rows["record"] = extents[which], records.numbers[which]
-        return rows
-
-    for records in corpus.records(run, ledger, checks_filters=False):
-        documents = corpus.encode(records, ledger)
-        extents = span_sources.searchsorted(records.sources)
+    for records, places in unit.batches(part, ledger):
+        documents = part.encode(records, ledger)
         assert documents.of_records is not None
         live = np.flatnonzero(documents.lengths)
-        owners, contents = documents.of_records[live], corpus.contents(records)
-        rows = placed(INDEX, owners)
-        rows["side"] = np.array(
-            [xxhash.xxh3_64_intdigest(contents[i]) for i in owners.tolist()], np.uint64
-        )
+        owners, contents = documents.of_records[live], part.contents(records)
+        rows = placed(INDEX, places[owners])
+        hashes = [xxhash.xxh3_64_intdigest(contents[i]) for i in owners.tolist()]
+        rows["content_hash"] = np.array(hashes, np.uint64)
         rows["added"] = np.broadcast_to(documents.added, len(documents))[live]
         rows["start"] = tokens + documents.offsets[live]
-        file.write(
-            _stored(documents.cut(np.unique(documents.offsets)), token_type(corpus), rows).data
-        )
+        filled = documents.cut(np.unique(documents.offsets))
+        file.write(_stored(filled, TokenLayout.of(part.encoding).kind, rows).data)
         index.append(rows)
-        extra_columns += (
-            [] if documents.extra_columns is None else [documents.extra_columns.take(live)]
-        )
+        kept += [] if documents.extra_columns is None else [documents.extra_columns.take(live)]
         for is_skip, name, which in records.events:
             if len(which):
-                events.append(placed(EVENT, which))
+                events.append(placed(EVENT, places[which]))
                 events[-1]["kind"] = kinds.setdefault((is_skip, name), len(kinds))
         tokens += documents.tokens
-        last_records += int((extents == len(sources) - 1).sum())
-    Inputs({run.origin: sources}).check_unchanged()
+        last_records += int((places["source"] == len(sources) - 1).sum())
     arrays: dict[str, Any] = {"index": np.concatenate(index), "events": np.concatenate(events)}
     arrays = {name: array.view(np.uint8) for name, array in arrays.items()}
-    if extra_columns:
-        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), extra_columns[0].schema) as writer:
-            writer.write_table(pa.concat_tables(extra_columns))
+    if kept:
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), kept[0].schema) as writer:
+            writer.write_table(pa.concat_tables(kept))
         arrays["kept"] = sink.getvalue()
     # A source's name depends on the other files, so an example holds its number instead.
     numbers = {(source.name, source.stamp): number for number, source in enumerate(sources)}
@@ -148,36 +257,6 @@ def _each(values: np.ndarray, offsets: np.ndarray) -> Iterator[Any]:
 
 def _checks(stored: Iterable[Any], rows: np.ndarray) -> np.ndarray:
     """Seeded by the rest of what a worker takes from the index, so that covers it too."""
-    seeds = (rows["record"] * 4 + rows["added"]) ^ (rows["extent"].astype(np.int64) << 42)
+    seeds = (rows["record"] * 4 + rows["added"]) ^ (rows["source"].astype(np.int64) << 42)
     checks = map(xxhash.xxh3_64_intdigest, stored, seeds.astype(np.uint64).tolist())
     return np.fromiter(checks, np.uint64, len(rows))
-
-
-def read_entry(entry: CacheFile, kind: np.dtype, numbers: np.ndarray) -> Read:
-    has_kept = "kept" in entry.about["arrays"]
-    if has_kept and not entry.is_intact():  # Kept columns have no check of their own.
-        raise Damaged
-    rows = entry.array("index", INDEX)[numbers]
-    stored = entry.read(
-        rows["start"] * kind.itemsize, rows["length"].astype(np.int64) * kind.itemsize
-    )
-    if not np.array_equal(_checks(stored, rows), rows["check"]):
-        raise Damaged
-    if not has_kept:
-        return Read(stored, rows, None)
-    kept = pa.ipc.open_stream(pa.py_buffer(entry.array("kept", np.uint8))).read_all()
-    return Read(stored, rows, kept.take(numbers))
-
-
-def reading_ledger(entry: CacheFile, names: list[str]) -> Ledger:
-    """What was skipped and counted. `names` are those of its sources now."""
-    whole = Ledger.from_dict(entry.about["ledger"])
-    examples = {
-        name: case | {"source": names[case["source"]]} if isinstance(case, dict) else case
-        for name, case in entry.about["examples"].items()
-    }
-    skipped: Counter[str] = whole.skipped
-    unread = dict(entry.about.get("unread", {}))
-    return Ledger(
-        skipped.total(), skipped=skipped, counts=whole.counts, examples=examples, unread=unread
-    )

@@ -1,290 +1,153 @@
-"""A recipe's entries in the token cache: their keys, their making and their mending."""
+"""Fill the token cache: name the entries that parts need, and make those that are missing."""
 
 import dataclasses
 import functools
-from contextlib import suppress
-from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from tokpack.core.errors import TokpackError, counted, log, named, warn
+from tokpack.core.errors import TokpackError, counted, log, named
 from tokpack.core.ledger import Ledger
-from tokpack.core.ragged import batch_edges, offsets_of
 from tokpack.documents.part import Part
 from tokpack.engines.engine import Engine
-from tokpack.engines.unit import Unit
 from tokpack.identity.fingerprint import ROWS_VERSION, version_of
 from tokpack.identity.hashing import digest
-from tokpack.mixing.cache.entries import (
-    INDEX,
-    Read,
-    joined,
-    read_entry,
-    reading_ledger,
-    token_type,
-    write_entry,
-)
-from tokpack.mixing.cache.store import CacheFile, CacheFolder, Damaged, has_note, write_tail
-from tokpack.mixing.decontamination import Evaluation
-from tokpack.mixing.ngram_index import MATCH
+from tokpack.mixing.cache.entries import LAYOUT, Entry, EntryUnit, summary_of, tokenize
+from tokpack.mixing.cache.store import CacheFile, TokenCache, has_note, write_tail
 from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import check_filter_columns
-from tokpack.sources.source import Source
 
-# Raise it when what an entry holds changes.
-_LAYOUT = 2
+T = TypeVar("T")
 # These choose which records are read, and show in an entry's extents.
 _NOT_IN_KEYS = ("splits", "max_docs", "validation_docs", "unit_bytes")
-_MATCHED_TOKENS = 2**19  # At a time.
 
 
-class Entry(NamedTuple):
-    run: Unit
-    checksum: int
-    documents: range  # Their numbers among those of all the entries.
-    first_record: int  # In its first source.
+def fill(
+    parts: Sequence[Part], cache: TokenCache, engine: Engine, share: slice = slice(None)
+) -> list[Entry]:
+    """The entries, in the order of the parts and of their input. A rank fills only its `share`."""
+    units = _entry_units(parts)[share]
+    doubts = {unit: _filter_doubts(parts[unit.part], unit) for unit in units}
+    files = ((unit, cache.open(unit.name)) for unit in units)
+    found = {unit: summary_of(file) for unit, file in files if file}
+    missing = _missing(units, found, engine)
+    for number in {unit.part for unit in missing}:  # Once, before workers are forked.
+        parts[number].encoding.loaded_tokenizer.suggest_extra(missing)
+        parts[number].encoding.loaded_tokenizer.load_backend()
+    work = functools.partial(_make, parts, cache)
+    with engine.run(work, missing, "Tokenizing", lambda _, summary: summary.tokens) as finished:
+        made = dict(finished)
+    log.info(
+        "Found %s in the token cache, and tokenized %s.",
+        counted(sum(summary.tokens for summary in found.values()), "token"),
+        f"{sum(summary.tokens for summary in made.values()):,}",
+    )
+    cache.leave_note(_note(parts))
+    cache.mark_used(unit.name for unit in found)
+    found |= made
+    return [Entry(cache, parts[unit.part], unit, doubts[unit], *found[unit]) for unit in units]
 
 
-class _Summary(NamedTuple):
-    checksum: int
-    documents: int
-    tokens: int
-    last_records: int
-
-    @classmethod
-    def of(cls, file: CacheFile) -> "_Summary":
-        tokens = Ledger.from_dict(file.about["ledger"]).document_tokens
-        count = len(file.array("index", INDEX))
-        return cls(file.checksum, count, tokens, file.about["last_records"])
+def filled_cache(part: Part) -> TokenCache | None:
+    """The default cache, to be read only, if it has every entry of this part."""
+    if not has_note(_note([part])):
+        return None
+    cache = TokenCache.at(None, is_read_only=True)
+    try:
+        return cache if all(cache.open(unit.name) for unit in _entry_units([part])) else None
+    except TokpackError:  # Nobody asked for it, so it must stop no build.
+        return None
 
 
-@dataclasses.dataclass(eq=False)
-class TokenCache:
-    corpora: list[Part]
-    made_by: Any  # What else changes the documents, such as a user's code.
-    given_folder: str | None = None
-    evaluation: Evaluation | None = None
-    is_allowed: bool = True
-    is_wanted: bool = False
-    engine: Engine = dataclasses.field(default_factory=lambda: Engine(workers=1))
+def scan(
+    entries: Sequence[Entry],
+    key: Any,
+    scanner: Callable[[], Callable[[Entry], np.ndarray]],
+    engine: Engine,
+    title: str,
+) -> list[np.ndarray]:
+    """The bytes that a function finds in each entry. They are stored beside it, under `key`.
 
-    @property
-    def folder(self) -> CacheFolder:
-        return CacheFolder.at(self.given_folder, is_read_only=not self.is_wanted)
+    `scanner` makes that function, if any entry still needs it.
+    """
+    by_unit = {entry.unit: entry for entry in entries}
+    names = {unit: f"{digest([unit.name, key])[:32]}.matches" for unit in by_unit}
+    files = ((unit, by_unit[unit].cache.open(name)) for unit, name in names.items())
+    found = {unit: _found_in(file) for unit, file in files if file}
+    for unit in found:
+        by_unit[unit].cache.mark_used([names[unit]])
+    if missing := _missing(by_unit, found, engine):
+        work = functools.partial(_scan_entry, scanner(), by_unit, names)
+        with engine.run(work, missing, title, lambda unit, _: by_unit[unit].tokens) as finished:
+            found.update(finished)
+    return [found[entry.unit] for entry in entries]
 
-    @functools.cached_property
-    def is_in_use(self) -> bool:
-        """A build that needs no cache still reads one that has all of its entries."""
-        if self.is_wanted or not self.is_allowed:
-            return self.is_allowed
-        if self.engine.engine == "local" and self.engine.rank is None and has_note(self._marker):
-            with suppress(TokpackError):
-                return all(self.folder.open(self._names[run]) for run in self._runs_by_part)
-        return False
 
-    @functools.cached_property
-    def runs(self) -> dict[str, list[Unit]]:
-        """The runs of input that become entries, by split."""
-        runs: dict[str, list[Unit]] = {}
-        for part, corpus in enumerate(self.corpora):
-            with corpus.in_errors():
-                plan = plan_units(corpus.input, corpus.columns, by_file=True)
-            for split, units in plan.items():
-                runs.setdefault(split, []).extend(dataclasses.replace(u, part=part) for u in units)
-        return runs
-
-    @property
-    def _runs_by_part(self) -> list[Unit]:
-        return sorted(chain(*self.runs.values()), key=lambda run: run.part)
-
-    @functools.cached_property
-    def filter_ledgers(self) -> dict[Unit, Ledger]:
-        """An entry depends on no other file, so a split's filters are checked apart from it."""
-        ledgers = {run: Ledger() for run in self._runs_by_part if run.index == 0}
-        for run, ledger in ledgers.items():
-            with (corpus := self.corpora[run.part]).in_errors():
-                check_filter_columns(corpus.input, run.origin, corpus.columns, ledger)
-        return ledgers
-
-    def fill(self, ranks_may: bool) -> dict[Unit, _Summary]:
-        """Make the missing entries. A rank makes only its share, and only if `ranks_may`."""
-        _ = self.filter_ledgers
-        runs = self.engine.share(self._runs_by_part) if ranks_may else self._runs_by_part
-        files = ((run, self.folder.open(self._names[run])) for run in runs)
-        found = {run: _Summary.of(file) for run, file in files if file}
-        missing = [run for run in runs if run not in found or not self._has_matches(run)]
-        if missing and self.engine.rank is not None and not ranks_may:
-            raise TokpackError(
-                f"Entries of the token cache are missing ({len(missing):,} of {len(runs):,}). Run "
-                f"`tokpack tokenize` with this recipe first, with the same {named('token_cache')} "
-                "on every rank."
-            )
-        if missing:
-            encoder = self.corpora[0].encoding.loaded_tokenizer
-            encoder.suggest_extra(run for run in missing if run not in found)
-            encoder.load_backend()
-            _ = self.evaluation and self.evaluation.matcher  # Once, before workers are forked.
-        with self.engine.run(self._make, missing, "Tokenizing", lambda _, s: s.tokens) as finished:
-            made = {run: summary for run, summary in finished if run not in found}
-        log.info(
-            "Found %s in the token cache, and tokenized %s.",
-            counted(sum(summary.tokens for summary in found.values()), "token"),
-            f"{sum(summary.tokens for summary in made.values()):,}",
+def _missing(
+    units: Iterable[EntryUnit], found: dict[EntryUnit, T], engine: Engine
+) -> list[EntryUnit]:
+    missing = [unit for unit in units if unit not in found]
+    if missing and engine.rank is not None:
+        raise TokpackError(
+            f"Entries of the token cache are missing ({len(missing):,} of "
+            f"{len(missing) + len(found):,}). Run `tokpack tokenize` with this recipe first, with the "
+            f"same {named('token_cache')} on every rank."
         )
-        self.folder.leave_note(self._marker)
-        self.folder.mark_used(
-            n for run in runs for n in (self._names[run], self._matches_name(run))
-        )
-        return found | made
+    return missing
 
-    @functools.cached_property
-    def entries(self) -> list[Entry]:
-        """In the order of the parts, and within each in the input's."""
-        summaries = self.fill(ranks_may=False)
-        found, documents, records = [], 0, 0
-        for run in self._runs_by_part:
-            checksum, count, _, last_records = summaries[run]
-            # Where records were not counted beforehand, a run goes on from the one before.
-            is_counted = run.records is not None or not run.extents[0].start
-            first = run.extents[0].first if is_counted else records
-            found.append(Entry(run, checksum, range(documents, documents + count), first))
-            documents += count
-            records = first * (len(run.extents) == 1) + last_records
-        return found
 
-    def index(self, entry: Entry) -> np.ndarray:
-        return self.file(entry).array("index", INDEX)
+def _make(parts: Sequence[Part], cache: TokenCache, unit: EntryUnit) -> Any:
+    """Another build may have made the entry meanwhile."""
+    return summary_of(cache.open(unit.name) or tokenize(parts[unit.part], unit, cache))
 
-    def file(self, entry: Entry) -> CacheFile:
-        return self.folder.open(self._names[entry.run], entry.checksum) or self._mended(entry)
 
-    def reading_ledger(self, entry: Entry) -> Ledger:
-        ledger = reading_ledger(self.file(entry), [s.name for s in self.sources(entry.run)])
-        return Ledger.total([ledger, self.filter_ledgers.get(entry.run, Ledger())])
+def _scan_entry(
+    find: Callable[[Entry], np.ndarray],
+    entries: dict[EntryUnit, Entry],
+    names: dict[EntryUnit, str],
+    unit: EntryUnit,
+) -> np.ndarray:
+    with (entry := entries[unit]).part.in_errors():
+        arrays, about = {"found": find(entry).view(np.uint8)}, {"source": entry.sources[0].label}
+    return _found_in(entry.cache.store(names[unit], lambda file: write_tail(file, arrays, about)))
 
-    def matches(self, entry: Entry) -> np.ndarray:
-        """The documents that share a run with the evaluation data, each with the strings."""
-        file = self.folder.open(self._matches_name(entry.run))
-        return (file or self._matched(entry, self.file(entry))).array("matches", MATCH)
 
-    def read(self, entry: Entry, numbers: np.ndarray, file: CacheFile | None = None) -> Read:
-        kind = token_type(self.corpora[0])
-        try:
-            return read_entry(file or self.file(entry), kind, numbers)
-        except Damaged:
-            return read_entry(self._mended(entry), kind, numbers)
+def _found_in(file: CacheFile) -> np.ndarray:
+    return file.array("found", np.uint8).copy()  # A map would keep its file open.
 
-    def sources(self, run: Unit) -> list[Source]:
-        sources = self.corpora[run.part].input.inputs.splits[run.origin]
-        return [sources[extent.source] for extent in run.extents]
 
-    @functools.cached_property
-    def ends(self) -> np.ndarray:
-        """For each entry, the number of the first document after it."""
-        return offsets_of([len(entry.documents) for entry in self.entries])[1:]
+def _filter_doubts(part: Part, unit: EntryUnit) -> Ledger:
+    """An entry depends on no other file, so its split's filters are checked apart from it."""
+    ledger = Ledger()
+    if unit.index == 0:
+        with part.in_errors():
+            check_filter_columns(part.input, unit.origin, part.columns, ledger)
+    return ledger
 
-    def record_numbers(self, entry: Entry, rows: np.ndarray) -> np.ndarray:
-        return rows["record"] + entry.first_record * (rows["extent"] == 0)
 
-    def place(self, entry: Entry, rows: np.ndarray) -> str:
-        """Of the first of these rows of its index."""
-        source, name = self.sources(entry.run)[rows["extent"][0]], self.corpora[entry.run.part].name
-        part = f" of the part {name!r}" * bool(name)
-        return f"{source.label}, record {self.record_numbers(entry, rows)[0]} (from 0){part}"
+def _entry_units(parts: Sequence[Part]) -> list[EntryUnit]:
+    units = []
+    for number, part in enumerate(parts):
+        settings = _settings(part)
+        with part.in_errors():
+            plan = plan_units(part.input, part.columns, by_file=True)
+            for unit in (unit for split in plan.values() for unit in split):
+                extents = zip(part.sources(unit), unit.extents, strict=True)
+                read = [[s.content_key(part.columns), e.start, e.stop] for s, e in extents]
+                name = f"{digest([settings, read, unit.skip, unit.records])[:32]}.tokens"
+                fields = {f.name: getattr(unit, f.name) for f in dataclasses.fields(unit)}
+                units.append(EntryUnit(**fields, part=number, name=name))
+    return units
 
-    def place_of(self, number: int) -> str:
-        entry = self.entries[self.ends.searchsorted(number, "right")]
-        return self.place(entry, self.index(entry)[number - entry.documents.start :][:1])
 
-    def _mended(self, entry: Entry) -> CacheFile:
-        source = self.sources(entry.run)[0].label
-        warn(
-            f"An entry of the token cache is gone or damaged, so part of {source} is tokenized "
-            f"again. If that goes on, check that every machine sees {self.folder.folder}."
-        )
-        if (mended := self._tokenized(entry.run)).checksum != entry.checksum:
-            raise TokpackError(f"{source} changed while it was read. Build again.")
-        return mended
+def _settings(part: Part) -> str:
+    """A hash of all that makes a part's documents of its files."""
+    reading = {k: v for k, v in part.input.recorded().items() if k not in _NOT_IN_KEYS}
+    return digest([LAYOUT, ROWS_VERSION, version_of("tokpack"), reading, part.encoding.settings()])
 
-    def _tokenized(self, run: Unit) -> CacheFile:
-        with (corpus := self.corpora[run.part]).in_errors():
-            return self.folder.store(self._names[run], functools.partial(write_entry, corpus, run))
 
-    def _make(self, run: Unit) -> _Summary:
-        """Another build may have made the entry meanwhile, or only its matches are missing."""
-        stored = self.folder.open(self._names[run]) or self._tokenized(run)
-        if not self._has_matches(run):
-            self._matched(Entry(run, stored.checksum, range(0), 0), stored)
-        return _Summary.of(stored)
-
-    def _matched(self, entry: Entry, stored: CacheFile) -> CacheFile:
-        assert self.evaluation
-        found, lengths = [np.empty(0, MATCH)], stored.array("index", INDEX)["length"]
-        for start, stop in pairwise(batch_edges(lengths, _MATCHED_TOKENS)):
-            read = self.read(entry, np.arange(start, stop), stored)
-            tokens = joined(read.stored, read.rows["length"], token_type(self.corpora[0]))
-            if self.corpora[0].encoding.HAS_LABELS:
-                tokens = tokens.with_values(tokens.values >> 1)
-            found.append(self.evaluation.matcher.find(tokens))
-            found[-1]["document"] += start
-        arrays, about = (
-            {"matches": np.concatenate(found).view(np.uint8)},
-            {"source": stored.about["source"]},
-        )
-        return self.folder.store(
-            self._matches_name(entry.run), lambda file: write_tail(file, arrays, about)
-        )
-
-    def _has_matches(self, run: Unit) -> bool:
-        is_needed = self.evaluation and run.split == "train"
-        return not is_needed or bool(self.folder.open(self._matches_name(run)))
-
-    @functools.cached_property
-    def _names(self) -> dict[Unit, str]:
-        def name(run: Unit) -> str:
-            corpus, extents = (
-                self.corpora[run.part],
-                zip(self.sources(run), run.extents, strict=True),
-            )
-            with corpus.in_errors():
-                read = [
-                    [s.content_key(corpus.columns), extent.start, extent.stop]
-                    for s, extent in extents
-                ]
-            return f"{digest([self._settings[run.part], read, run.skip, run.records])[:32]}.tokens"
-
-        return {run: name(run) for run in self._runs_by_part}
-
-    def _matches_name(self, run: Unit) -> str:
-        return f"{digest([self._names[run], self.evaluation and self.evaluation.key])[:32]}.matches"
-
-    @functools.cached_property
-    def _marker(self) -> str:
-        """It spares a build that has no entries the work of naming them."""
-        sources = [
-            [s.place, s.stamp] for corpus in self.corpora for s in corpus.input.inputs.sources
-        ]
-        return f"{digest([self._settings, sources])[:32]}.used"
-
-    @functools.cached_property
-    def _settings(self) -> list[str]:
-        """For each part, a hash of all but its files that made its documents."""
-        tokenizer = self.corpora[0].encoding.loaded_tokenizer
-        code = [
-            _LAYOUT,
-            ROWS_VERSION,
-            version_of("tokpack"),
-            tokenizer.fingerprint,
-            tokenizer.backend,
-        ]
-        return [
-            digest(
-                [
-                    [*code, self.made_by, type(corpus.encoding).__name__],
-                    corpus.encoding.recorded(),
-                    {k: v for k, v in corpus.input.recorded().items() if k not in _NOT_IN_KEYS},
-                ]
-            )
-            for corpus in self.corpora
-        ]
+def _note(parts: Sequence[Part]) -> str:
+    """It spares a build that has no entries the work of naming them."""
+    sources = [[s.place, s.stamp] for part in parts for s in part.input.inputs.sources]
+    return f"{digest([list(map(_settings, parts)), sources])[:32]}.used"

@@ -1,4 +1,4 @@
-"""The files of the token cache. Their layout is no promise: a new one has other keys.
+"""The token cache only stores files and reads them. Their layout is no promise to later releases.
 
     body | arrays | JSON | where the arrays start, the JSON's size, and a hash of both
 
@@ -94,7 +94,7 @@ class CacheFile:
 
 
 @dataclass(frozen=True)
-class CacheFolder:
+class TokenCache:
     """It stores files by name and reads them. If it is read-only, what it stores is not kept."""
 
     folder: Path

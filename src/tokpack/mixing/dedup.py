@@ -1,0 +1,51 @@
+"""Deduplication. Documents with equal ids stay in one split, and there once for each set of labels.
+
+That split is the first one's, where a document of another split comes before all of train's.
+"""
+
+from collections import Counter
+
+import numpy as np
+
+from tokpack.core.ledger import Ledger
+from tokpack.engines.engine import Engine
+from tokpack.mixing.options import MixOptions
+from tokpack.mixing.selection import Selection
+
+# Copies are sought among a sixteenth of the hashes at a time, which keeps the sort's memory small.
+_BUCKETS = 16
+_ONLY_AS_IDS = "duplicates_only_as_ids"
+
+
+def skip_duplicates(selection: Selection, options: MixOptions, engine: Engine) -> Selection:
+    if not (options.dedup and len(pairs := later_copies(selection))):
+        return selection
+    labels = selection.index.column("labels_hash")[pairs]
+    may_stay = np.flatnonzero((np.ptp(labels, 1) > 0) & (np.ptp(selection.splits[pairs], 1) == 0))
+    variants = pairs[may_stay, 1].astype(np.uint64) << np.uint64(32) | labels[may_stay, 0]
+    pairs = np.delete(pairs, may_stay[np.unique(variants, return_index=True)[1]], 0)
+    unlike = pairs[np.ptp(selection.index.column("content_hash")[pairs], 1) > 0]
+    for number, split in enumerate(selection.split_names):
+        if len(own := unlike[selection.splits[unlike[:, 0]] == number]):
+            skipped, kept = map(selection.index.place, own[own[:, 0].argmin()].tolist())
+            case = f"{skipped} has the ids of {kept}, but another text"
+            examples = {_ONLY_AS_IDS: f"{case}. The tokenizer may lack its characters"}
+            finding = Ledger(counts=Counter({_ONLY_AS_IDS: len(own)}), examples={**examples})
+            selection = selection.with_finding(split, finding)
+    return selection.skipping(pairs[:, 0], "duplicate")
+
+
+def later_copies(selection: Selection) -> np.ndarray:
+    """Of the documents in use, each whose ids came before, paired with the first that has them."""
+    hashes, is_train = selection.index.column("ids_hash"), selection.is_in("train")
+    buckets, pairs = hashes[:, 1].astype(np.uint8) % _BUCKETS, []
+    buckets[selection.skips > 0] = _BUCKETS
+    for bucket in range(_BUCKETS):
+        numbers = np.flatnonzero(buckets == bucket).astype(np.uint32)
+        # The sort is stable, so equal keys stay in the order of the parts.
+        numbers = numbers[np.lexsort((is_train[numbers], *hashes[numbers].T))]
+        ordered, is_first = hashes[numbers], np.ones(len(numbers), bool)
+        is_first[1:] = (ordered[1:] != ordered[:-1]).any(1)
+        firsts = numbers[is_first][is_first.cumsum() - 1]
+        pairs.append(np.stack([numbers, firsts], 1)[~is_first])
+    return np.concatenate(pairs)

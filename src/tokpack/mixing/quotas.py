@@ -1,0 +1,100 @@
+"""How many tokens each part is to give, and what to say where it cannot."""
+
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from tokpack.core import limits
+from tokpack.core.errors import TokpackError, counted, named, refusal
+from tokpack.core.ledger import Ledger
+from tokpack.mixing.options import MixPart
+
+# A drawn document holds its number, its tokens, and their running sum, with a copy on the way.
+BYTES_A_DRAW = 20
+
+
+class Pool(NamedTuple):
+    """The documents of one split that a part may give."""
+
+    part: MixPart
+    documents: np.ndarray
+    tokens: int  # Those that would reach a row.
+    ledger: Ledger  # Of all that the part has in the split.
+    elsewhere: int  # Its documents in other splits.
+
+
+def quotas_of(pools: list[Pool], total: int | None) -> list[int]:
+    """For train. Any other split takes every part whole."""
+    if not (total or any(pool.part.options.share for pool in pools)):
+        return [pool.tokens for pool in pools]
+    for pool in pools:
+        if not pool.tokens and (pool.part.options.share or not any(p.tokens for p in pools)):
+            raise _emptied(pool)
+    # As decimals, so that 0.7 and 0.3 give what 70 and 30 do.
+    weights = [Fraction(str(pool.part.options.share or pool.tokens)) for pool in pools]
+    shares = [weight / sum(weights) for weight in weights]
+    most = [
+        math.floor(pool.tokens * Fraction(str(pool.part.options.max_repeats))) for pool in pools
+    ]
+    possible = math.floor(
+        min(limit / share for limit, share in zip(most, shares, strict=True) if share)
+    )
+    quotas = [math.ceil((total or possible) * share) for share in shares]
+    if short := [n for n, quota in enumerate(quotas) if quota > most[n]]:
+        raise _too_small(pools, quotas, short, possible)
+    return quotas
+
+
+def documents_drawn(pools: list[Pool], quotas: list[int]) -> float:
+    """An estimate."""
+    return sum(len(p.documents) * q / (p.tokens or 1) for p, q in zip(pools, quotas, strict=True))
+
+
+def misses(pools: list[Pool], quotas: list[int], drawn: list[int], total: int | None) -> Ledger:
+    """It has a warning if a share or the total is over a tenth off."""
+    found = []
+    for pool, quota, took in zip(pools, quotas, drawn, strict=True):
+        wanted, share = quota / (sum(quotas) or 1), took / (sum(drawn) or 1)
+        if abs(share - wanted) > wanted / 10:
+            found.append(
+                f"the part {pool.part.name!r} is {share:.1%} of the tokens, not {wanted:.1%}"
+            )
+    if total and 10 * abs(sum(drawn) - total) > total:
+        found.append(f"it has {sum(drawn):,} tokens, not the {total:,} of {named('total_tokens')}")
+    cause = "since documents are drawn whole (split the long ones, or draw more)"
+    return Ledger(examples={"off target": ", ".join([*found, cause])} if found else {})
+
+
+def _too_small(
+    pools: list[Pool], quotas: list[int], short: list[int], possible: int
+) -> TokpackError:
+    """It gives only remedies that work."""
+    needs = {n: math.ceil(Fraction(100 * quotas[n], pools[n].tokens)) / 100 for n in short}
+    worst, remedies = max(needs, key=needs.__getitem__), []
+    allowed = min(limits.MIXED_DOCUMENTS, limits.memory() / BYTES_A_DRAW)
+    if documents_drawn(pools, quotas) <= allowed and needs[worst] <= limits.REPEATS:
+        each = " and ".join(f"{need:g} in {pools[n].part.name!r}" for n, need in needs.items())
+        is_common = len({pool.part.options.max_repeats for pool in pools}) == 1
+        remedies.append(f"{named('max_repeats')} to {f'{needs[worst]:g}' if is_common else each}")
+    if possible:
+        remedies.append(f"{named('total_tokens')} to at most {possible:,}")
+    remedy = f"Set {', or '.join(remedies)}" if remedies else "Give it more input"
+    problem = f"has {counted(pools[worst].tokens, 'token')}, and is to give {quotas[worst]:,}"
+    return _refusal(pools[worst].part, f"{problem}. {remedy}.")
+
+
+def _emptied(pool: Pool) -> TokpackError:
+    too_long = len(pool.documents)
+    causes = [f"{n:,} skipped as {reason}" for reason, n in sorted((+pool.ledger.skipped).items())]
+    causes += [f"{too_long:,} longer than a row (see {named('overflow')})"] * bool(too_long)
+    causes += [f"{pool.elsewhere:,} in other splits"] * bool(pool.elsewhere)
+    cause = f"its documents are {', '.join(causes)}" if causes else "it holds no documents"
+    return _refusal(pool.part, f"has no tokens for train: {cause}. Change that, or leave it out.")
+
+
+def _refusal(part: MixPart, problem: str) -> TokpackError:
+    if part.name:
+        return refusal(f"The part {part.name!r} {problem}", "mix", part.name)
+    return refusal(f"The input {problem}", "total_tokens")

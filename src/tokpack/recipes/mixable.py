@@ -1,0 +1,81 @@
+"""What `packed_text` and `packed_chat` share: they may have parts, and use the token cache."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import pyarrow as pa
+
+from tokpack.documents.arrangement import Arrangement, InputOrder
+from tokpack.documents.part import Part
+from tokpack.engines.engine import Engine
+from tokpack.mixing.cache.fill import filled_cache
+from tokpack.mixing.cache.store import TokenCache
+from tokpack.mixing.decontamination import Evaluation
+from tokpack.mixing.mix import Mix, prepare
+from tokpack.mixing.options import MixOptions, MixPart
+from tokpack.mixing.replay import Replay
+from tokpack.recipes.composed import ComposedRecipe
+from tokpack.sources.inputs import Inputs
+
+
+class MixableRecipe(ComposedRecipe):
+    ordering: MixOptions
+
+    @classmethod
+    def from_keywords(
+        cls, keywords: Mapping[str, Any], also_known: Iterable[str] = (), **fields: Any
+    ) -> Self:
+        recipe = super().from_keywords(keywords, also_known, **fields)
+        recipe.ordering.warn_of_idle(keywords)
+        return recipe
+
+    @functools.cached_property
+    def given_parts(self) -> list[MixPart]:
+        return self.ordering.parts(Part(self.input, self.encoding))
+
+    def arrange(self) -> Arrangement:
+        options, parts = self.ordering, self.settled(self.given_parts)
+        if options.draws:
+            options.check_train(parts)
+            cache = TokenCache.at(options.token_cache)
+            return Mix(parts, self._options, self.packer, cache, self.input.unit_bytes)
+        (part,) = parts
+        if options.token_cache is not None or self.fills_cache:
+            return Replay(part, options.origins, TokenCache.at(options.token_cache))
+        # Other machines would not see this one's cache.
+        if self.runs_on.is_one_machine and (filled := filled_cache(part)):
+            return Replay(part, options.origins, filled)
+        return InputOrder(part, options.origins)
+
+    def tokenize(self, engine: Engine) -> None:
+        cache = TokenCache.at(self.ordering.token_cache)
+        prepare(self.settled(self.given_parts), self._options, cache, engine)
+
+    @property
+    def _options(self) -> MixOptions:
+        if not (files := self.ordering.evaluation_files):
+            return self.ordering
+        evaluation = Evaluation(files, self.loaded_tokenizer, self.ordering.decontaminate_ngram)
+        _ = evaluation.ids  # A mistake shows before hours of tokenizing.
+        return dataclasses.replace(self.ordering, evaluation=evaluation)
+
+    @property
+    def splits(self) -> list[str]:
+        return self.ordering.splits(self.given_parts)
+
+    @property
+    def other_inputs(self) -> Inputs:
+        files = self.ordering.evaluation_files
+        return files.inputs if files else Inputs({})
+
+    @property
+    def extra_columns(self) -> list[pa.Field]:
+        return self.ordering.origin_columns
+
+    def further_options(self) -> dict[str, Any]:
+        # A list, since the parts' order counts.
+        mix = [part.describe() for part in self.given_parts if part.name]
+        files = [{"name": source.name, "size": source.size} for source in self.other_inputs.sources]
+        return {name: value for name, value in [("mix", mix), ("decontaminate", files)] if value}
