@@ -22,17 +22,17 @@ from tokpack.chat.conversations import (
 )
 from tokpack.chat.kept_columns import kept_columns
 from tokpack.chat.options import NO_TEMPLATE, template_arguments, template_text
-from tokpack.chat.prompt_format import PromptFormat
 from tokpack.chat.samples import Supervise, samples_of, supervised_turns, without_template
 from tokpack.chat.shapes import (
     ChatColumns,
+    PromptFormat,
     chat_columns,
     is_undesirable,
     note_ignored_fields,
     read_conversation,
 )
 from tokpack.chat.template import ChatTemplate
-from tokpack.chat.unread import add_unrendered_keys, count_unread
+from tokpack.chat.unread_fields import add_unrendered_keys, count_unread
 from tokpack.core.errors import TokpackError, blaming, named, shorten
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option, strings

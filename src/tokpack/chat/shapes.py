@@ -1,10 +1,11 @@
 """Which columns of a record hold its conversation, and what the others say of its training."""
 
 import re
+import string
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 from tokpack.chat.conversations import (
     Conversation,
@@ -16,10 +17,9 @@ from tokpack.chat.conversations import (
     text_of,
 )
 from tokpack.chat.messages import read_messages
-from tokpack.chat.prompt_format import PromptFormat
 from tokpack.chat.tool_calls import as_list, parsed, read_tools
-from tokpack.chat.unread import COLUMNS, is_blank
-from tokpack.core.errors import listing, named, shorten
+from tokpack.chat.unread_fields import COLUMNS, is_blank
+from tokpack.core.errors import TokpackError, listing, named, shorten
 from tokpack.sources.columns import Columns, MissingColumn, absent, spellings
 from tokpack.sources.source import BadRecord
 
@@ -44,6 +44,45 @@ _PREFERENCE = (
     f"{named('completion_column', 'chosen')}, or {named('messages_column')} if one column holds the "
     "whole conversation."
 )
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    # Each fixed text, and the column after it. `str.format` would also reach into attributes.
+    pieces: tuple[tuple[str, str | None], ...]
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        try:
+            pieces = list(string.Formatter().parse(text))
+        except ValueError:
+            pieces = []
+        fields = [piece[1:] for piece in pieces if piece[1] is not None]
+        if not fields or any(
+            spec or conversion or not re.fullmatch(r"\w[\w -]*", str(name))
+            for name, spec, conversion in fields
+        ):
+            raise TokpackError(
+                f"{named('prompt_format')} is {shorten(text)}. Put a plain column name in each pair "
+                'of braces, as in "{instruction} {context}". For a brace itself, write it twice.'
+            )
+        return cls(tuple(piece[:2] for piece in pieces))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for _, name in self.pieces if name))
+
+    def fill(self, record: dict[str, Any]) -> str:
+        texts = []
+        for fixed, name in self.pieces:
+            value = record.get(name, "") if name else ""
+            if type(value) not in (str, int, float):
+                raise BadRecord(
+                    f"has {shorten(value, 40)} in {name!r}. {named('prompt_format')} takes only "
+                    "text and numbers."
+                )
+            texts += [fixed, str(value)]
+        return "".join(texts)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from tokpack.chat.conversations import Unread
-from tokpack.chat.unread import keys_beside
+from tokpack.chat.unread_fields import keys_beside
 from tokpack.core.errors import shorten
 from tokpack.sources.source import BadRecord
 
