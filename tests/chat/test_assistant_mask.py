@@ -1,4 +1,4 @@
-"""Loss masks on templates that have no marks of their own."""
+"""Loss masks on templates that have no generation tags."""
 
 import copy
 import functools

@@ -1,4 +1,4 @@
-"""Marks, reasoning and arguments stay with their own turns while records become messages."""
+"""Train flags, reasoning and arguments stay with their own turns while records become messages."""
 
 import json
 

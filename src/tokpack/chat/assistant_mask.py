@@ -1,10 +1,10 @@
-"""Find the answers in rendered chat, with templates that do not mark them.
+"""Find the answers in rendered chat, with templates that need no `{% generation %}` tags.
 
-A conversation is rendered and searched for the template's marks. So it does not matter what the
+A conversation is rendered and searched for the template's delimiters. So it does not matter what the
 template makes of an answer: it may trim it, add tool calls, or remove its reasoning.
 
 That is all for plain turns of a user and an assistant. Any other conversation is rendered once more,
-with tags, and with any mark inside a message defaced. The tags tell whose turn each stretch is and
+with tags, and with any delimiter inside a message defaced. The tags tell whose turn each span is and
 what was left out. They also check the result: all that the assistant says must lie in an answer,
 and nothing else may.
 """
@@ -20,8 +20,8 @@ from typing import Any
 from tokpack.chat.conversations import Conversation, Message
 from tokpack.chat.tags import Piece, Tagged
 from tokpack.chat.template import TOOLS, ChatTemplate, Refusal
-from tokpack.chat.turn_delimiters import USER, Marks, Unmaskable, any_of
-from tokpack.chat.turn_spans import Answer, answers_in, stretches_in
+from tokpack.chat.turn_delimiters import USER, Delimiters, Unmaskable, any_of
+from tokpack.chat.turn_spans import Answer, answers_in, turn_spans_in
 from tokpack.core.errors import TokpackError, named
 from tokpack.sources.source import BadRecord
 
@@ -48,8 +48,8 @@ class Rendering:
 class _Style:
     """How a template writes, given some arguments and with or without tools."""
 
-    marks: Marks
-    # Of the roles that may open a plain conversation, those for which the marks alone are right.
+    delimiters: Delimiters
+    # Of the roles that may open a plain conversation, those for which the delimiters alone are right.
     plain_openers: frozenset[str]
     setting: Conversation  # It has those arguments and tools, and no turns.
     reads: dict[tuple[str, str], bool] = field(default_factory=dict)  # By role and key.
@@ -73,10 +73,10 @@ class AnswerFinder:
         text = self.template.render(conversation)
         style = self._style(conversation)
         if _is_plain(conversation, style) and (
-            answers := _in_turn(conversation, text, style.marks)
+            answers := _in_turn(conversation, text, style.delimiters)
         ):
             return Rendering(text, answers)
-        return self._find_by_tags(conversation, text, style.marks)
+        return self._find_by_tags(conversation, text, style.delimiters)
 
     def reads(self, conversation: Conversation, role: str, key: str) -> bool:
         """Whether this key of a turn of this role can change the text."""
@@ -87,11 +87,13 @@ class AnswerFinder:
             style.reads[role, key] = self.template.reads(style.setting, role, key)
         return style.reads[role, key]
 
-    def _find_by_tags(self, conversation: Conversation, text: str, marks: Marks) -> Rendering:
+    def _find_by_tags(
+        self, conversation: Conversation, text: str, delimiters: Delimiters
+    ) -> Rendering:
         defaced = replace(
             conversation,
             **{
-                name: _defaced(getattr(conversation, name), marks.texts)
+                name: _defaced(getattr(conversation, name), delimiters.texts)
                 for name in ("messages", "tools", "documents")
             },
         )
@@ -109,8 +111,8 @@ class AnswerFinder:
             )
         shown = {piece for _, piece in places}
         left_out = [piece for piece in tagged.pieces if piece not in shown]
-        answers = answers_in(searched, places, conversation.messages, left_out, marks)
-        return Rendering(text, answers, left_out, marks.shows_reasoning)
+        answers = answers_in(searched, places, conversation.messages, left_out, delimiters)
+        return Rendering(text, answers, left_out, delimiters.shows_reasoning)
 
     def _style(self, conversation: Conversation) -> _Style:
         arguments = conversation.arguments
@@ -132,22 +134,22 @@ class AnswerFinder:
             conversation = replace(setting, messages=list(map(dict, messages)))
             return self.template.render(conversation, generation_prompt=generation_prompt)
 
-        def marks_suffice(messages: list[Message]) -> bool:
+        def delimiters_suffice(messages: list[Message]) -> bool:
             conversation, text = replace(setting, messages=messages), render(messages, False)
-            found = self._find_by_tags(conversation, text, marks)
-            return not found.left_out and found.answers == _in_turn(conversation, text, marks)
+            found = self._find_by_tags(conversation, text, delimiters)
+            return not found.left_out and found.answers == _in_turn(conversation, text, delimiters)
 
-        marks = Marks(render, self._tokens, self.template.special_tokens.get("eos_token"))
-        turns, openers = [USER, marks.answer] * 2, set()
+        delimiters = Delimiters(render, self._tokens, self.template.special_tokens.get("eos_token"))
+        turns, openers = [USER, delimiters.answer] * 2, set()
         try:
-            if marks_suffice(turns):
+            if delimiters_suffice(turns):
                 openers.add("user")
         except BadRecord as error:
             raise Unmaskable("it does not open and end its answers with fixed texts") from error
         with suppress(BadRecord):
-            if marks_suffice([USER | {"role": "system"}, *turns]):
+            if delimiters_suffice([USER | {"role": "system"}, *turns]):
                 openers.add("system")
-        return _Style(marks, frozenset(openers), setting)
+        return _Style(delimiters, frozenset(openers), setting)
 
     def _unmaskable(self, cause: str) -> TokpackError:
         return TokpackError(
@@ -162,37 +164,41 @@ def _is_plain(conversation: Conversation, style: _Style) -> bool:
     if conversation.tools or conversation.documents or opener not in style.plain_openers:
         return False
     roles = cycle(("assistant", "user") if opener == "system" else ("user", "assistant"))
-    marks = (*style.marks.texts, "</think>")
+    delimiters = (*style.delimiters.texts, "</think>")
     for turn, (message, role) in enumerate(zip(messages, roles, strict=False)):
         content = message["content"]
         if len(message) != 2 or type(content) is not str or (turn and message["role"] != role):
             return False
-        for mark in marks:
-            if mark in content:
+        for delimiter in delimiters:
+            if delimiter in content:
                 return False
     return True
 
 
-def _in_turn(conversation: Conversation, text: str, marks: Marks) -> list[Answer] | None:
-    """The answers, if the marks show one for each of the assistant's turns."""
+def _in_turn(conversation: Conversation, text: str, delimiters: Delimiters) -> list[Answer] | None:
+    """The answers, if the delimiters show one for each of the assistant's turns."""
     turns = [i for i, message in enumerate(conversation.messages) if message["role"] == "assistant"]
-    found = [s for s in stretches_in(text, (), marks) if s.has_end or s.start < s.stop]
+    found = [s for s in turn_spans_in(text, (), delimiters) if s.has_end or s.start < s.stop]
     if len(found) != len(turns):
         return None
     return [Answer(s.start, s.stop, (t,), s.has_end) for s, t in zip(found, turns, strict=True)]
 
 
-def _defaced(value: Any, marks: Sequence[str]) -> Any:
-    """`value` with each mark in its strings changed by one character."""
+def _defaced(value: Any, delimiters: Sequence[str]) -> Any:
+    """`value` with each delimiter in its strings changed by one character."""
     if isinstance(value, dict):
-        return {k: v if k in ("role", "type") else _defaced(v, marks) for k, v in value.items()}
+        return {
+            k: v if k in ("role", "type") else _defaced(v, delimiters) for k, v in value.items()
+        }
     if isinstance(value, list):
-        return [_defaced(item, marks) for item in value]
+        return [_defaced(item, delimiters) for item in value]
     if isinstance(value, str):
-        for mark in marks:
-            if mark in value:
+        for delimiter in delimiters:
+            if delimiter in value:
                 # The last letter, since JSON would escape a quote and so change the length.
-                value = value.replace(mark, re.sub(r"\w(?=\W*$)|^\W(?=\W*$)", _other, mark))
+                value = value.replace(
+                    delimiter, re.sub(r"\w(?=\W*$)|^\W(?=\W*$)", _other, delimiter)
+                )
     return value
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-# A role and a content, which is text or a list of parts. Calls are as transformers takes them:
+# A role and a content, which is text or a list of content items. Calls are as transformers takes them:
 # {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 Message = dict[str, Any]
 # Counts something under a name in the ledger. With a phrase about the record, it is warned about.
@@ -22,7 +22,7 @@ class Conversation:
     documents: list[Any] | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)  # For the template.
     # Whether a turn is to be trained on, by its index, where it says so itself.
-    marks: Mapping[int, bool] = field(default_factory=dict)
+    train_flags: Mapping[int, bool] = field(default_factory=dict)
     prompt_turns: int = 0  # So many turns come before a completion.
     unread: Unread = field(default_factory=set, repr=False)
 
@@ -31,12 +31,12 @@ def text_of(message: Message) -> str:
     content = message["content"]
     if isinstance(content, str):
         return content
-    return "".join(part["text"] for part in content if part["type"] == "text")
+    return "".join(item["text"] for item in content if item["type"] == "text")
 
 
 def has_media(message: Message) -> bool:
     content = message["content"]
-    return not isinstance(content, str) and any(part["type"] != "text" for part in content)
+    return not isinstance(content, str) and any(item["type"] != "text" for item in content)
 
 
 def is_empty(message: Message) -> bool:

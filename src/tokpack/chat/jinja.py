@@ -40,7 +40,7 @@ def compiled(source: str) -> jinja2.Template:
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks are accepted and not needed. What is set inside them stays there."""
+    """`{% generation %}` tags are accepted and not needed. What is set inside them stays there."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 

@@ -21,8 +21,8 @@ _ROLES = {
 }
 _KNOWN_ROLES = {*_PLAIN_ROLES, *_ROLES, "tool", "ipython", "developer"}
 _CONTENT_KEYS = ("content", "value", "refusal", "tool_calls", "function_call", *REASONING)
-# Each mark, and the value by which it says that a turn is trained on.
-_MARKS = {
+# Each flag, and the value by which it says that a turn is trained on.
+_TRAIN_FLAGS = {
     **dict.fromkeys(["weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"], 1),
     **dict.fromkeys(["train", "training", "trainable", "loss"], 1),
     "masked": 0,
@@ -38,9 +38,9 @@ _CALL_IDS = ("tool_use_id", "tool_call_id")
 
 
 def read_messages(turns: Iterable[Any], unread: Unread) -> tuple[list[Message], dict[int, bool]]:
-    """The messages, and by index whether each one that has a mark is to be trained on."""
+    """The messages, and by index whether each one that has a flag is to be trained on."""
     messages: list[Message] = []
-    marks: dict[int, bool] = {}
+    train_flags: dict[int, bool] = {}
     for turn in turns:
         if (
             type(turn) is dict
@@ -51,20 +51,20 @@ def read_messages(turns: Iterable[Any], unread: Unread) -> tuple[list[Message], 
             messages.append(turn)
             continue
         role, message = _fields(turn, unread)
-        mark = _pop_mark(message)
+        flag = _pop_flag(message)
         if role in _CALL_ROLES:
             message |= _call_turn(message["content"])
         made = _messages(message, unread)
         # ms-swift gives each of an answer's calls a turn of its own, after the answer's text.
-        if role in _CALL_ROLES and _continues(messages, marks, made[-1], mark):
+        if role in _CALL_ROLES and _continues(messages, train_flags, made[-1], flag):
             calls = [*messages[-1].get("tool_calls", []), *made[-1].get("tool_calls", [])]
             messages[-1] = messages[-1] | {"tool_calls": calls}
             unread |= own_keys(made[-1])
             continue
-        if mark is not None:
-            marks |= dict.fromkeys(range(len(messages), len(messages) + len(made)), mark)
+        if flag is not None:
+            train_flags |= dict.fromkeys(range(len(messages), len(messages) + len(made)), flag)
         messages += made
-    return messages, marks
+    return messages, train_flags
 
 
 def _fields(turn: Any, unread: Unread) -> tuple[str, Message]:
@@ -89,13 +89,13 @@ def _fields(turn: Any, unread: Unread) -> tuple[str, Message]:
     return role, message | {"role": _ROLES.get(role, role), "content": content}
 
 
-def _pop_mark(message: Message) -> bool | None:
-    if name := _mark_of_a_piece(message):
+def _pop_flag(message: Message) -> bool | None:
+    if name := _partial_flag(message):
         raise BadRecord(
             f"has a turn with {name}, but a turn is supervised whole or not at all. Remove it."
         )
     said = set()
-    for name, trained in _MARKS.items():
+    for name, trained in _TRAIN_FLAGS.items():
         if (value := message.pop(name, None)) is None:
             continue
         if value not in (0, 1):
@@ -107,12 +107,12 @@ def _pop_mark(message: Message) -> bool | None:
     return all(said) if said else None
 
 
-def _mark_of_a_piece(message: Message) -> str | None:
-    """axolotl marks ranges of an answer's text, or its parts."""
+def _partial_flag(message: Message) -> str | None:
+    """axolotl flags ranges of an answer's text, or its content items."""
     if message["role"] == "assistant" and isinstance(message["content"], list):
-        for part in message["content"]:
-            for name in part.keys() & _MARKS.keys() if isinstance(part, dict) else ():
-                if part[name] == 1 - _MARKS[name]:
+        for item in message["content"]:
+            for name in item.keys() & _TRAIN_FLAGS.keys() if isinstance(item, dict) else ():
+                if item[name] == 1 - _TRAIN_FLAGS[name]:
                     return f"{name} in a part"
     return next(filter(message.get, ("train_detail", "training_detail")), None)
 
@@ -127,20 +127,20 @@ def _call_turn(content: Any) -> Message:
 
 
 def _continues(
-    messages: list[Message], marks: dict[int, bool], call: Message, mark: bool | None
+    messages: list[Message], train_flags: dict[int, bool], call: Message, flag: bool | None
 ) -> bool:
     return (
         bool(messages)
         and messages[-1]["role"] == "assistant"
         and not (call["content"] or "reasoning_content" in call)
-        and marks.get(len(messages) - 1, True) == (mark is not False)
+        and train_flags.get(len(messages) - 1, True) == (flag is not False)
     )
 
 
 def _messages(message: Message, unread: Unread) -> list[Message]:
     """One message, unless it holds Anthropic's results, each of which is a turn."""
     given = message.pop("tool_calls", None) or message.pop("function_call", None)
-    content = read_content(message["content"], message["role"], unread)
+    content = _read_content(message["content"], message["role"], unread)
     message["content"] = content.shown
     if calls := (read_calls(given, unread) if given else []) + content.calls:
         message["tool_calls"] = calls
@@ -159,34 +159,36 @@ def _messages(message: Message, unread: Unread) -> list[Message]:
 
 
 @dataclass(slots=True)
-class Content:
+class _Content:
+    """What a turn's content items hold."""
+
     shown: str | list[dict[str, Any]] = ""  # Text and media.
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
 
 
-def read_content(content: Any, role: str, unread: Unread) -> Content:
+def _read_content(content: Any, role: str, unread: Unread) -> _Content:
     if isinstance(content, str):
-        return Content(content)
-    if isinstance(content, list) and all(_is_part(part, role) for part in content):
-        return _of_parts(content, unread)
+        return _Content(content)
+    if isinstance(content, list) and all(_is_item(item, role) for item in content):
+        return _of_items(content, unread)
     if role == "tool" or type(content) in (int, float):
-        return Content(json.dumps(content, ensure_ascii=False, default=str))
+        return _Content(json.dumps(content, ensure_ascii=False, default=str))
     raise BadRecord(f"has the content {shorten(content, 40)}. Give text, or a list of parts.")
 
 
-def _is_part(part: Any, role: str) -> bool:
-    if not isinstance(part, dict):
-        return isinstance(part, str)
-    kind = part.get("type") or "text"
-    if kind in _TEXTS and not isinstance(part.get(_key_of_text(part)), str):
+def _is_item(item: Any, role: str) -> bool:
+    if not isinstance(item, dict):
+        return isinstance(item, str)
+    kind = item.get("type") or "text"
+    if kind in _TEXTS and not isinstance(item.get(_key_of_text(item)), str):
         return False
     if role != "tool":
         return True
     # A tool may well return a list of objects that have a `type`, or a `text` among other keys.
-    if not part.get("type"):
-        return part.keys() <= {"text", "type"}
+    if not item.get("type"):
+        return item.keys() <= {"text", "type"}
     return kind in _TEXTS + _RESULTS or _is_media(kind)
 
 
@@ -194,59 +196,59 @@ def _is_media(kind: Any) -> bool:
     return any(word in str(kind) for word in _MEDIA)
 
 
-def _key_of_text(part: dict[str, Any]) -> str:
-    keys = (str(part.get("type")), "text", "value", "content")
-    present = [key for key in keys if not is_null(part.get(key))]
-    return next((key for key in present if not is_blank(part[key])), present[0] if present else "")
+def _key_of_text(item: dict[str, Any]) -> str:
+    keys = (str(item.get("type")), "text", "value", "content")
+    present = [key for key in keys if not is_null(item.get(key))]
+    return next((key for key in present if not is_blank(item[key])), present[0] if present else "")
 
 
-def _of_parts(parts: list[Any], unread: Unread) -> Content:
-    content, shown = Content(), []
-    for part in parts:
-        part = {"text": part} if isinstance(part, str) else part
-        kind, key = part.get("type") or "text", _key_of_text(part)
-        value, read = part.get(key, ""), {"type", key}
+def _of_items(items: list[Any], unread: Unread) -> _Content:
+    content, shown = _Content(), []
+    for item in items:
+        item = {"text": item} if isinstance(item, str) else item
+        kind, key = item.get("type") or "text", _key_of_text(item)
+        value, read = item.get(key, ""), {"type", key}
         if kind in _TEXTS:
             shown.append({"type": "text", "text": value})
         elif kind in _THOUGHTS:
             if not isinstance(value, str):
                 raise BadRecord(f"has the reasoning {shorten(value, 40)}. Give text.")
             content.reasoning += value
-        elif kind in _CALLS and (not key or "name" in part):
-            content.calls += read_calls(part | {"type": "function"}, unread)
+        elif kind in _CALLS and (not key or "name" in item):
+            content.calls += read_calls(item | {"type": "function"}, unread)
             continue
         elif kind in _CALLS:
-            call_id = part.get("id") or part.get("tool_call_id")
+            call_id = item.get("id") or item.get("tool_call_id")
             named = {"id": call_id} if call_id else {}
             content.calls += [named | call for call in read_calls(value, unread)]
             read |= {"id", "tool_call_id"}
         elif kind in _RESULTS:
-            content.results += _results(part, value, unread)
+            content.results += _results(item, value, unread)
             read |= set(_CALL_IDS)
         elif _is_media(kind) or kind in _FILES:
-            shown.append(part)
+            shown.append(item)
             continue
         else:
             raise BadRecord(
                 f"has a part of the unknown type {shorten(kind, 40)}. Give it the type text, "
                 "reasoning, tool_call or tool_result, or remove it."
             )
-        unread |= keys_beside(part, read)
-    # What is left of Anthropic's parts is plain text, as the other formats would have it.
-    content.shown = _joined(shown) if len(shown) < len(parts) else shown or ""
+        unread |= keys_beside(item, read)
+    # What is left of Anthropic's items is plain text, as the other formats would have it.
+    content.shown = _joined(shown) if len(shown) < len(items) else shown or ""
     return content
 
 
-def _results(part: dict[str, Any], value: Any, unread: Unread) -> list[Message]:
-    inner = read_content(value, "tool", unread)
+def _results(item: dict[str, Any], value: Any, unread: Unread) -> list[Message]:
+    inner = _read_content(value, "tool", unread)
     if inner.results and not inner.shown:
         return inner.results
-    call_id = next(filter(None, map(part.get, _CALL_IDS)), None)
+    call_id = next(filter(None, map(item.get, _CALL_IDS)), None)
     result = {"role": "tool", "content": _joined(inner.shown)}
     return [*inner.results, result | ({"tool_call_id": call_id} if call_id else {})]
 
 
-def _joined(parts: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
-    if isinstance(parts, str) or any(part["type"] != "text" for part in parts):
-        return parts
-    return "".join(part["text"] for part in parts)
+def _joined(items: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    if isinstance(items, str) or any(item["type"] != "text" for item in items):
+        return items
+    return "".join(item["text"] for item in items)

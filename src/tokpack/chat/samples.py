@@ -31,15 +31,15 @@ def supervised_turns(conversation: Conversation, supervise: Supervise) -> list[i
     turns = [i for i, message in enumerate(conversation.messages) if message["role"] == "assistant"]
     first = 0 if supervise == "all" else conversation.prompt_turns
     chosen = turns[-1:] if supervise == "last" else turns
-    return [turn for turn in chosen if turn >= first and conversation.marks.get(turn, True)]
+    return [turn for turn in chosen if turn >= first and conversation.train_flags.get(turn, True)]
 
 
 def samples_of(
     conversation: Conversation, turns: list[int], supervise: Supervise, find: Find, note: Note
 ) -> Iterator[tuple[str, Spans]]:
     """`turns` are the supervised ones."""
-    if conversation.marks or conversation.prompt_turns > 1:
-        _note_marks(conversation, supervise, note)
+    if conversation.train_flags or conversation.prompt_turns > 1:
+        _note_train_flags(conversation, supervise, note)
     if supervise != "each":
         yield _sample(conversation, find(conversation), set(turns), supervise, -1, note)
         return
@@ -121,15 +121,15 @@ def _emptied(conversation: Conversation, rendering: Rendering) -> set[int]:
     return emptied
 
 
-def _note_marks(conversation: Conversation, supervise: Supervise, note: Note) -> None:
+def _note_train_flags(conversation: Conversation, supervise: Supervise, note: Note) -> None:
     for turn, message in enumerate(conversation.messages):
-        mark = conversation.marks.get(turn)
+        flag = conversation.train_flags.get(turn)
         if message["role"] == "assistant":
-            if mark is False:
+            if flag is False:
                 note("answers_marked_off", "")
             elif turn < conversation.prompt_turns and supervise != "all":
                 note("answers_in_prompts", "")
-        elif mark is not None and mark != (supervise == "all"):
+        elif flag is not None and flag != (supervise == "all"):
             role = shorten(message["role"], 20)
             problem = (
                 f"marks a turn of the role {role}, but only answers obey marks; see "

@@ -166,8 +166,8 @@ def read_conversation(record: dict[str, Any], columns: ChatColumns) -> Conversat
         system = record.get(columns.system)
     unread: Unread = set()
     if completion is None:
-        messages, marks = read_messages(as_list(record[name], name), unread)
-        conversation = Conversation(messages, marks=marks, unread=unread)
+        messages, train_flags = read_messages(as_list(record[name], name), unread)
+        conversation = Conversation(messages, train_flags=train_flags, unread=unread)
     else:
         is_alpaca = name == "instruction" and name not in columns.named
         if columns.prompt_format:
@@ -258,13 +258,15 @@ def _exchange(prompt: Any, completion: Any, unread: Unread) -> Conversation:
         repeats = isinstance(decoded, list) and decoded[:1] == _turns(prompt, "user")
         if repeats or not isinstance(prompt, str):
             completion = decoded
-    before, marks = read_messages(_turns(prompt, "user"), unread)
-    after, later_marks = read_messages(_turns(completion, "assistant"), unread)
+    before, train_flags = read_messages(_turns(prompt, "user"), unread)
+    after, later_flags = read_messages(_turns(completion, "assistant"), unread)
     # In many preference sets, `chosen` is the whole conversation, prompt and all.
     if repeated := _end_of(before, after):
-        return Conversation(after, marks=later_marks, prompt_turns=repeated, unread=unread)
-    marks |= {len(before) + index: mark for index, mark in later_marks.items()}
-    return Conversation(before + after, marks=marks, prompt_turns=len(before), unread=unread)
+        return Conversation(after, train_flags=later_flags, prompt_turns=repeated, unread=unread)
+    train_flags |= {len(before) + index: flag for index, flag in later_flags.items()}
+    return Conversation(
+        before + after, train_flags=train_flags, prompt_turns=len(before), unread=unread
+    )
 
 
 def _end_of(prompt: list[Message], whole: list[Message]) -> int:
@@ -284,8 +286,10 @@ def _turns(value: Any, role: str) -> list[Any]:
     if isinstance(value, dict):
         return [value]
     first = value[0] if isinstance(value, list) and value else None
-    is_parts = isinstance(first, dict) and "type" in first and not {"role", "from"} & first.keys()
-    return value if isinstance(value, list) and not is_parts else [{"role": role, "content": value}]
+    is_content = isinstance(first, dict) and "type" in first and not {"role", "from"} & first.keys()
+    return (
+        value if isinstance(value, list) and not is_content else [{"role": role, "content": value}]
+    )
 
 
 def _add_history(conversation: Conversation, record: dict[str, Any], must_fit: bool) -> None:
@@ -305,10 +309,10 @@ def _add_history(conversation: Conversation, record: dict[str, Any], must_fit: b
     # A completion that repeats its prompt brings whatever comes before that.
     if conversation.prompt_turns == 1:
         del record["history"]
-        earlier, marks = read_messages(turns, conversation.unread)
-        later = {len(earlier) + index: mark for index, mark in conversation.marks.items()}
+        earlier, train_flags = read_messages(turns, conversation.unread)
+        later = {len(earlier) + index: flag for index, flag in conversation.train_flags.items()}
         conversation.messages[:0] = earlier
-        conversation.marks, conversation.prompt_turns = marks | later, 0
+        conversation.train_flags, conversation.prompt_turns = train_flags | later, 0
 
 
 def _add_system(conversation: Conversation, content: Any) -> bool:
@@ -317,7 +321,9 @@ def _add_system(conversation: Conversation, content: Any) -> bool:
     system = read_messages([turn], conversation.unread)[0][-1]
     if messages[0]["role"] != "system":
         messages.insert(0, system)
-        conversation.marks = {index + 1: mark for index, mark in conversation.marks.items()}
+        conversation.train_flags = {
+            index + 1: flag for index, flag in conversation.train_flags.items()
+        }
         conversation.prompt_turns += bool(conversation.prompt_turns)
     elif is_empty(messages[0]):
         messages[0] = messages[0] | system

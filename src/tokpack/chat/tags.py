@@ -34,7 +34,7 @@ class Tagged:
     ) -> None:
         self.pieces: list[Piece] = []
         self._wanted = wanted
-        # No end of it is also its start, so the digits before a tag cannot be taken for part of it.
+        # No end of it is also its start, so the digits before a tag cannot be mistaken for its own.
         keys = (f"9{number:08o}8" for number in count(0o31415265))
         self._key = next(key for key in keys if key not in text)
         self.conversation = replace(
@@ -46,12 +46,12 @@ class Tagged:
 
     def read(self, rendering: str) -> tuple[str, list[tuple[int, Piece]]]:
         """The rendering without its tags, and the place of each."""
-        parts = re.split(rf"{self._key}(\d{{7}})", rendering)
+        texts = re.split(rf"{self._key}(\d{{7}})", rendering)
         places, place = [], 0
-        for before, number in zip(parts[::2], parts[1::2], strict=False):
+        for before, number in zip(texts[::2], texts[1::2], strict=False):
             place += len(before)
             places.append((place, self.pieces[int(number)]))
-        return "".join(parts[::2]), places
+        return "".join(texts[::2]), places
 
     def _message(self, message: Message, turn: int) -> Message:
         role, content = message["role"], message["content"]
@@ -63,10 +63,10 @@ class Tagged:
             tagged["content"] = "".join(self._content(content, turn, role))
         else:
             tagged["content"] = [
-                part | {"text": "".join(self._content(part["text"], turn, role))}
-                if part["type"] == "text"
-                else part
-                for part in content
+                item | {"text": "".join(self._content(item["text"], turn, role))}
+                if item["type"] == "text"
+                else item
+                for item in content
             ]
         if "tool_calls" in message:
             tagged["tool_calls"] = [

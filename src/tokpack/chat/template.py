@@ -95,7 +95,7 @@ class ChatTemplate:
         if isinstance(content, str):
             if "text" not in forms:
                 message = message | {"content": [{"type": "text", "text": content}]}
-        elif "parts" not in forms:
+        elif "items" not in forms:
             message = message | {"content": text_of(message)}
         if "tool_calls" in message:
             message = message | {"tool_calls": list(map(self._call_taken, message["tool_calls"]))}
@@ -132,17 +132,17 @@ class ChatTemplate:
         return [] if not self._tried(asking, None) and self._tried(asking, []) else None
 
     def _content_forms(self, role: str) -> set[str]:
-        """Some templates take only text, and some only lists of parts. It may differ by role."""
+        """Some templates take only text, and some only lists of items. It may differ by role."""
         role = role if role in ("user", "assistant", "tool") else "system"
         if role not in self._forms:
-            text, parts = (
+            text, items = (
                 self._tried(self._around(role, content), self._no_tools)
                 for content in (SAMPLE, [{"type": "text", "text": SAMPLE}])
             )
             # A list that is printed whole shows the sample escaped, or its key in quotes.
             shown = {
                 "text": SAMPLE in text,
-                "parts": SAMPLE in parts.replace(f'": "{SAMPLE}"}}', ""),
+                "items": SAMPLE in items.replace(f'": "{SAMPLE}"}}', ""),
             }
             otherwise = {"text"} if role == "user" else {min(self._content_forms("user"), key=len)}
             self._forms[role] = set(filter(shown.get, shown)) or otherwise

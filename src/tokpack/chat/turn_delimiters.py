@@ -1,4 +1,4 @@
-"""Learn from made-up conversations which texts open and end an answer. These are its marks:
+"""Learn from made-up conversations which texts open and end an answer. These are its delimiters:
 
     <|im_start|>assistant\\n  Hello there.<|im_end|>  \\n
     header                   answer and its end
@@ -29,14 +29,14 @@ class Unmaskable(Exception):
     """The message says why, as a sentence about "it", the template."""
 
 
-class Marks:
+class Delimiters:
     """Making it raises `Refusal` or `Unmaskable` for a template that shows no plain turns."""
 
     def __init__(self, render: Render, tokens: re.Pattern[str], eos: str | None) -> None:
         self._render, self._tokens, self._eos = render, tokens, eos
         self.headers: set[str] = set()
         self.handovers: set[str] = set()
-        self.ends: set[str] = set()  # Each is part of its answer.
+        self.ends: set[str] = set()  # Each belongs to its answer.
         self.next_turns: set[str] = set()  # These are not.
         # What closes a tool's result, where the answer follows with no header.
         self.after_result: str | None = None
@@ -57,9 +57,15 @@ class Marks:
             "end": self.ends,
             "next_turn": self.next_turns,
         }
-        self.texts = sorted({mark.strip() for marks in kinds.values() for mark in marks} - {""})
-        # It matches every mark. Groups would name their kinds, but make it far slower.
-        self.kinds = {mark: kind for kind, marks in reversed(kinds.items()) for mark in marks}
+        self.texts = sorted(
+            {delimiter.strip() for delimiters in kinds.values() for delimiter in delimiters} - {""}
+        )
+        # It matches every delimiter. Groups would name their kinds, but make it far slower.
+        self.kinds = {
+            delimiter: kind
+            for kind, delimiters in reversed(kinds.items())
+            for delimiter in delimiters
+        }
         self.pattern = any_of(self.kinds)
 
     def _between(self, messages: list[Message], generation_prompt: bool = False) -> list[str]:
@@ -98,7 +104,7 @@ class Marks:
             self.headers.add(self._after_ends(own))
         else:
             self.handovers.add(self._after_ends(lead.rstrip(" ")))
-        if any(mark in after_first for mark in self.headers | self.handovers):
+        if any(delimiter in after_first for delimiter in self.headers | self.handovers):
             raise Unmaskable("it opens an answer as it opens a user's turn")
 
     def _learn_ends(self, after_first: str, after_last: str) -> None:

@@ -1,4 +1,4 @@
-"""Cut rendered chat at the template's marks, and tell by the tags whose turn each stretch is."""
+"""Cut rendered chat at the template's delimiters, and tell by the tags whose turn each span is."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tokpack.chat.conversations import Message
 from tokpack.chat.tags import Piece
-from tokpack.chat.turn_delimiters import Marks
+from tokpack.chat.turn_delimiters import Delimiters
 from tokpack.core.errors import named
 from tokpack.sources.source import BadRecord
 
@@ -24,27 +24,27 @@ class Answer(NamedTuple):
 
 
 @dataclass(slots=True)
-class Stretch:
-    """From a mark that opens an answer to the next that ends one."""
+class TurnSpan:
+    """From a delimiter that opens an answer to the next that ends one."""
 
     opener: str  # "header", "handover" or "result".
-    opening: int  # Where that mark starts.
+    opening: int  # Where that delimiter starts.
     start: int
     stop: int = -1
     has_end: bool = False
     turns: list[int] = field(default_factory=list)
 
 
-def stretches_in(text: str, places: Places, marks: Marks) -> Iterator[Stretch]:
-    found = ((mark.start(), mark[0]) for mark in marks.pattern.finditer(text))
-    # A tag ends its piece, so it comes before a mark at the same place.
+def turn_spans_in(text: str, places: Places, delimiters: Delimiters) -> Iterator[TurnSpan]:
+    found = ((delimiter.start(), delimiter[0]) for delimiter in delimiters.pattern.finditer(text))
+    # A tag ends its piece, so it comes before a delimiter at the same place.
     events: Iterable[tuple[int, Any]] = merge(places, found, key=itemgetter(0)) if places else found
-    current: Stretch | None = None
+    current: TurnSpan | None = None
     for place, event in events:
         if isinstance(event, Piece):
-            current = _after_piece(text, place, event, current, marks)
+            current = _after_piece(text, place, event, current, delimiters)
             continue
-        kind, end = marks.kinds[event], place + len(event)
+        kind, end = delimiters.kinds[event], place + len(event)
         if current and place < current.start:
             continue
         opens = kind in ("header", "handover")
@@ -52,15 +52,15 @@ def stretches_in(text: str, places: Places, marks: Marks) -> Iterator[Stretch]:
             current.stop = end if kind == "end" else place
             current.has_end = not opens
             yield current
-        current = Stretch(kind, place, end) if opens else None
-    if current and (current.turns or marks.is_open_ended):
+        current = TurnSpan(kind, place, end) if opens else None
+    if current and (current.turns or delimiters.is_open_ended):
         current.stop = len(text)
         yield current
 
 
 def _after_piece(
-    text: str, place: int, piece: Piece, current: Stretch | None, marks: Marks
-) -> Stretch | None:
+    text: str, place: int, piece: Piece, current: TurnSpan | None, delimiters: Delimiters
+) -> TurnSpan | None:
     if piece.role == "assistant":
         if current is None or place <= current.start:
             raise _unlocated(piece.turn, "the chat template writes nothing that opens it")
@@ -69,74 +69,80 @@ def _after_piece(
     if current and current.turns:
         raise _unlocated(current.turns[-1], "the chat template writes nothing that ends it")
     # An opening that no answer follows was only quoted, as in a template's own system prompt.
-    if piece.kind == "result" and marks.after_result is not None:
-        start = text.find(marks.after_result, place)
-        return Stretch("result", start, start + len(marks.after_result)) if start >= 0 else None
+    if piece.kind == "result" and delimiters.after_result is not None:
+        start = text.find(delimiters.after_result, place)
+        return (
+            TurnSpan("result", start, start + len(delimiters.after_result)) if start >= 0 else None
+        )
     return None
 
 
 def answers_in(
-    text: str, places: Places, messages: list[Message], left_out: Sequence[Piece], marks: Marks
+    text: str,
+    places: Places,
+    messages: list[Message],
+    left_out: Sequence[Piece],
+    delimiters: Delimiters,
 ) -> list[Answer]:
-    places = _without_echoes(text, places, marks)
-    stretches = list(stretches_in(text, places, marks))
+    places = _without_echoes(text, places, delimiters)
+    spans = list(turn_spans_in(text, places, delimiters))
     turns = {turn for turn, message in enumerate(messages) if message["role"] == "assistant"}
-    _place_blank_turns(stretches, places, sorted(turns - {piece.turn for _, piece in places}))
-    answers = _joined(text, stretches)
+    _place_blank_turns(spans, places, sorted(turns - {piece.turn for _, piece in places}))
+    answers = _joined(text, spans)
     missing = turns - {turn for answer in answers for turn in answer.turns}
     if missing := missing - {piece.turn for piece in left_out}:
         raise _unlocated(min(missing), "the chat template writes nothing that opens it")
     return answers
 
 
-def _without_echoes(text: str, places: Places, marks: Marks) -> Places:
+def _without_echoes(text: str, places: Places, delimiters: Delimiters) -> Places:
     """Some templates repeat a call's name in the header of a result that has its id."""
     calls: dict[Piece, int] = {}
-    result = None  # Where the next result's tag is, if no mark comes before it.
+    result = None  # Where the next result's tag is, if no delimiter comes before it.
     for at, piece in reversed(places):
         if piece.kind != "call":
             result = at if piece.kind == "result" else None
-        elif result is None or marks.pattern.search(text, at, result):
+        elif result is None or delimiters.pattern.search(text, at, result):
             calls[piece], result = at, None
     return [(at, piece) for at, piece in places if calls.get(piece, at) == at]
 
 
-def _place_blank_turns(stretches: list[Stretch], places: Places, blank: list[int]) -> None:
-    """A turn that shows no tag has the first stretch without one between its neighbours."""
+def _place_blank_turns(spans: list[TurnSpan], places: Places, blank: list[int]) -> None:
+    """A turn that shows no tag has the first span without one between its neighbours."""
     # System turns and tools are moved about.
     ordered = [(at, p.turn) for at, p in places if p.role not in ("", "system", "developer")]
     taken = -1
-    for stretch in stretches:
-        if stretch.turns:
+    for span in spans:
+        if span.turns:
             continue
-        after = bisect_right(ordered, stretch.start, key=itemgetter(0))
+        after = bisect_right(ordered, span.start, key=itemgetter(0))
         earlier = max(taken, ordered[after - 1][1] if after else -1)
         candidates = blank[(first := bisect_left(blank, earlier + 1)) : first + 1]
         if candidates and (after == len(ordered) or candidates[0] < ordered[after][1]):
-            stretch.turns, taken = candidates, candidates[0]
+            span.turns, taken = candidates, candidates[0]
 
 
-def _joined(text: str, stretches: list[Stretch]) -> list[Answer]:
+def _joined(text: str, spans: list[TurnSpan]) -> list[Answer]:
     """A header inside a turn, as between gpt-oss's channels, is the model's own to write."""
 
-    def touch(first: Stretch, second: Stretch) -> bool:
+    def touch(first: TurnSpan, second: TurnSpan) -> bool:
         is_headed = "result" not in (first.opener, second.opener)
         return is_headed and not text[first.stop : second.opening].strip()
 
     answers: list[Answer] = []
-    for index, stretch in enumerate(stretches):
-        before = stretches[index - 1] if index else None
-        after = stretches[index + 1] if index + 1 < len(stretches) else None
-        follows = before is not None and bool(before.turns) and touch(before, stretch)
+    for index, span in enumerate(spans):
+        before = spans[index - 1] if index else None
+        after = spans[index + 1] if index + 1 < len(spans) else None
+        follows = before is not None and bool(before.turns) and touch(before, span)
         # A turn that only calls a tool may still show an empty text before the call.
-        if not stretch.turns and after and touch(stretch, after):
-            stretch.turns = after.turns[:1]
-        if not stretch.turns:
+        if not span.turns and after and touch(span, after):
+            span.turns = after.turns[:1]
+        if not span.turns:
             continue
-        turns, start = tuple(dict.fromkeys(stretch.turns)), stretch.start
+        turns, start = tuple(dict.fromkeys(span.turns)), span.start
         if follows and answers[-1].turns == turns:
             start = answers.pop().start
-        answers.append(Answer(start, stretch.stop, turns, stretch.has_end))
+        answers.append(Answer(start, span.stop, turns, span.has_end))
     return answers
 
 
