@@ -11,7 +11,7 @@ from huggingface_hub import cached_assets_path
 
 import tokpack
 from tokpack.identity.hashing import digest
-from tokpack.sources.downloads import Blocks
+from tokpack.storage.download_cache import Blocks
 
 from support import write_jsonl
 

@@ -15,7 +15,7 @@ from hub.server import CUT, DROP, Fault
 
 import tokpack
 from tokpack import TokpackError
-from tokpack.sources import downloads
+from tokpack.storage import download_cache
 
 from support import BOS, EOS, IN_TERMINAL, flat, folder_files, folder_rows, write_parquet
 
@@ -160,8 +160,8 @@ def test_a_file_that_many_units_read_is_downloaded_once(hub, build, kind):
 
 def test_kept_blocks_are_bounded_and_a_damaged_one_is_fetched_again(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path))
-    monkeypatch.setattr(downloads, "KEPT_BYTES", 4 * 2**20)
-    monkeypatch.setattr(downloads, "_BLOCK", 1000)
+    monkeypatch.setattr(download_cache, "KEPT_BYTES", 4 * 2**20)
+    monkeypatch.setattr(download_cache, "_BLOCK", 1000)
     data, fetched = os.urandom(40_500), []
 
     def read(start, stop):
@@ -169,7 +169,7 @@ def test_kept_blocks_are_bounded_and_a_damaged_one_is_fetched_again(monkeypatch,
             fetched.append(start)
             return data[start:stop]
 
-        return downloads.Blocks("a", len(data), fetch).read(start, stop)
+        return download_cache.Blocks("a", len(data), fetch).read(start, stop)
 
     assert read(1500, 3001) == read(1500, 3001) == data[1500:3001] and len(fetched) == 3
     folder = tmp_path / "tokpack/downloads/blocks"

@@ -12,7 +12,7 @@ import tokpack
 from tokpack import TokpackError
 from tokpack.identity.user_code import hash_code
 from tokpack.sources import files
-from tokpack.sources.supplied import Supplier
+from tokpack.sources.script_documents import Supplier
 
 from support import run_python, write_jsonl, write_parquet
 

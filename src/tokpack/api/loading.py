@@ -16,7 +16,7 @@ from tokpack.hf.builder import RowBuilder, stored_ledgers
 from tokpack.hf.scripts import find_script
 from tokpack.hub.locating import open_dataset
 from tokpack.identity.hashing import sha256
-from tokpack.sources.hub import no_hub_scripts
+from tokpack.sources.hub_datasets import no_hub_scripts
 from tokpack.storage.urls import files_under
 
 _STOCK = inspect.signature(datasets.load_dataset)

@@ -85,8 +85,8 @@ def _with_builder(
     from tokpack.mixing.options import MixOptions
     from tokpack.processors.flags import ProcessorFlags, with_processors
     from tokpack.recipes.files import RecipeFile, is_recipe_file
+    from tokpack.sources.arrow_values import go_without_pandas
     from tokpack.sources.inputs import InputOptions
-    from tokpack.sources.no_pandas import go_without_pandas
 
     file = RecipeFile(builder) if is_recipe_file(builder) else None
     with file.naming_lines() if file else nullcontext():

@@ -22,7 +22,7 @@ from tokpack.identity.hashing import digest, sha256
 from tokpack.identity.user_code import CodeHash, hash_code
 from tokpack.recipes.composed import ComposedRecipe
 from tokpack.recipes.recipe import Recipe
-from tokpack.sources.supplied import Supplier
+from tokpack.sources.script_documents import Supplier
 from tokpack.storage.urls import files_under
 
 STOCK_ARGUMENTS = {*inspect.signature(datasets.DatasetBuilder.__init__).parameters} - {"self"}

@@ -134,7 +134,7 @@ class FileSource(Source):
         return filesystem.open(path, "rb", **caching)
 
     def _open_on_hub(self, fetch: Callable[[int, int], bytes], read_ahead: bool) -> Any:
-        from tokpack.sources.downloads import Blocks
+        from tokpack.storage.download_cache import Blocks
         from tokpack.storage.hub_files import RangedFile
 
         if read_ahead:

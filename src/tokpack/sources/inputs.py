@@ -16,10 +16,14 @@ from tokpack.sources.built import is_built, with_folders_opened
 from tokpack.sources.discovery import FileFinder
 from tokpack.sources.files import FileSettings, encoding_name
 from tokpack.sources.filters import Filters, as_filters
-from tokpack.sources.hub import HubDataset, find_hub_dataset
-from tokpack.sources.hub_cards import as_the_card_says, card_settings
+from tokpack.sources.hub_datasets import (
+    HubDataset,
+    as_the_card_says,
+    card_settings,
+    find_hub_dataset,
+)
+from tokpack.sources.script_documents import SuppliedSource, Supplier
 from tokpack.sources.source import Source
-from tokpack.sources.supplied import SuppliedSource, Supplier
 from tokpack.sources.tables import DatasetSource
 from tokpack.storage.urls import locate
 

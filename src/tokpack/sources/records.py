@@ -9,9 +9,8 @@ import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, named, shorten
 from tokpack.core.ledger import Ledger
-from tokpack.sources.arrow_values import restorer
+from tokpack.sources.arrow_values import restorer, use_pandas_for
 from tokpack.sources.filters import Filters
-from tokpack.sources.no_pandas import use_pandas_for
 from tokpack.sources.source import BadRecord, Line, Place, Source
 
 

@@ -1,12 +1,14 @@
 """Parquet files, Arrow files and dataset objects: sources that are addressed by row."""
 
 import functools
+import struct
 from abc import abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from itertools import accumulate, islice
+from itertools import accumulate, groupby, islice
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
@@ -16,13 +18,16 @@ from tokpack.core.ragged import holds_integer_lists
 from tokpack.identity.fingerprint import require_private
 from tokpack.sources.columns import Columns, MissingColumn
 from tokpack.sources.files import FileSource, too_long
-from tokpack.sources.remote_arrow import MAGIC, UNTHREADED, remote_batches
 from tokpack.sources.source import Block, Segment, Source
 
 # Sizes understate text that repeats, so a batch is bounded in rows too.
 _MOST_BATCH_ROWS = 2048
 # Every piece of a row group decodes the pieces before it. A cap keeps that cost linear.
 _MOST_PIECES = 8
+_MAGIC = b"ARROW1"
+_UNTHREADED = pa.ipc.IpcReadOptions(use_threads=False)
+_EXTENT = np.dtype([("offset", "<i8"), ("head", "<i4"), ("padding", "<i4"), ("body", "<i8")])
+_DICTIONARIES, _BATCHES = 2, 3  # Fields of an Arrow file's footer.
 # The wanted columns, and the names of the others.
 _Batch = tuple[pa.RecordBatch, tuple[str, ...]]
 
@@ -149,14 +154,14 @@ class ArrowFile(_GroupedFile):
     def _stored_batches(self, start: int, stop: int | None) -> Iterator[pa.RecordBatch]:
         # In a mapped file, a batch that is passed over is never read.
         with self.open_stored() if "://" in self.url else pa.memory_map(self.url) as stored:
-            is_stream = stored.read(6) != MAGIC
+            is_stream = stored.read(6) != _MAGIC
             stored.seek(0)
             if is_stream:
-                yield from islice(pa.ipc.open_stream(stored, options=UNTHREADED), start, stop)
+                yield from islice(pa.ipc.open_stream(stored, options=_UNTHREADED), start, stop)
             elif "://" in self.url:
-                yield from remote_batches(stored, self.size, slice(start, stop))
+                yield from _remote_batches(stored, self.size, slice(start, stop))
             else:
-                file = pa.ipc.open_file(stored, options=UNTHREADED)
+                file = pa.ipc.open_file(stored, options=_UNTHREADED)
                 yield from map(file.get_batch, range(file.num_record_batches)[start:stop])
 
 
@@ -184,3 +189,55 @@ class DatasetSource(Source):
             table = self._dataset[first : min(first + rows, stop)]
             (batch,) = table.select(list(set(found.values()))).combine_chunks().to_batches()
             yield _block(_wanted(batch, found), unread, self.label, first)
+
+
+def _remote_batches(stored: BinaryIO, size: int, which: slice) -> Iterator[pa.RecordBatch]:
+    """Batches of an Arrow IPC file that only Python can open. No others are downloaded.
+
+    `pyarrow.ipc.open_file` reads the footer on a thread of Arrow's, whatever its options, and a
+    thread that still holds a Python file at exit aborts the process. So Arrow is given small files in
+    its own memory: the dictionaries, a run of batches, and the footer with their offsets changed.
+
+        "ARROW1" | schema | dictionaries and batches | footer | the footer's size | "ARROW1"
+    """
+    stored.seek(max(size - 10, 0))
+    end = stored.read(10)
+    footer_size = int.from_bytes(end[:4], "little")
+    if not end.endswith(_MAGIC) or footer_size > size - 10:
+        raise EOFError("it has no Arrow footer")
+    stored.seek(size - 10 - footer_size)
+    footer = stored.read(footer_size + 10)
+    # Arrow checks the footer here, before any offset in it is followed.
+    count = _excerpt(stored, footer, []).num_record_batches
+    offsets = _extents(footer, _BATCHES)["offset"]
+    for _, run in groupby(range(count)[which], lambda i: offsets[i] // limits.BATCH_BYTES):
+        wanted = list(run)
+        yield from map(_excerpt(stored, footer, wanted).get_batch, wanted)
+
+
+def _excerpt(stored: BinaryIO, footer: bytes, batches: list[int]) -> pa.ipc.RecordBatchFileReader:
+    file, changed = pa.BufferOutputStream(), bytearray(footer)
+    file.write(_MAGIC.ljust(8, b"\0"))
+    if batches:
+        extents = _extents(changed, _BATCHES)
+        for extent in [*_extents(changed, _DICTIONARIES), *(extents[i] for i in batches)]:
+            stored.seek(int(extent["offset"]))
+            extent["offset"] = file.tell()
+            file.write(stored.read(int(extent["head"] + extent["body"])))
+    file.write(changed)
+    return pa.ipc.open_file(file.getvalue(), options=_UNTHREADED)
+
+
+def _extents(footer: bytes | bytearray, field: int) -> np.ndarray:
+    """A view of one list in the footer, which is a FlatBuffers table."""
+
+    def number(kind: str, at: int) -> int:
+        return struct.unpack_from(f"<{kind}", footer, at)[0]
+
+    table = number("I", 0)
+    slots, slot = table - number("i", table), 4 + 2 * field
+    if slot >= number("H", slots) or not number("H", slots + slot):
+        return np.empty(0, _EXTENT)
+    pointer = table + number("H", slots + slot)
+    start = pointer + number("I", pointer)
+    return np.frombuffer(footer, _EXTENT, number("I", start), start + 4)
