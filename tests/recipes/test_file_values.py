@@ -287,7 +287,7 @@ def drawn(option, rng):
 def settled(options):
     """Every option's value, through all parts."""
     values = {name: getattr(options, name) for name in options._own}
-    return values | {k: v for p in options._parts for k, v in settled(getattr(options, p)).items()}
+    return values | {k: v for p in options._groups for k, v in settled(getattr(options, p)).items()}
 
 
 def outcome(builder, keywords):

@@ -89,7 +89,7 @@ class Option:
 
     @property
     def allows_none(self) -> bool:
-        """Whether None is a value of its own. `object` marks a script's option with no type."""
+        """Whether None is a value of its own. `object` stands for a script's option with no type."""
         return type(None) in self.kinds or object in self.kinds
 
     @property
@@ -145,16 +145,16 @@ def option(default: Any, help: str, **details: Any) -> Any:
 class Options:
     """Frozen options that are checked once, when made. Every subclass is a dataclass.
 
-    A field whose type is itself such a class is a part. Users see the options of all the parts as
-    flat keywords, and `from_keywords` gives each part its own.
+    A field whose type is itself such a class is a group. Users see the options of all the groups as
+    flat keywords, and `from_keywords` gives each group its own.
     """
 
     _own: ClassVar[dict[str, Option]] = {}
-    _parts: ClassVar[dict[str, type["Options"]]] = {}
+    _groups: ClassVar[dict[str, type["Options"]]] = {}
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
-        cls._own, cls._parts = {}, {}
+        cls._own, cls._groups = {}, {}
         for field in dataclasses.fields(cls):  # type: ignore[arg-type]
             if declared := field.metadata.get("option"):
                 flag = declared.flag or plain_flag(field.name)
@@ -162,7 +162,7 @@ class Options:
                     declared, default=field.default, annotation=field.type, flag=flag
                 )
             elif isinstance(field.type, type) and issubclass(field.type, Options):
-                cls._parts[field.name] = field.type
+                cls._groups[field.name] = field.type
 
     def __post_init__(self) -> None:
         for name, declared in self._own.items():
@@ -179,20 +179,20 @@ class Options:
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
-        return {k: v for part in cls._parts.values() for k, v in part.declared().items()} | cls._own
+        return {k: v for g in cls._groups.values() for k, v in g.declared().items()} | cls._own
 
     @classmethod
     def from_keywords(
         cls, keywords: Mapping[str, Any], also_known: Iterable[str] = (), **fields: Any
     ) -> Self:
-        """`fields` are those that are no options. Each goes to the part that has it."""
+        """`fields` are those that are no options. Each goes to the group that has it."""
         for name in keywords:
             if name not in cls.declared():
                 hint = suggestion(name, [*cls.declared(), *also_known])
                 refuse(f"Unknown option {name!r}. {hint}", name)
-        parts = {k: p.from_keywords(p.among(keywords), **fields) for k, p in cls._parts.items()}
+        groups = {k: g.from_keywords(g.among(keywords), **fields) for k, g in cls._groups.items()}
         own = {name: keywords[name] for name in cls._own if name in keywords}
-        return cls(**parts, **own, **{k: v for k, v in fields.items() if hasattr(cls, k)})
+        return cls(**groups, **own, **{k: v for k, v in fields.items() if hasattr(cls, k)})
 
     @classmethod
     def among(cls, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -206,7 +206,7 @@ class Options:
 
     def recorded(self) -> dict[str, Any]:
         own = {k: getattr(self, k) for k, o in self._own.items() if o.recorded}
-        return {k: v for p in self._parts for k, v in getattr(self, p).recorded().items()} | own
+        return {k: v for g in self._groups for k, v in getattr(self, g).recorded().items()} | own
 
     def changed(self) -> dict[str, Any]:
         """The recorded options that are off their defaults."""
@@ -301,9 +301,9 @@ def pairs(value: Any) -> dict[str, Any]:
     """A mapping, or the command line's NAME=VALUE texts, as a dict."""
     if isinstance(value, Mapping):
         return {str(name): item for name, item in value.items()}
-    parts = [text.partition("=") for text in strings(value)]
-    if not all(name and item for name, _, item in parts):
+    given = [text.partition("=") for text in strings(value)]
+    if not all(name and item for name, _, item in given):
         raise _Misshapen(f"Expected NAME=VALUE pairs or a dict, not {shorten(value)}.")
-    if len({name for name, _, _ in parts}) < len(parts):
+    if len({name for name, _, _ in given}) < len(given):
         raise _Misshapen(f"A name is given twice in {listing(strings(value))}. Give each once.")
-    return {name: item for name, _, item in parts}
+    return {name: item for name, _, item in given}

@@ -45,7 +45,7 @@ def paint(size: int, starts: np.ndarray, stops: np.ndarray, values: Any, other: 
 
 
 def batch_edges(sizes: np.ndarray, about: int) -> list[int]:
-    """Indices that part `sizes` into runs of about that sum, both ends among them."""
+    """Indices that cut `sizes` into runs of about that sum, both ends among them."""
     ends = offsets_of(sizes)
     return np.unique([0, *ends.searchsorted(range(0, ends[-1], about)), len(sizes)]).tolist()
 

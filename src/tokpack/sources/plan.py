@@ -157,7 +157,7 @@ class _Layout:
         return units
 
     def _even_cuts(self, weights: np.ndarray) -> np.ndarray:
-        """Indices into running `weights` that part them most evenly, both ends among them."""
+        """Indices into running `weights` that divide them most evenly, both ends among them."""
         middles = (weights[:-1] + weights[1:]) / 2 - weights[0]
         total = max(int(weights[-1] - weights[0]), 1)
         units = -(-total // self._unit_bytes)
