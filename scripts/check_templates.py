@@ -35,7 +35,9 @@ from transformers.utils import chat_template_utils
 from tokpack import TokpackError
 from tokpack.chat.encoding import ChatEncoding
 from tokpack.core.ledger import Ledger
+from tokpack.sources.columns import Columns
 from tokpack.sources.records import Records
+from tokpack.sources.source import Block
 from tokpack.tokenizing.loading import load_tokenizer
 
 Record = dict[str, Any]
@@ -133,8 +135,8 @@ class Checker:
 
     def runs(self, encoding: ChatEncoding, record: Record) -> tuple[list[int], list[str], Ledger]:
         """The ids, and the text in runs: the even ones are not supervised, and the odd ones are."""
-        records = Records(1, lambda index: "It", ledger := Ledger(), skip_bad=False)
-        records.columns = {name: [value] for name, value in record.items()}
+        block, columns = Block([record], 0, lambda index: "It"), Columns((), "", takes_all=True)
+        records = Records([block], columns, ledger := Ledger(), skip_bad=False)
         sample = encoding.encode(records, ledger)
         ids, mask = sample.ids.values.tolist(), sample.loss_mask.values.tolist()
         runs = groupby(zip(ids, mask, strict=True), lambda token: token[1])

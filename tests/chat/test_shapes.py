@@ -13,7 +13,9 @@ import tokpack
 from tokpack import TokpackError
 from tokpack.chat.encoding import ChatEncoding
 from tokpack.core.ledger import Ledger
+from tokpack.sources.columns import Columns
 from tokpack.sources.records import Records
+from tokpack.sources.source import Block
 
 from support import SMOL, auto_tokenizer, write_jsonl
 
@@ -241,8 +243,7 @@ def stored(record):
 
 
 def contents(record, **options):
-    records = Records(1, str, Ledger(), skip_bad=False)
-    records.columns = {name: [value] for name, value in record.items()}
+    records = Records([Block([record], 0, str)], Columns((), "", takes_all=True), Ledger(), False)
     return ChatEncoding(**options).contents(records)
 
 

@@ -1,13 +1,14 @@
 """A file as a source, and its bytes as UTF-8 whatever its compression and encoding."""
 
 import codecs
+import copy
 import functools
 import io
 import lzma
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO, Self, TextIO
 
 import numpy as np
 import pyarrow as pa
@@ -92,6 +93,15 @@ class FileSource(Source):
     def is_plain_utf8(self) -> bool:
         """If so, offsets in the file are offsets in its text."""
         return not self.compression and self.settings.encoding == "utf-8"
+
+    def with_settings(self, settings: FileSettings, changes: Mapping[str, Any]) -> Self:
+        """`changes` make the same bytes give other records, so no earlier rows may be reused."""
+        other = copy.copy(self)
+        other.settings, other.stamp = (
+            settings,
+            self.stamp + (digest(changes)[:8] if changes else ""),
+        )
+        return other
 
     def is_unchanged(self) -> bool:
         if "hub_url" in self.info:

@@ -12,7 +12,6 @@ from urllib.parse import quote
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, first_line, listing, named, shorten
-from tokpack.identity.hashing import digest
 from tokpack.sources.files import FileSource, encoding_name, read_more, too_long
 from tokpack.sources.text_files import CsvFile, TextFile
 from tokpack.storage.urls import locate
@@ -131,7 +130,9 @@ def _draw_outline(folder: Path, paths: list[str], contents: dict[str, bytes]) ->
 class TextSamples(TextFile):
     """A record is a line, even an empty one, or a paragraph that is not empty."""
 
-    by_line, keeps_line_breaks = True, False
+    def __init__(self, file: FileSource, by_line: bool, keeps_line_breaks: bool) -> None:
+        super().__init__(file.url, file.name, file.info, file.settings)
+        self.by_line, self.keeps_line_breaks = by_line, keeps_line_breaks
 
     def _documents(self, text: TextIO) -> Iterator[tuple[str, int, int]]:
         separator = "\n" if self.by_line else "\n\n"
@@ -179,16 +180,13 @@ def as_the_card_says(source: FileSource, card: dict[str, Any]) -> FileSource:
     if card.get("quoting") == csv.QUOTE_NONE and given.csv_quotes:
         changes["csv_quotes"] = False
     delimiter = given.delimiter or (card.get("sep") if isinstance(source, CsvFile) else None)
-    source.settings = dataclasses.replace(given, delimiter=delimiter, **changes)
+    settings = dataclasses.replace(given, delimiter=delimiter, **changes)
     sample_by = card.get("sample_by", "line")
     is_told = given.doc_separator or given.input_format
     if isinstance(source, TextFile) and not is_told and sample_by != "document":
-        source = TextSamples(source.url, source.name, source.info, source.settings)
-        source.by_line, source.keeps_line_breaks = sample_by == "line", "keep_linebreaks" in card
+        source = TextSamples(source, sample_by == "line", "keep_linebreaks" in card)
         changes["samples"] = [sample_by, source.keeps_line_breaks]
-    if changes:  # The same bytes now give other records, so no earlier rows may be reused.
-        source.stamp += digest(changes)[:8]
-    return source
+    return source.with_settings(settings, changes)
 
 
 def _refuse(dataset: HubDataset, problem: str) -> NoReturn:

@@ -1,26 +1,23 @@
 """Read a unit as batches of records."""
 
 import lzma
-from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError, first_line, listing, named, shorten
+from tokpack.core.errors import TokpackError, first_line, listing, named
 from tokpack.core.ledger import Ledger
 from tokpack.engines.unit import Unit
 from tokpack.identity.hashing import digest
-from tokpack.sources.columns import Columns, MissingColumn
+from tokpack.sources.columns import Columns
 from tokpack.sources.filters import Condition
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.records import Records, example
-from tokpack.sources.source import BadRecord, Block, Doubted, Place, Source
+from tokpack.sources.source import Block, Place, Source
 from tokpack.storage.threads import read_ahead
 
 _SEARCHED_BYTES = 32 * limits.MIB
@@ -87,9 +84,9 @@ def read_unit(
     if checks_filters and unit.index == 0:
         check_filter_columns(options, unit.origin, columns, ledger)
     columns = columns.with_paths([c.column for group in options.filters for c in group])
+    split, skip_bad = options.inputs.splits[unit.origin], options.on_bad_record == "skip"
     for blocks in _batches(_blocks(options, unit, columns)):
-        records = _records(blocks, columns, ledger, options.on_bad_record == "skip")
-        records.split = options.inputs.splits[unit.origin]
+        records = Records(blocks, columns, ledger, skip_bad, split)
         if options.filters:
             records.filter(options.filters)
         yield records
@@ -105,7 +102,7 @@ def check_filter_columns(
     unseen, start = [condition for group in options.filters for condition in group], None
     columns = columns.with_paths([condition.column for condition in unseen])
     for block in _first_blocks(options, split, columns) if unseen else ():
-        records = _records([block], columns, Ledger(), skip_bad=True)
+        records = Records([block], columns, Ledger(), skip_bad=True)
         start = start or (records.place(0) if records.live.any() else None)
         if not (unseen := [c for c in unseen if not records.has(c.column)]):
             return
@@ -170,49 +167,3 @@ def _batches(blocks: Iterator[Block]) -> Iterator[list[Block]]:
             batch, weight, enough = [], 0, 3 * limits.BATCH_BYTES // 2
     if batch:
         yield batch
-
-
-def _records(blocks: list[Block], columns: Columns, ledger: Ledger, skip_bad: bool) -> Records:
-    starts = [0, *accumulate(len(block.items) for block in blocks)]
-
-    def place(index: int) -> Place:
-        which = bisect_right(starts, index) - 1
-        return blocks[which].place(index - starts[which])
-
-    records = Records(starts[-1], place, ledger, skip_bad)
-    sizes = np.diff(starts)
-    records.sources = np.repeat([block.source for block in blocks], sizes)
-    shifts = np.array([block.first for block in blocks]) - starts[:-1]
-    records.numbers = np.arange(starts[-1]) + np.repeat(shifts, sizes)
-    if isinstance(batch := blocks[0].items, pa.RecordBatch):
-        records.columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-        records.unread = [blocks[0].unread] * len(records)
-        return records
-    parsed: list[dict[str, Any]] = []
-    matches: dict[tuple[str, ...], dict[str, str]] = {}
-    unread: dict[tuple[str, ...], tuple[str, ...]] = {}
-    for block in blocks:
-        for item in block.items:
-            try:
-                record = block.parse(item)
-                if not isinstance(record, dict):
-                    raise BadRecord(
-                        f"is {shorten(record, 40)}, not an object with named columns. Write "
-                        f'{{"{columns.content[0]}": ...}} for each, or if a JSON Lines file holds one '
-                        f"array of such objects, set {named('input_format')} to json."
-                    )
-                if isinstance(record, Doubted):
-                    records.count(record.name, len(parsed), record.problem)
-                keys = tuple(record)
-                if (found := matches.get(keys)) is None:
-                    found = matches[keys] = columns.in_record(keys)
-                    unread[keys] = columns.unread(keys, found)
-                if columns.warns_of_others:
-                    records.unread[len(parsed)] = block.unread or unread[keys]
-                parsed.append({name: record[spelling] for name, spelling in found.items()})
-            except (BadRecord, MissingColumn) as error:
-                records.reject(len(parsed), str(error))
-                parsed.append({})
-    for name in {name for found in matches.values() for name in found}:
-        records.columns[name] = [record.get(name) for record in parsed]
-    return records

@@ -1,7 +1,9 @@
 """A batch of records, each of which is used, skipped and counted, or refused by its place."""
 
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,9 @@ import pyarrow as pa
 from tokpack.core.errors import TokpackError, named, shorten
 from tokpack.core.ledger import Ledger
 from tokpack.sources.arrow_values import restorer, use_pandas_for
+from tokpack.sources.columns import Columns, MissingColumn
 from tokpack.sources.filters import Filters
-from tokpack.sources.source import BadRecord, Line, Place, Source
+from tokpack.sources.source import BadRecord, Block, Doubted, Line, Place, Source
 
 
 def example(place: Place, problem: str) -> str | dict[str, Any]:
@@ -34,27 +37,43 @@ def is_null(value: Any) -> bool:
 class Records:
     """A batch of records. Those that are no longer `live` have been counted as skipped."""
 
-    sources: np.ndarray  # The index of each record's source in its split.
-    numbers: np.ndarray  # Its number there.
-    split: Sequence[Source] = ()  # The sources that those indices lead to.
-
     def __init__(
-        self, size: int, place: Callable[[int], Place], ledger: Ledger, skip_bad: bool
+        self,
+        blocks: Sequence[Block],
+        wanted: Columns,
+        ledger: Ledger,
+        skip_bad: bool,
+        split: Sequence[Source] = (),
     ) -> None:
-        self.columns: dict[str, list[Any] | pa.Array] = {}
-        # For each record, the names of its other columns, where the builder warns of those.
-        self.unread: list[tuple[str, ...]] = [()] * size
-        self.filtered_by: set[str] = set()
+        """`blocks` are any number of lists, or one Arrow batch. They come from `split`."""
+        self._blocks, self._ledger, self._skip_bad, self.split = blocks, ledger, skip_bad, split
+        sizes = [len(block.items) for block in blocks]
+        *self._starts, size = 0, *accumulate(sizes)
+        # The index of each record's source in the split, and the record's number there.
+        self.sources = np.repeat([block.source for block in blocks], sizes)
+        shifts = np.array([block.first for block in blocks]) - self._starts
+        self.numbers = np.arange(size) + np.repeat(shifts, sizes)
         self.live = np.ones(size, bool)
-        self.place = place
+        self.filtered_by: set[str] = set()
         # All that was counted, for the token cache: whether as skipped, its name, and which records.
         self.events: list[tuple[bool, str, Any]] = []
-        self._ledger, self._skip_bad = ledger, skip_bad
         self._counted: set[tuple[str, int]] = set()
         ledger.documents += size
+        # For each record, the names of its other columns, where the builder warns of those.
+        self.unread: list[tuple[str, ...]] = [()] * size
+        self.columns: dict[str, list[Any] | pa.Array]
+        if isinstance(batch := blocks[0].items, pa.RecordBatch):
+            self.columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+            self.unread = [blocks[0].unread] * size
+        else:
+            self.columns = self._parse(wanted)
 
     def __len__(self) -> int:
         return len(self.live)
+
+    def place(self, index: int) -> Place:
+        which = bisect_right(self._starts, index) - 1
+        return self._blocks[which].place(index - self._starts[which])
 
     def values(self, name: str, drops_nulls: bool = False) -> list[Any]:
         """A column as Python objects, with None where a record lacks it."""
@@ -142,6 +161,35 @@ class Records:
         """Keep the first case of something that the ledger counts, for its warning."""
         if problem and name not in self._ledger.examples:
             self._ledger.examples[name] = example(self.place(index), problem)
+
+    def _parse(self, wanted: Columns) -> dict[str, list[Any]]:
+        parsed: list[dict[str, Any]] = []
+        matches: dict[tuple[str, ...], dict[str, str]] = {}
+        unread: dict[tuple[str, ...], tuple[str, ...]] = {}
+        for block in self._blocks:
+            for item in block.items:
+                try:
+                    record = block.parse(item)
+                    if not isinstance(record, dict):
+                        raise BadRecord(
+                            f"is {shorten(record, 40)}, not an object with named columns. Write "
+                            f'{{"{wanted.content[0]}": ...}} for each, or if a JSON Lines file holds '
+                            f"one array of such objects, set {named('input_format')} to json."
+                        )
+                    if isinstance(record, Doubted):
+                        self.count(record.name, len(parsed), record.problem)
+                    keys = tuple(record)
+                    if (found := matches.get(keys)) is None:
+                        found = matches[keys] = wanted.in_record(keys)
+                        unread[keys] = wanted.unread(keys, found)
+                    if wanted.warns_of_others:
+                        self.unread[len(parsed)] = block.unread or unread[keys]
+                    parsed.append({name: record[spelling] for name, spelling in found.items()})
+                except (BadRecord, MissingColumn) as error:
+                    self.reject(len(parsed), str(error))
+                    parsed.append({})
+        names = {name for found in matches.values() for name in found}
+        return {name: [record.get(name) for record in parsed] for name in names}
 
     def _nested(self, path: str) -> list[Any]:
         """A column, or where none has this name, the field that its dots lead to."""
