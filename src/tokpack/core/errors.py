@@ -1,4 +1,6 @@
-"""How tokpack speaks to its user: one error type, one logger, and options as their reader writes them.
+"""Errors and warnings, and the words that they are made of.
+
+A message names an option as its reader wrote it:
 
     named("packing", "none")    in Python              packing="none"
                                 on the command line    --packing none
@@ -24,6 +26,9 @@ log = logging.getLogger("tokpack")
 
 # Control characters other than the line feed, direction overrides, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Unicode keeps these two code points for a program's own use. A user's text may hold them all the
+# same, so only what comes with its checksum is a placeholder.
+_PLACEHOLDER = re.compile("\ufdd0([ -~]+)([0-9a-f]{8})\ufdd1")
 
 
 class TokpackError(Exception):
@@ -46,7 +51,7 @@ class TokpackError(Exception):
 
 @contextmanager
 def blaming(*keys: str) -> Iterator[None]:
-    """Mark an error as being about this option."""
+    """An error raised inside is about this option."""
     try:
         yield
     except TokpackError as error:
@@ -79,6 +84,11 @@ def shorten(value: object, limit: int = 60) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as "1 row" and "2,048 rows"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def listing(names: Iterable[object], limit: int = 12) -> str:
     shown = [shorten(name) for name in names]
     more = f" and {len(shown) - limit:,} more" if len(shown) > limit else ""
@@ -97,9 +107,18 @@ def first_line(error: BaseException) -> str:
     return re.sub(r"(://\S*?)\?\S*", r"\1", line)[:200].rstrip(". ")
 
 
-# Unicode keeps these two code points for a program's own use. A user's text may hold them all the
-# same, so only what comes with its checksum is a placeholder.
-_PLACEHOLDER = re.compile("\ufdd0([ -~]+)([0-9a-f]{8})\ufdd1")
+def named(name: str, *value: Any, python: str | None = None) -> str:
+    """An option for a message, alone or set to a value. `python` is for where that differs."""
+    content = json.dumps([name, value, python])
+    return f"\ufdd0{content}{_checksum(content)}\ufdd1"
+
+
+def worded(message: str) -> str:
+    def filled(placeholder: re.Match[str]) -> str:
+        is_ours = placeholder[2] == _checksum(placeholder[1])
+        return current_voice().spelling(*json.loads(placeholder[1])) if is_ours else placeholder[0]
+
+    return _PLACEHOLDER.sub(filled, message)
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,20 +170,6 @@ def unsetting(values: Mapping[str, Any]) -> str:
     return f" To override the recipe file, give {given}." if words else ""
 
 
-def named(name: str, *value: Any, python: str | None = None) -> str:
-    """An option for a message, alone or set to a value. `python` is for where that differs."""
-    content = json.dumps([name, value, python])
-    return f"\ufdd0{content}{_checksum(content)}\ufdd1"
-
-
-def worded(message: str) -> str:
-    def filled(placeholder: re.Match[str]) -> str:
-        is_ours = placeholder[2] == _checksum(placeholder[1])
-        return current_voice().spelling(*json.loads(placeholder[1])) if is_ours else placeholder[0]
-
-    return _PLACEHOLDER.sub(filled, message)
-
-
 def plain_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -177,11 +182,6 @@ def flag_words(flag: str, value: Any) -> list[str]:
         value = [f"{name}={item}" for name, item in value.items()]
     items = value if isinstance(value, list | tuple) else ["none" if value is None else value]
     return [word for item in items for word in (flag, str(item))]
-
-
-def counted(count: int, noun: str) -> str:
-    """Such as "1 row" and "2,048 rows"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _checksum(content: str) -> str:

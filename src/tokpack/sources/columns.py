@@ -34,7 +34,7 @@ class Columns:
         return tuple(dict.fromkeys(self.content + self.extra + self.optional))
 
     def with_paths(self, paths: Sequence[str]) -> "Columns":
-        """Also read what filters name. A dot may be part of a name, or lead into a nested column."""
+        """Also read what filters name. A dot may belong to a name, or lead into a nested column."""
         plain = [path for path in paths if "." not in path]
         dotted = [name for path in paths if "." in path for name in (path, path.split(".")[0])]
         return replace(self, extra=(*self.extra, *plain), optional=(*self.optional, *dotted))

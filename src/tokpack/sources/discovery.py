@@ -93,7 +93,7 @@ class FileFinder:
     def find(self, patterns: Mapping[str, Sequence[str]]) -> dict[str, list[FileSource]]:
         """The files of each split, named from the deepest folder that holds them all."""
         found = {
-            split: [entry for pattern in split_patterns for entry in self._expand(pattern)]
+            split: [file for pattern in split_patterns for file in self._expand(pattern)]
             for split, split_patterns in patterns.items()
         }
         urls = [shown(url) for files in found.values() for url, _ in files]

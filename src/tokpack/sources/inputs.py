@@ -49,7 +49,7 @@ def _patterns(data_files: Any) -> dict[str, list[str]]:
 
 
 def check_split_name(name: str) -> None:
-    # The rule of `datasets`, which also keeps a split's name safe as part of a file name.
+    # The rule of `datasets`, which also keeps a split's name safe in a file name.
     if not re.fullmatch(r"\w+(\.\w+)*", name) or name.lower() == "all":
         raise TokpackError(
             f"{name!r} cannot name a split. Use letters, digits and underscores, and not 'all'."

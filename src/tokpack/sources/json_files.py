@@ -163,9 +163,9 @@ class _Values:
                 raise self._invalid(error.msg.removesuffix(" at")) from None
             except (RecursionError, ValueError):
                 raise self._invalid("nested too deeply, or a number too long") from None
-            entry = value, end - self._position, self._line
+            numbered = value, end - self._position, self._line
             self._advance(end)
-            return entry
+            return numbered
 
     def _accept(self, character: str) -> bool:
         found = self._peek() == character

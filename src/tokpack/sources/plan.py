@@ -95,10 +95,10 @@ class _Layout:
                 segments = [segments[0]._replace(records=0)]
             return [(index, segment) for segment in segments]
 
-        def counted(entry: tuple[int, Segment]) -> tuple[int, Segment]:
-            index, segment = entry
+        def counted(found: tuple[int, Segment]) -> tuple[int, Segment]:
+            index, segment = found
             if segment.records is not None or not columns:
-                return entry
+                return found
             records = 0
             with reading(self._sources[index]) as source:
                 for count in source.counts(segment.start, segment.stop, columns):
@@ -112,10 +112,10 @@ class _Layout:
         total = 0
         with ThreadPoolExecutor(8) as pool:
             each: Any = pool.map if is_threaded else map
-            entries = chain.from_iterable(each(cut, range(len(self._sources))))
-            for entry in each(counted, entries) if columns else entries:
-                self._segments.append(entry)
-                total += entry[1].records or 0
+            segments = chain.from_iterable(each(cut, range(len(self._sources))))
+            for index, segment in each(counted, segments) if columns else segments:
+                self._segments.append((index, segment))
+                total += segment.records or 0
                 if enough is not None and total >= enough:
                     break
         return total

@@ -49,11 +49,11 @@ class SuppliedSource(Source):
             )
 
         documents = self._supplier.documents(self._file.url if self._file else None)
-        entries = (
+        numbered = (
             (document, len(document) if isinstance(document, str) else 4096, number)
             for number, document in enumerate(documents, 1)
         )
-        return in_blocks(entries, f"{self.label}, document", parse)
+        return in_blocks(numbered, f"{self.label}, document", parse)
 
     def _checked(self, first: Block | None) -> Block | None:
         opening = hash_code(first.items if first else []).digest

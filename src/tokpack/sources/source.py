@@ -106,17 +106,17 @@ class Source(ABC):
 
 
 def in_blocks(
-    entries: Iterable[tuple[Any, int, int]],
+    numbered: Iterable[tuple[Any, int, int]],
     label: str,
     parse: Callable[[Any], Any] = lambda item: item,
 ) -> Iterator[Block]:
-    """Gather (item, weight, number) entries. `label` and the number make up an item's place."""
+    """Gather (item, weight, number) triples. `label` and the number make up an item's place."""
 
     def block(items: list[Any], weight: int, numbers: list[int]) -> Block:
         return Block(items, weight, lambda index: f"{label} {numbers[index]}", parse)
 
     items, weight, numbers = [], 0, []
-    for item, item_weight, number in entries:
+    for item, item_weight, number in numbered:
         items.append(item)
         numbers.append(number)
         weight += item_weight + 16  # Empty records take room too.

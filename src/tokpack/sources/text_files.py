@@ -53,7 +53,7 @@ class TextFile(FileSource):
                 raise too_long(
                     f"{self.label}, line {line}", "this document", f"Set {named('doc_separator')}."
                 )
-        # In a file of many documents, the line breaks at its end are no part of the last one.
+        # In a file of many documents, the line breaks at its end do not belong to the last one.
         if not separator or (held := held.rstrip("\n")):
             yield held, len(held), line
 
@@ -116,7 +116,7 @@ class CsvFile(FileSource):
         delimiter = self.settings.delimiter or (
             hint[2] if hint else self._delimiter_of(first, columns)
         )
-        # Where the header has a space after every delimiter, those spaces are no part of the cells.
+        # Where the header has a space after every delimiter, the cells begin after those spaces.
         is_spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")
         # No Python code runs for each line, of which a document may have thousands.
         unread, read = itertools.tee(itertools.chain([first], lines))
