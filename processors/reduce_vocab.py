@@ -18,9 +18,14 @@ from tokpack.processors.blocks import Blocks
 from tokpack.processors.positions import Positions
 from tokpack.processors.processor import Context, Processor, name_of
 from tokpack.storage.urls import Location
-from tokpack.tokenizing.tokenizer import Tokenizer
+from tokpack.tokenizing.tokenizer import (
+    Tokenizer,
+    is_dwarfed,
+    overflows,
+    tokens_fingerprint,
+    tokens_of,
+)
 from tokpack.tokenizing.vocab_map import VocabMap
-from tokpack.tokenizing.vocab_tokens import is_dwarfed, overflows, tokens_fingerprint, tokens_of
 
 Missing = Literal["error", "unk", "ignore"]
 COLUMNS = ("input_ids", "labels")

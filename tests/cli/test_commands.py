@@ -75,7 +75,7 @@ def test_a_build_imports_no_other_command_and_nothing_that_draws(tiny, monkeypat
     line = f"build packed_text a.jsonl --tokenizer {tiny} --out"
     run(f"{line} first")  # From now on, the tokenizer is loaded without transformers.
     modules = modules_after(f"{line} out")
-    others = {f"tokpack.cli.{name}" for name in ("cache", "commands", "vocab")}
+    others = {f"tokpack.cli.{name}" for name in ("commands", "vocab")}
     assert "tokpack.cli.build" in modules
     assert modules & {*others, "typer", "pydantic", "rich"} == set()
 

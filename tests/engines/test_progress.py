@@ -6,7 +6,7 @@ import pytest
 from tokpack.engines import progress
 from tokpack.engines.progress import with_progress
 from tokpack.engines.unit import Unit
-from tokpack.storage.waiting import wait
+from tokpack.storage.retries import wait
 
 
 def is_shown(capsys):

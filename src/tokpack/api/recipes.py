@@ -85,8 +85,7 @@ def find_recipe(builder: Builder) -> Found:
         return Found(recipe_class, recipe_class.from_keywords, _summary(recipe_class), {})
     # Only a script needs `datasets`, which takes a second to import.
     from tokpack.hf.builder import RowBuilder
-    from tokpack.hf.script_options import script_options
-    from tokpack.hf.scripts import find_script
+    from tokpack.hf.scripts import find_script, script_options
 
     found = find_script(builder)
     if found is None:

@@ -8,7 +8,7 @@ import datasets
 from tokpack.core.errors import TokpackError, counted, suggestion, warn
 from tokpack.core.options import number
 from tokpack.formats import FORMATS
-from tokpack.formats.checking import Built
+from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import read_provenance
 from tokpack.hf.checkpoints import MarkedShards
 from tokpack.hub.locating import open_dataset

@@ -10,9 +10,8 @@ from tokpack.api.recipes import opened
 from tokpack.chat.options import NO_TEMPLATE
 from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import Options, number
-from tokpack.formats.checking import Built
+from tokpack.formats.built_folder import Built, stored_tokenizer
 from tokpack.formats.provenance import Provenance
-from tokpack.formats.stored_tokenizer import stored_tokenizer
 from tokpack.hub.locating import open_dataset
 from tokpack.output.verifying import compare_units, verify_folder
 from tokpack.processors.reduce_vocab import ReduceVocab

@@ -15,7 +15,7 @@ COMMANDS = {
     "build": ("build", "Build a dataset folder with a builder, a script or a recipe file."),
     "stats": ("build", "Show the ledger and the lengths that a build would have."),
     "tokenize": ("build", "Fill the token cache, as the first round of a build by ranks."),
-    "cache": ("cache", "List the token cache, or remove entries from it."),
+    "cache": ("commands", "List the token cache, or remove entries from it."),
     "verify": ("commands", "Check every checksum, row and figure of a built dataset."),
     "export": ("commands", "Turn rows that already exist into a dataset folder, unchanged."),
     "vocab": ("vocab", "Choose a reduced vocabulary from a corpus, and report coverage."),

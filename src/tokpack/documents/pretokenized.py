@@ -11,7 +11,7 @@ import pyarrow as pa
 from tokpack.core.errors import TokpackError, named, warn
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import Ragged, holds_integer_lists
-from tokpack.formats.stored_tokenizer import stored_tokenizer
+from tokpack.formats.built_folder import stored_tokenizer
 from tokpack.packing.documents import Documents
 from tokpack.sources.inputs import Inputs
 from tokpack.sources.records import Records

@@ -10,7 +10,7 @@ from time import monotonic
 from tokpack.core.errors import counted, printable
 from tokpack.engines.local import Result
 from tokpack.engines.unit import AnyUnit, Unit
-from tokpack.storage.waiting import current_wait, drawing_waits
+from tokpack.storage.retries import current_wait, drawing_waits
 
 _SECONDS_BETWEEN_LINES = 30
 

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, first_line, named
 from tokpack.core.ragged import Ragged
-from tokpack.formats.checking import Built
+from tokpack.formats.built_folder import Built
 from tokpack.formats.format import Format, Joined, Part, Shape, note_outer_rows
 from tokpack.formats.provenance import PROVENANCE, Shard
 from tokpack.storage.folder import CountedFile, Folder

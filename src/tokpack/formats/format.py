@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokpack.formats.checking import Built
+from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import Entry, Shard
 from tokpack.identity.hashing import sha256
 from tokpack.storage.folder import CountedFile, Folder

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tokpack.formats.checking import Built
+from tokpack.formats.built_folder import Built
 from tokpack.formats.flat import LENGTH, NanoGpt, read_array
 from tokpack.formats.format import Joined, Part, Shape
 from tokpack.storage.folder import Folder

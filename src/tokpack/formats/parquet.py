@@ -17,7 +17,7 @@ from tokpack.core.errors import TokpackError, counted, first_line, listing
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import regroup, same_rows
 from tokpack.engines.local import available_cores
-from tokpack.formats.checking import Built
+from tokpack.formats.built_folder import Built
 from tokpack.formats.format import Format, Joined, Part, Shape, note_outer_rows
 from tokpack.formats.provenance import PROVENANCE, Shard, describe_features
 from tokpack.storage.folder import CountedFile, Folder

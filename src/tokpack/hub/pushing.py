@@ -19,9 +19,8 @@ from tokpack.formats import FORMATS
 from tokpack.formats.provenance import PROVENANCE, listed_files, read_provenance
 from tokpack.hub.card_merging import merge_cards
 from tokpack.hub.committing import Addition, Branch, changed_meanwhile
-from tokpack.hub.limits import check_card, check_counts
 from tokpack.hub.locating import config_prefix, repository_folder
-from tokpack.hub.replacing import stale_files
+from tokpack.hub.push_checks import check_card, check_counts, stale_files
 from tokpack.output.card import CARD, make_card, read_card, split_card
 from tokpack.output.verifying import verify_folder
 from tokpack.storage.folder import Folder

@@ -7,8 +7,8 @@ import numpy as np
 import safetensors.numpy
 
 from tokpack.core.errors import TokpackError, first_line
+from tokpack.formats.built_folder import stored_reference
 from tokpack.formats.provenance import reduced_columns
-from tokpack.formats.stored_tokenizer import stored_reference
 from tokpack.storage.folder import Folder
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"

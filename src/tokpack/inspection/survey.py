@@ -6,7 +6,7 @@ from typing import Any
 
 from tokpack.core.errors import TokpackError, counted, printable, suggestion
 from tokpack.formats import FORMATS
-from tokpack.formats.checking import Built
+from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import read_provenance
 from tokpack.inspection.decoding import Decoder
 from tokpack.inspection.marking import COLUMNS, Role, Row, mark_row, unsupervised_answers

@@ -9,7 +9,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
 from tokpack.formats import FORMATS
-from tokpack.formats.checking import Built
+from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import PROVENANCE, Provenance, listed_files, read_provenance
 from tokpack.identity.fingerprint import ROWS_VERSION, recipe_parts
 from tokpack.identity.hashing import digest

@@ -8,7 +8,7 @@ from typing import Any
 from fsspec import AbstractFileSystem
 
 from tokpack.core.errors import TokpackError, listing
-from tokpack.formats.checking import Built
+from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import PROVENANCE, listed_files, read_provenance
 from tokpack.sources.files import FileSettings
 from tokpack.sources.token_files import BuiltShard, MegatronIndex, TokenFile, TokenStream

@@ -13,7 +13,7 @@ from typing import Any
 from fsspec import AbstractFileSystem
 
 from tokpack.core.errors import TokpackError, first_line, listing, named, warn
-from tokpack.formats.checking import Built
+from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import PROVENANCE
 from tokpack.sources.built import SUFFIXES, FindBuilt, find_built, is_built, token_file
 from tokpack.sources.files import FileSettings, FileSource, split_compression

@@ -17,7 +17,7 @@ from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted
 from tokpack.core.ragged import Ragged, batch_edges, offsets_of
 from tokpack.formats import FORMATS, llmc, megatron
-from tokpack.formats.checking import Built
+from tokpack.formats.built_folder import Built
 from tokpack.formats.flat import NanoGpt
 from tokpack.formats.provenance import reduced_columns
 from tokpack.packing.documents import Documents

@@ -5,14 +5,16 @@ does too, so errors are told apart by what they hold and by the names of their c
 which sends large files, raises built-in errors that tell what happened only in words.
 """
 
+import mmap
 import os
 import re
+import struct
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from tokpack.core.errors import TokpackError, first_line
-from tokpack.storage.waiting import duration, wait
+from tokpack.core.errors import TokpackError, first_line, printable, warn
 
 T = TypeVar("T")
 WAIT_VARIABLE = "TOKPACK_HUB_WAIT"
@@ -30,6 +32,10 @@ _BROKEN = {
 }
 _XET_ANSWER = re.compile(r"HTTP status (?:client|server) error \((\d{3}) ?([^)]*)\)")
 _XET_BROKEN = re.compile(r"Network error: |error sending request for url")
+# Forked workers share this memory with the process that draws the progress line. Other workers log.
+_WAIT = struct.Struct("<d120s")
+_IS_DRAWN = _WAIT.size
+_shared = mmap.mmap(-1, _WAIT.size + 1)
 
 
 class ShortAnswer(OSError):
@@ -194,3 +200,32 @@ def _names(error: BaseException) -> set[str]:
 
 def _kinds(error: BaseException) -> set[str]:
     return {name for cause in _chain(error) for name in _names(cause)}
+
+
+def wait(seconds: float, cause: str, note: str) -> None:
+    """The user is told: on the progress line if one is live, and otherwise in the log."""
+    is_news = not current_wait()
+    _WAIT.pack_into(_shared, 0, time.time() + seconds, cause.encode(errors="replace"))
+    if is_news and not _shared[_IS_DRAWN]:
+        warn(f"Waiting {duration(seconds)}: {cause}. {note}")
+    time.sleep(seconds)
+
+
+def current_wait() -> str:
+    until, cause = _WAIT.unpack_from(_shared)
+    if (left := until - time.time()) <= 0:
+        return ""
+    return printable(f"waiting {duration(left)}: {cause.decode(errors='ignore').rstrip(chr(0))}")
+
+
+@contextmanager
+def drawing_waits(is_drawn: bool) -> Iterator[None]:
+    _shared[_IS_DRAWN] = is_drawn
+    try:
+        yield
+    finally:
+        _shared[_IS_DRAWN] = False
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{max(seconds, 1):.0f} s"

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from tokpack.core.errors import first_line
 from tokpack.core.ragged import cut_runs, offsets_of
-from tokpack.formats.checking import Built
+from tokpack.formats.built_folder import Built
 from tokpack.formats.parquet import ShardFile
 from tokpack.formats.provenance import Shard
 from tokpack.packing.shuffle import permutation

@@ -7,9 +7,8 @@ from fractions import Fraction
 import numpy as np
 
 from tokpack.core.errors import TokpackError, listing, named, warn
-from tokpack.tokenizing.tokenizer import Tokenizer
+from tokpack.tokenizing.tokenizer import Tokenizer, is_dwarfed, overflows
 from tokpack.tokenizing.vocab_tensors import draft_targets
-from tokpack.tokenizing.vocab_tokens import is_dwarfed, overflows
 from tokpack.vocab.counts import Counts
 from tokpack.vocab.lossless import MergeTree
 from tokpack.vocab.model import Model

@@ -6,9 +6,8 @@ from typing import Any
 
 from tokpack.core.errors import TokpackError, named, warn
 from tokpack.tokenizing.loading import load_tokenizer
-from tokpack.tokenizing.tokenizer import Tokenizer
+from tokpack.tokenizing.tokenizer import Tokenizer, is_padding, tokens_fingerprint
 from tokpack.tokenizing.vocab_map import VocabMap
-from tokpack.tokenizing.vocab_tokens import is_padding, tokens_fingerprint
 from tokpack.vocab.model import Model
 
 

@@ -20,8 +20,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from tokpack.core.errors import TokpackError, listing, named, warn
 from tokpack.core.ragged import Ragged
 from tokpack.tokenizing.token_bytes import byte_level_table
-from tokpack.tokenizing.tokenizer import Tokenizer
-from tokpack.tokenizing.vocab_tokens import tokens_of
+from tokpack.tokenizing.tokenizer import Tokenizer, tokens_of
 
 _CARRIED_SETTINGS = ("model_max_length", "model_input_names", "padding_side", "truncation_side")
 

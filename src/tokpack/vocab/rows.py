@@ -10,14 +10,12 @@ import pyarrow as pa
 from tokpack.core.errors import TokpackError, first_line, named
 from tokpack.core.ragged import Ragged, offsets_of
 from tokpack.formats import FORMATS
-from tokpack.formats.checking import Built
+from tokpack.formats.built_folder import Built, stored_tokenizer
 from tokpack.formats.provenance import reduced_columns
-from tokpack.formats.stored_tokenizer import stored_tokenizer
 from tokpack.packing.layout import read_layout
 from tokpack.sources.built import files_by_split
 from tokpack.sources.records import Records
-from tokpack.tokenizing.tokenizer import Tokenizer
-from tokpack.tokenizing.vocab_tokens import tokens_of
+from tokpack.tokenizing.tokenizer import Tokenizer, tokens_of
 from tokpack.vocab.options import VocabOptions
 
 

@@ -11,8 +11,7 @@ import regex
 from tokpack.core.errors import TokpackError, shorten
 from tokpack.core.options import strings
 from tokpack.tokenizing.token_bytes import token_table
-from tokpack.tokenizing.tokenizer import Tokenizer
-from tokpack.tokenizing.vocab_tokens import tokens_of
+from tokpack.tokenizing.tokenizer import Tokenizer, tokens_of
 
 # Digits, spaces, punctuation and combining marks, which text in any script needs.
 _SHARED = ("Common", "Inherited")

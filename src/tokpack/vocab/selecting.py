@@ -10,8 +10,8 @@ import orjson
 
 from tokpack.core.errors import TokpackError, named, warn
 from tokpack.tokenizing.loading import DEFAULT_TOKENIZER
+from tokpack.tokenizing.tokenizer import tokens_fingerprint, tokens_of
 from tokpack.tokenizing.vocab_map import TOKENS_FILE, VocabMap
-from tokpack.tokenizing.vocab_tokens import tokens_fingerprint, tokens_of
 from tokpack.vocab.choosing import Chooser
 from tokpack.vocab.counting import count
 from tokpack.vocab.coverage import measure_coverage

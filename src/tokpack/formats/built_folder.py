@@ -1,20 +1,25 @@
-"""The checks that every format makes of its files."""
+"""A finished folder: the checks that every format makes of its files, and the tokenizer it carries."""
 
+import dataclasses
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import file_digest
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import tokenizers
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, first_line, named
-from tokpack.formats.provenance import Entry, Provenance, Shard
+from tokpack.formats.provenance import Entry, Provenance, Shard, listed_files
 from tokpack.storage.folder import Folder
+from tokpack.tokenizing.loading import load_tokenizer
+from tokpack.tokenizing.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -56,3 +61,33 @@ class Built:
                 yield file
         except (OSError, ValueError, pa.ArrowException) as error:
             raise self.failure(path, f"cannot be read ({first_line(error)})") from error
+
+
+def stored_tokenizer(
+    folder: Folder, provenance: Mapping[str, Any], **changes: Any
+) -> Tokenizer | None:
+    if not provenance.get("tokenizer"):
+        return None
+    # transformers reads only from a local folder.
+    with tempfile.TemporaryDirectory() as name:
+        try:
+            for path in listed_files(provenance):
+                if path.startswith("tokenizer/"):
+                    Folder.at(name).write(path, folder.read(path))
+        except OSError as error:
+            raise TokpackError(
+                f"Cannot read the tokenizer of {folder.label}: {first_line(error)}. Build the folder again."
+            ) from error
+        loaded = load_tokenizer(Path(name, "tokenizer"), **changes)
+    return dataclasses.replace(loaded, name=provenance["tokenizer"]["name"])
+
+
+def stored_reference(folder: Folder) -> tokenizers.Tokenizer:
+    """Enough to tell its tokens, without the seconds that importing transformers takes."""
+    path = "tokenizer/tokenizer.json"
+    try:
+        return tokenizers.Tokenizer.from_buffer(folder.read(path))
+    except Exception as error:  # `tokenizers` raises plain exceptions.
+        raise TokpackError(
+            f"Cannot read {folder.label}/{path}: {first_line(error)}. Run `tokpack verify`."
+        ) from error
