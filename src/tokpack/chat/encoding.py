@@ -41,7 +41,7 @@ from tokpack.identity.hashing import digest
 from tokpack.packing.documents import Documents, delimit
 from tokpack.sources.records import Records
 from tokpack.sources.source import BadRecord
-from tokpack.tokenizing.spans import Spans, mark_spans
+from tokpack.tokenizing.spans import Spans, span_mask
 
 _SKIP_REASONS = ("null", "undesirable", "empty")
 _NOTHING: list[tuple[str, Spans]] = [("", ())]
@@ -265,7 +265,7 @@ class ChatEncoding(Encoding):
         ids = self.loaded_tokenizer.encode(
             texts, special_text=False, reject=lambda i, why: records.reject(int(owners[i]), why)
         )
-        mask = mark_spans(self.loaded_tokenizer, texts, ids, spans)
+        mask = span_mask(self.loaded_tokenizer, texts, ids, spans)
         if self.has_template or not self.loaded_tokenizer.adds_bos:
             # Nothing predicts a first token.
             mask.values[ids.offsets[:-1][ids.lengths > 0]] = False

@@ -59,8 +59,8 @@ def print_stats(
     click.echo(_ledger_tables(stats))
     for split, counts in lengths.items():
         if counts:
-            marks = [f"{n:,} ({key}%)" for key, n in stats[split]["length_percentiles"].items()]
-            click.echo(f"Tokens a document in {printable(split)}: up to {', '.join(marks)}.")
+            limits = [f"{n:,} ({key}%)" for key, n in stats[split]["length_percentiles"].items()]
+            click.echo(f"Tokens a document in {printable(split)}: up to {', '.join(limits)}.")
             print_table(_length_lines(counts, _stroke("\N{BLACK SQUARE}", "#")))
 
 

@@ -84,8 +84,8 @@ def _print_sizes(sizes: Mapping[str, Mapping[str, int]]) -> None:
 def _print_coverage(coverage: Mapping[str, Any], size: int) -> None:
     lines = [[name.replace("held_out_", "held-out ") for name in ("size", *_SHARES)]]
     for line in coverage["by_size"]:
-        mark = "* " if line["size"] == size else ""
-        lines.append([f"{mark}{line['size']:,}", *(percent(line[name]) for name in _SHARES)])
+        star = "* " if line["size"] == size else ""
+        lines.append([f"{star}{line['size']:,}", *(percent(line[name]) for name in _SHARES)])
     print_table(lines, first="right")
     whole, sampled = coverage["counted"], coverage["sampled"]
     held = whole["held_out_documents"]

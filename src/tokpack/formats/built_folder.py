@@ -16,7 +16,7 @@ import tokenizers
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, first_line, named
-from tokpack.formats.provenance import Entry, Provenance, Shard, listed_files
+from tokpack.formats.provenance import ListedFile, Provenance, Shard, listed_files
 from tokpack.storage.folder import Folder
 from tokpack.tokenizing.loading import load_tokenizer
 from tokpack.tokenizing.tokenizer import Tokenizer
@@ -46,16 +46,16 @@ class Built:
         self.require(is_in_range, path, f"has ids outside 0 to {limit - 1:,}")
 
     @contextmanager
-    def intact(self, entry: Entry) -> Iterator[Any]:
+    def intact(self, listed: ListedFile) -> Iterator[Any]:
         """The open file, once its checksum holds. A remote file is downloaded only once."""
-        path = entry["path"]
+        path = listed["path"]
         try:
             with self.folder.open(path) as stored, tempfile.TemporaryFile() as copy:
                 file: Any = stored if self.folder.is_local else copy
                 if file is copy:
                     shutil.copyfileobj(stored, copy, 8 * limits.MIB)
                     copy.seek(0)
-                is_intact = file_digest(file, "sha256").hexdigest() == entry["sha256"]
+                is_intact = file_digest(file, "sha256").hexdigest() == listed["sha256"]
                 self.require(is_intact, path, "does not have the listed checksum")
                 file.seek(0)
                 yield file

@@ -1,6 +1,6 @@
 """nanoGPT's flat files of tokens, which Megatron's and llm.c's formats build on.
 
-A unit's part holds its tokens, and then its documents' lengths. Parts are joined in order while
+A staged unit holds its tokens, and then its documents' lengths. Units are joined in order while
 later units are still being built.
 """
 
@@ -16,7 +16,7 @@ from tokpack.core import limits
 from tokpack.core.errors import TokpackError, first_line, named
 from tokpack.core.ragged import Ragged
 from tokpack.formats.built_folder import Built
-from tokpack.formats.format import Format, Joined, Part, Shape, note_outer_rows
+from tokpack.formats.format import Format, Joined, Shape, StagedUnit, note_outer_rows
 from tokpack.formats.provenance import PROVENANCE, Shard
 from tokpack.storage.folder import CountedFile, Folder
 
@@ -65,17 +65,17 @@ class NanoGpt(Format):
         return hashes
 
     def join(
-        self, folder: Folder, prefix: str, split: str, parts: Iterator[Part], shape: Shape
+        self, folder: Folder, prefix: str, split: str, units: Iterator[StagedUnit], shape: Shape
     ) -> Joined:
-        if (first := next(parts, None)) is None:
+        if (first := next(units, None)) is None:
             return Joined()
         kind, path, done = self.token_type(shape.id_limit), self.token_file(split), []
         with folder.create(prefix + path) as file:
-            for part in chain([first], parts):
-                with folder.open(part.path) as staged:
-                    file.write_all(read_array(staged, kind, part.tokens))
-                done.append(part)
-        return Joined([shard_entry(path, file, 0, done)])
+            for unit in chain([first], units):
+                with folder.open(unit.path) as staged:
+                    file.write_all(read_array(staged, kind, unit.tokens))
+                done.append(unit)
+        return Joined([listed_shard(path, file, 0, done)])
 
     def check_split(self, built: Built, split: str) -> None:
         listed, kind = (
@@ -110,7 +110,7 @@ class NanoGpt(Format):
         return [unit for unit, _ in shard["unit_tokens"]]
 
     def has_rows(self, built: Built, split: str, unit: int, rows: Iterator[pa.Table]) -> bool:
-        tokens = [entry for shard in built.shards(split) for entry in shard["unit_tokens"]]
+        tokens = [pair for shard in built.shards(split) for pair in shard["unit_tokens"]]
         start = sum(count for index, count in tokens if index < unit)
         for table in rows:
             ids = pc.list_flatten(table["input_ids"]).to_numpy()
@@ -146,18 +146,18 @@ class NanoGpt(Format):
         return np.frombuffer(found, kind)
 
 
-def shard_entry(path: str, file: CountedFile, first_row: int, parts: list[Part]) -> Shard:
-    """`parts` are those that start in the file."""
-    entry: Any = {
+def listed_shard(path: str, file: CountedFile, first_row: int, units: list[StagedUnit]) -> Shard:
+    """`units` are those that start in the file."""
+    listed: Any = {
         "path": path,
         **file.describe("sha256"),
         "first_row": first_row,
-        "rows": sum(part.receipt["ledger"]["rows"] for part in parts),
-        "first_row_sha256": parts[0].receipt["first_row_sha256"] if parts else "",
-        "last_row_sha256": parts[-1].receipt["last_row_sha256"] if parts else "",
-        "unit_tokens": [[part.unit, part.tokens] for part in parts],
+        "rows": sum(unit.receipt["ledger"]["rows"] for unit in units),
+        "first_row_sha256": units[0].receipt["first_row_sha256"] if units else "",
+        "last_row_sha256": units[-1].receipt["last_row_sha256"] if units else "",
+        "unit_tokens": [[unit.number, unit.tokens] for unit in units],
     }
-    return entry
+    return listed
 
 
 def read_array(file: BinaryIO, kind: np.dtype, count: int) -> Iterator[np.ndarray]:

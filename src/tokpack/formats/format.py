@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokpack.formats.built_folder import Built
-from tokpack.formats.provenance import Entry, Shard
+from tokpack.formats.provenance import ListedFile, Shard
 from tokpack.identity.hashing import sha256
 from tokpack.storage.folder import CountedFile, Folder
 
@@ -29,10 +29,10 @@ class Shape(NamedTuple):
         return max(1, _ROW_GROUP_TOKENS // self.row_length)
 
 
-class Part(NamedTuple):
-    """The staged file of a unit that has rows."""
+class StagedUnit(NamedTuple):
+    """The file of a finished unit that has rows."""
 
-    unit: int
+    number: int
     path: str
     receipt: dict[str, Any]
 
@@ -44,8 +44,8 @@ class Part(NamedTuple):
 @dataclass
 class Joined:
     shards: list[Shard] = field(default_factory=list)
-    files: list[Entry] = field(default_factory=list)  # Others, such as an index.
-    moves: dict[str, str] = field(default_factory=dict)  # Parts that are shards as they are.
+    files: list[ListedFile] = field(default_factory=list)  # Others, such as an index.
+    moves: dict[str, str] = field(default_factory=dict)  # Staged units that are shards as they are.
 
 
 class Format(ABC):
@@ -76,13 +76,13 @@ class Format(ABC):
     def write_unit(
         self, tables: Iterable[pa.Table], shape: Shape, footer: Callable[[], Any], file: CountedFile
     ) -> dict[str, str]:
-        """Write a part, and return the hashes of its outer rows. `footer()` tells what it is."""
+        """Stage a unit, and return the hashes of its outer rows. `footer()` tells what it is."""
 
     @abstractmethod
     def join(
-        self, folder: Folder, prefix: str, split: str, parts: Iterator[Part], shape: Shape
+        self, folder: Folder, prefix: str, split: str, units: Iterator[StagedUnit], shape: Shape
     ) -> Joined:
-        """Make a split of parts, which arrive in order. New files are written under `prefix`."""
+        """Make a split of staged units, which arrive in order. New files are written under `prefix`."""
 
     @abstractmethod
     def check_split(self, built: Built, split: str) -> None:

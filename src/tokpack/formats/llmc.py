@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from tokpack.core.errors import counted, named, warn
-from tokpack.formats.flat import NanoGpt, read_array, shard_entry
-from tokpack.formats.format import Joined, Part, Shape
+from tokpack.formats.flat import NanoGpt, listed_shard, read_array
+from tokpack.formats.format import Joined, Shape, StagedUnit
 from tokpack.formats.provenance import Shard
 from tokpack.storage.folder import Folder
 
 HEADER_BYTES = 1024
 # The first two numbers of a header, by the type of the tokens.
-MARKS = {"<u2": (20240520, 1), "<u4": (20240801, 7)}
+MAGIC = {"<u2": (20240520, 1), "<u4": (20240801, 7)}
 # llm.c asserts that each file holds a batch and one token more. By default a batch is 4 rows of 1,024.
 _LEAST_TOKENS = 4 * 1024 + 1
 
@@ -55,19 +55,19 @@ class LlmC(NanoGpt):
         return [name.removesuffix(".bin") + "_[0-9]*.bin" for name in super().names(splits)]
 
     def header(self, kind: np.dtype, tokens: int) -> bytes:
-        return np.array([*MARKS[kind.str], tokens], "<i4").tobytes().ljust(HEADER_BYTES, b"\0")
+        return np.array([*MAGIC[kind.str], tokens], "<i4").tobytes().ljust(HEADER_BYTES, b"\0")
 
     def join(
-        self, folder: Folder, prefix: str, split: str, parts: Iterator[Part], shape: Shape
+        self, folder: Folder, prefix: str, split: str, units: Iterator[StagedUnit], shape: Shape
     ) -> Joined:
         kind, joined, first_row = self.token_type(shape.id_limit), Joined(), 0
-        waiting: deque[Part] = deque()
-        held = used = 0  # The tokens that wait, and those of the first part that do not.
+        waiting: deque[StagedUnit] = deque()
+        held = used = 0  # The tokens that wait, and those of the first unit that do not.
         while True:
-            # The header comes first and holds the count, so a shard waits for all of its parts.
-            while held < shape.shard_tokens and (part := next(parts, None)):
-                waiting.append(part)
-                held += part.tokens
+            # The header comes first and holds the count, so a shard waits for all of its units.
+            while held < shape.shard_tokens and (unit := next(units, None)):
+                waiting.append(unit)
+                held += unit.tokens
             if not (room := min(held, shape.shard_tokens)):
                 return joined
             path = f"{self.token_file(split).removesuffix('.bin')}_{len(joined.shards):06d}.bin"
@@ -83,5 +83,5 @@ class LlmC(NanoGpt):
                     room, held, used = room - count, held - count, used + count
                     if used == waiting[0].tokens:
                         used -= waiting.popleft().tokens
-            joined.shards.append(shard_entry(path, file, first_row, begun))
+            joined.shards.append(listed_shard(path, file, first_row, begun))
             first_row += joined.shards[-1]["rows"]

@@ -9,7 +9,7 @@ import numpy as np
 
 from tokpack.formats.built_folder import Built
 from tokpack.formats.flat import LENGTH, NanoGpt, read_array
-from tokpack.formats.format import Joined, Part, Shape
+from tokpack.formats.format import Joined, Shape, StagedUnit
 from tokpack.storage.folder import Folder
 
 # The magic, the version, the type's code, the sequences, and the documents plus one.
@@ -33,23 +33,23 @@ class Megatron(NanoGpt):
         return [split + suffix for split in splits for suffix in (".bin", ".idx")]
 
     def join(
-        self, folder: Folder, prefix: str, split: str, parts: Iterator[Part], shape: Shape
+        self, folder: Folder, prefix: str, split: str, units: Iterator[StagedUnit], shape: Shape
     ) -> Joined:
-        kind, (parts, again) = self.token_type(shape.id_limit), tee(parts)
-        joined, done = super().join(folder, prefix, split, parts, shape), list(again)
+        kind, (units, again) = self.token_type(shape.id_limit), tee(units)
+        joined, done = super().join(folder, prefix, split, units, shape), list(again)
 
         def lengths() -> Iterator[np.ndarray]:
-            for part in done:
-                with folder.open(part.path) as staged:
-                    staged.seek(part.tokens * kind.itemsize)
-                    yield from read_array(staged, LENGTH, part.receipt["ledger"]["rows"])
+            for unit in done:
+                with folder.open(unit.path) as staged:
+                    staged.seek(unit.tokens * kind.itemsize)
+                    yield from read_array(staged, LENGTH, unit.receipt["ledger"]["rows"])
 
         for shard in joined.shards:
             with folder.create(f"{prefix}{split}.idx") as file:
                 file.write(_index_header(kind, shard["rows"]))
                 file.write_all(chain(lengths(), _index_tail(lengths(), kind)))
-            entry: Any = {"path": f"{split}.idx", **file.describe("sha256")}
-            joined.files.append(entry)
+            listed: Any = {"path": f"{split}.idx", **file.describe("sha256")}
+            joined.files.append(listed)
         return joined
 
     def check_split(self, built: Built, split: str) -> None:

@@ -18,7 +18,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import regroup, same_rows
 from tokpack.engines.local import available_cores
 from tokpack.formats.built_folder import Built
-from tokpack.formats.format import Format, Joined, Part, Shape, note_outer_rows
+from tokpack.formats.format import Format, Joined, Shape, StagedUnit, note_outer_rows
 from tokpack.formats.provenance import PROVENANCE, Shard, describe_features
 from tokpack.storage.folder import CountedFile, Folder
 from tokpack.storage.threads import write_behind
@@ -81,9 +81,9 @@ class Parquet(Format):
         return hashes
 
     def join(
-        self, folder: Folder, prefix: str, split: str, parts: Iterator[Part], shape: Shape
+        self, folder: Folder, prefix: str, split: str, units: Iterator[StagedUnit], shape: Shape
     ) -> Joined:
-        joined, first_row, finished = Joined(), 0, list(parts)
+        joined, first_row, finished = Joined(), 0, list(units)
         for number, (unit, staged, receipt) in enumerate(finished):
             path, rows = _shard_path(split, number, len(finished)), receipt["ledger"]["rows"]
             shard: Any = {"path": path, "unit": unit, "first_row": first_row, "rows": rows}

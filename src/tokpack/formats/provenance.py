@@ -18,17 +18,17 @@ _LIBRARIES = ("tokpack", "datasets", "transformers", "tokenizers", "fastokens", 
 # Where `datasets` names a type otherwise than Arrow does.
 _DATASETS_NAMES = {"halffloat": "float16", "float": "float32", "double": "float64"}
 _DATASETS_NAMES |= {"date32[day]": "date32", "date64[ms]": "date64"}
-# No part is empty or starts with a dot, so the path can neither leave the folder nor be a pattern.
+# No name in it is empty or starts with a dot, so the path can neither leave the folder nor be a pattern.
 _INNER_PATH = re.compile(r"\w[\w.+ -]*(/\w[\w.+ -]*)*")
 
 
-class Entry(TypedDict):
+class ListedFile(TypedDict):
     path: str
     bytes: int
     sha256: str
 
 
-class Shard(Entry):
+class Shard(ListedFile):
     first_row: int
     rows: int
     first_row_sha256: str
@@ -65,7 +65,7 @@ class Provenance(TypedDict):
     features: list[dict[str, Any]]
     id_limit: int | None
     row_group_rows: int
-    files: list[Entry]
+    files: list[ListedFile]
     splits: dict[str, Split]
     recipe_file: NotRequired[str]
 
@@ -94,10 +94,10 @@ def _describe_type(kind: pa.DataType) -> dict[str, Any]:
     return {"dtype": _DATASETS_NAMES.get(str(kind), str(kind))}
 
 
-def listed_files(provenance: Mapping[str, Any]) -> dict[str, Entry]:
+def listed_files(provenance: Mapping[str, Any]) -> dict[str, ListedFile]:
     """Every file that the provenance vouches for, by path. The card is not among them."""
     shards = [shard for split in provenance["splits"].values() for shard in split["shards"]]
-    return {entry["path"]: entry for entry in [*shards, *provenance["files"]]}
+    return {file["path"]: file for file in [*shards, *provenance["files"]]}
 
 
 def reduced_columns(provenance: Mapping[str, Any]) -> set[str]:

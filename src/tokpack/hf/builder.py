@@ -27,15 +27,15 @@ from tokpack.storage.urls import files_under
 
 STOCK_ARGUMENTS = {*inspect.signature(datasets.DatasetBuilder.__init__).parameters} - {"self"}
 # The description is the one free field that `datasets` carries along with a dataset.
-_LEDGERS_MARK = "Built with tokpack. Ledgers: "
+_LEDGERS_PREFIX = "Built with tokpack. Ledgers: "
 _WORKING_ATTRIBUTES = ("recipe", "_streamed", "info", "hash", "dl_manager")
 
 
 def stored_ledgers(info: datasets.DatasetInfo) -> dict[str, Any]:
     # Datasets that were concatenated have their descriptions joined.
-    if not info.description.startswith(_LEDGERS_MARK) or "\n" in info.description:
+    if not info.description.startswith(_LEDGERS_PREFIX) or "\n" in info.description:
         return {}
-    return json.loads(info.description.removeprefix(_LEDGERS_MARK))
+    return json.loads(info.description.removeprefix(_LEDGERS_PREFIX))
 
 
 class RowBuilder(TableBuilder):
@@ -187,20 +187,21 @@ class RowBuilder(TableBuilder):
         self.recipe.inputs.check_unchanged()
         total = Ledger.total(results[unit][1] for unit in units)
         self.recipe.review(split, total)
-        self.gather_parts(split_generator, {_part(u): results[u][0] for u in units}, file_format)
+        shards = {_working_name(unit): results[unit][0] for unit in units}
+        self.gather_shards(split_generator, shards, file_format)
         ledgers = stored_ledgers(self.info) | {split: total.as_dict()}
-        self.info.description = _LEDGERS_MARK + json.dumps(ledgers)
+        self.info.description = _LEDGERS_PREFIX + json.dumps(ledgers)
 
     def _cache_unit(self, file_format: str, unit: Unit) -> tuple[tuple[int, int], Ledger]:
         ledger = Ledger()
         try:
             tables = regroup(self.recipe.rows(unit, ledger), self.recipe.shape.group_rows)
-            return self.write_part(_part(unit), tables, file_format), ledger
+            return self.write_shard(_working_name(unit), tables, file_format), ledger
         except OSError as error:
             raise TokpackError(
                 f"Cannot write the datasets cache: {first_line(error)}. Mend that, or set cache_dir."
             ) from error
 
 
-def _part(unit: Unit) -> str:
-    return f"{unit.split}-{unit.index}.part"
+def _working_name(unit: Unit) -> str:
+    return f"{unit.split}-{unit.index}.partial"

@@ -30,7 +30,7 @@ _STOCK_METHODS = (
 class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     """A `GeneratorBasedBuilder` whose rows reach `datasets` as Arrow tables, 15 times as fast.
 
-    A subclass fills its cache itself, in `fill_cache`, with `write_part` and `gather_parts`.
+    A subclass fills its cache itself, in `fill_cache`, with `write_shard` and `gather_shards`.
     The stock way hides errors, waits forever for a killed worker and returns no ledger.
     """
 
@@ -94,18 +94,18 @@ class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         sizes = {name: info.num_examples for name, info in self.info.splits.items()}
         try:
             is_parsed = isinstance(split, ReadInstruction)
-            parts = (split if is_parsed else ReadInstruction.from_spec(str(split))).to_absolute(
+            slices = (split if is_parsed else ReadInstruction.from_spec(str(split))).to_absolute(
                 sizes
             )
         except ValueError as error:
             raise TokpackError(f"Cannot select {str(split)!r}: {first_line(error)}.") from None
-        if any(part.to > part.from_ for part in parts):
+        if any(chosen.to > chosen.from_ for chosen in slices):
             return super()._as_dataset(split=split, in_memory=in_memory)
         # `datasets` raises where it finds no file to read.
         empty = self.info.features.arrow_schema.empty_table()
         return datasets.Dataset(empty, info=self.info, split=split)
 
-    def write_part(
+    def write_shard(
         self, name: str, tables: Iterable[pa.Table], file_format: str
     ) -> tuple[int, int]:
         """Write tables into the cache under a working name. Return their rows and bytes."""
@@ -120,19 +120,22 @@ class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
             write_behind(writer.write_table, tables, _TABLES_IN_FLIGHT)
             return writer.finalize(close_stream=False)
 
-    def gather_parts(
-        self, split: datasets.SplitGenerator, parts: Mapping[str, tuple[int, int]], file_format: str
+    def gather_shards(
+        self,
+        split: datasets.SplitGenerator,
+        shards: Mapping[str, tuple[int, int]],
+        file_format: str,
     ) -> None:
-        """Give written parts, in order, the names under which `datasets` looks for a split."""
-        info, filled = split.split_info, {name: rows for name, (rows, _) in parts.items() if rows}
+        """Give written shards, in order, the names under which `datasets` looks for a split."""
+        info, filled = split.split_info, {name: rows for name, (rows, _) in shards.items() if rows}
         info.num_examples = sum(filled.values())
-        info.num_bytes = sum(size for _, size in parts.values())
+        info.num_bytes = sum(size for _, size in shards.values())
         info.shard_lengths = list(filled.values()) if len(filled) > 1 else None
         paths = filenames_for_dataset_split(
             self._output_dir, self.dataset_name, split.name, file_format, info.shard_lengths
         )
         targets = dict(zip(filled, paths, strict=False))
-        for name in parts:
+        for name in shards:
             path = posixpath.join(self._output_dir, name)
             if name in targets:
                 self._fs.mv(path, targets[name])

@@ -36,23 +36,23 @@ def merge_cards(
     metadata = with_config(metadata, provenance, config, config_prefix(config))
 
     # Sections are at the odd places. The folder has some too, if it was downloaded from the Hub.
-    parts = _SECTION.split(_ended(hub_text))
+    pieces = _SECTION.split(_ended(hub_text))
     base_text, text = (_SECTION.sub("", _ended(whole)) for whole in (base_text, text))
     generated = generated_block(text)
     if config == "default":
-        place = next((i for i in range(0, len(parts), 2) if _BLOCK_COMMENT.search(parts[i])), 0)
-        base_text = base_text or generated_block(parts[place])
-        parts[place] = _merge_text(base_text, parts[place], text, generated)
+        place = next((i for i in range(0, len(pieces), 2) if _BLOCK_COMMENT.search(pieces[i])), 0)
+        base_text = base_text or generated_block(pieces[place])
+        pieces[place] = _merge_text(base_text, pieces[place], text, generated)
     else:
         opening = f"<!-- tokpack config {config} -->\n"
-        if not any(part.startswith(opening) for part in parts[1::2]):
-            parts[-1] += "\n" if hub_text.strip() else ""
-            parts.append(opening + _CLOSING)
-        place = next(i for i in range(1, len(parts), 2) if parts[i].startswith(opening))
-        old = parts[place].removeprefix(opening).removesuffix(_CLOSING)
+        if not any(piece.startswith(opening) for piece in pieces[1::2]):
+            pieces[-1] += "\n" if hub_text.strip() else ""
+            pieces.append(opening + _CLOSING)
+        place = next(i for i in range(1, len(pieces), 2) if pieces[i].startswith(opening))
+        old = pieces[place].removeprefix(opening).removesuffix(_CLOSING)
         base_text, text, generated = (_as_section(t, config) for t in (base_text, text, generated))
-        parts[place] = opening + _merge_text(base_text, old, text, generated) + _CLOSING
-    return join_card(metadata, "".join(parts))
+        pieces[place] = opening + _merge_text(base_text, old, text, generated) + _CLOSING
+    return join_card(metadata, "".join(pieces))
 
 
 def _ended(text: str) -> str:

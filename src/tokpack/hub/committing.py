@@ -75,7 +75,7 @@ class Branch:
 
     def files(self, commit: str) -> dict[str, Info]:
         snapshot = Snapshot(self.api.endpoint, self.api.token, "datasets", self.repo_id, commit)
-        return {entry["path"]: entry for entry in snapshot.entries() if entry["type"] == "file"}
+        return {item["path"]: item for item in snapshot.tree() if item["type"] == "file"}
 
     def change(
         self,
@@ -90,8 +90,8 @@ class Branch:
         try:
             # A revision that is itself a pull request cannot be the target of another.
             if len(changes) > FILES_A_COMMIT and not self.name.startswith("refs/pr/"):
-                mark = digest([parent, [(a.path, a.sha256) for a in additions], stale])[:16]
-                request = _PullRequest(self, f"{title} on {self.name}, push ", mark)
+                push_id = digest([parent, [(a.path, a.sha256) for a in additions], stale])[:16]
+                request = _PullRequest(self, f"{title} on {self.name}, push ", push_id)
                 request.fill(parent, changes, additions, stale)
                 request.merge(parent)
                 return None
@@ -143,9 +143,9 @@ class Branch:
 
 
 class _PullRequest:
-    def __init__(self, branch: Branch, opening: str, mark: str) -> None:
+    def __init__(self, branch: Branch, opening: str, push_id: str) -> None:
         self._branch, self._api, self._repo_id = branch, branch.api, branch.repo_id
-        self._opening, self._title = opening, opening + mark
+        self._opening, self._title = opening, opening + push_id
         # Anyone may open a request with this title, so only the user's own are looked at.
         self._user = with_retries(self._api.whoami)["name"]
         self._number = with_retries(self._find)

@@ -77,7 +77,7 @@ def stale_files(
     """`paths` and `metadata` are the repository's. The config's provenance is `before` the push."""
     prefix, configs = config_prefix(config), by_config(metadata, "configs")
     own_patterns = _patterns(configs.pop(config, {}))
-    other_patterns = [pattern for entry in configs.values() for pattern in _patterns(entry)]
+    other_patterns = [pattern for config in configs.values() for pattern in _patterns(config)]
     listed = listed_files(before) if before else {}
     # Whatever a provenance lists, the card and other configs' folders are not this config's.
     own = {
@@ -120,9 +120,9 @@ def stale_files(
     return sorted(own - new)
 
 
-def _patterns(entry: Mapping[str, Any]) -> list[str]:
-    folder = f"{str(entry['data_dir']).rstrip('/')}/" if entry.get("data_dir") else ""
-    return [folder + pattern for pattern in _flat(entry.get("data_files", "*" if folder else []))]
+def _patterns(config: Mapping[str, Any]) -> list[str]:
+    folder = f"{str(config['data_dir']).rstrip('/')}/" if config.get("data_dir") else ""
+    return [folder + pattern for pattern in _flat(config.get("data_files", "*" if folder else []))]
 
 
 def _flat(files: Any) -> list[str]:

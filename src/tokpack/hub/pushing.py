@@ -150,8 +150,8 @@ class _Push:
 
         additions = [
             *(
-                Addition(prefix + path, Path(self.source.url, path), entry["sha256"])
-                for path, entry in listed_files(self.provenance).items()
+                Addition(prefix + path, Path(self.source.url, path), listed["sha256"])
+                for path, listed in listed_files(self.provenance).items()
             ),
             Addition.of(prefix + PROVENANCE, self.source.read(PROVENANCE)),
             Addition.of(base_path, self.card.encode()),

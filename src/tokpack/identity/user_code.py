@@ -71,15 +71,15 @@ class _Walk:
         if id(value) not in self._known:
             self._known[id(value)] = value, b"itself"
             try:
-                parts = self._parts(value)
-                found = b"".join([kind.__qualname__.encode(), *map(self.hash, parts)])
+                contents = self._contents(value)
+                found = b"".join([kind.__qualname__.encode(), *map(self.hash, contents)])
             except Exception:  # Pickling runs the object's own code, which may fail in any way.
                 self.unseen.add(kind.__qualname__)
                 found = kind.__qualname__.encode()
             self._known[id(value)] = value, xxhash.xxh3_128_digest(found)
         return self._known[id(value)][1]
 
-    def _parts(self, value: Any) -> Any:
+    def _contents(self, value: Any) -> Any:
         if type(value) in (set, frozenset):
             return sorted(map(self.hash, value))
         if type(value) in (list, tuple):
@@ -91,15 +91,15 @@ class _Walk:
         if isinstance(value, types.MethodType):
             return [value.__func__, value.__self__]
         if inspect.isfunction(value) and self._is_own(value.__globals__.get("__name__")):
-            return self._function_parts(value)
+            return self._function_contents(value)
         if isinstance(value, type):
-            return self._class_parts(value)
+            return self._class_contents(value)
         # `datasets` puts stand-ins for `os` and the like into the module of a builder.
         if isinstance(module := getattr(value, "_original_module", value), types.ModuleType):
             return [] if self._is_own(module.__name__) else [module.__name__]
-        return self._object_parts(value)
+        return self._object_contents(value)
 
-    def _function_parts(self, function: Any) -> list[Any]:
+    def _function_contents(self, function: Any) -> list[Any]:
         codes = list(_codes_in(function.__code__))
         names = sorted({name for code in codes for name in code.co_names})
         outside = [*_closure(function), *self._imports(codes, function.__globals__)]
@@ -128,7 +128,7 @@ class _Walk:
                     with suppress(ImportError):
                         yield __import__(step.argval, scope, None, wanted.argval, level.argval)
 
-    def _class_parts(self, cls: type) -> list[Any]:
+    def _class_contents(self, cls: type) -> list[Any]:
         if not self._is_own(cls.__module__):
             return [_package(cls.__module__), cls.__qualname__]
         members = {
@@ -138,7 +138,7 @@ class _Walk:
         }
         return [cls.__qualname__, cls.__bases__, members]
 
-    def _object_parts(self, value: Any) -> Any:
+    def _object_contents(self, value: Any) -> Any:
         if isinstance(value, property | functools.cached_property):
             return [value.fget if isinstance(value, property) else value.func]
         if inspect.isroutine(value) and hasattr(value, "__wrapped__"):
@@ -155,7 +155,7 @@ class _Walk:
         reduced = reduce(value) if reduce else value.__reduce_ex__(4)
         if isinstance(reduced, str):
             return [reduced]
-        return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+        return [list(item) if isinstance(item, Iterator) else item for item in reduced]
 
     def _is_own(self, module: str | None) -> bool:
         package = _package(module)

@@ -86,22 +86,22 @@ def generated_block(text: str) -> str:
 
 
 def _with_block(text: str, block: str) -> str:
-    marked = f"<!-- tokpack {digest(block)[:12]} -->\n{block}<!-- /tokpack -->\n"
+    fenced = f"<!-- tokpack {digest(block)[:12]} -->\n{block}<!-- /tokpack -->\n"
     if old := generated_block(text):
-        return text.replace(old, marked, 1)
+        return text.replace(old, fenced, 1)
     if text.strip():
         warn(f"{CARD} was edited, so its text is kept. Check its figures, or delete it and rerun.")
         return text
-    return marked
+    return fenced
 
 
 def by_config(metadata: Mapping[str, Any], key: str) -> dict[str, dict[str, Any]]:
-    """The entries of `configs` or `dataset_info`. A lone one may lack its list and its name."""
-    entries = metadata.get(key) or []
-    entries = entries if isinstance(entries, list) else [entries]
-    if not all(isinstance(entry, dict) for entry in entries):
+    """The items of `configs` or `dataset_info`. A lone one may lack its list and its name."""
+    configs = metadata.get(key) or []
+    configs = configs if isinstance(configs, list) else [configs]
+    if not all(isinstance(item, dict) for item in configs):
         raise TokpackError(f"In the YAML of {CARD}, {key} is not a list of configs. Mend it.")
-    return {str(entry.get("config_name", "default")): entry for entry in entries}
+    return {str(item.get("config_name", "default")): item for item in configs}
 
 
 def with_config(
@@ -113,12 +113,12 @@ def with_config(
     """The YAML with one config's files and sizes up to date, and the other configs as they were."""
     metadata = dict(metadata)
     for key, layout in _layout(provenance, prefix).items():
-        entries = by_config(metadata, key)
-        kept = {name: value for name, value in entries.get(config, {}).items() if name in _USERS}
-        entries[config] = layout | kept
-        named = [{"config_name": name} | entry for name, entry in entries.items()]
-        is_lone = key == "dataset_info" and list(entries) == ["default"]
-        metadata[key] = entries[config] if is_lone else named
+        configs = by_config(metadata, key)
+        kept = {name: value for name, value in configs.get(config, {}).items() if name in _USERS}
+        configs[config] = layout | kept
+        named = [{"config_name": name} | item for name, item in configs.items()]
+        is_lone = key == "dataset_info" and list(configs) == ["default"]
+        metadata[key] = configs[config] if is_lone else named
     return metadata
 
 
@@ -168,7 +168,7 @@ def _as_text(value: object) -> str:
 
 
 def _as_code(value: object) -> str:
-    """A code span that is safe in a table. Anything but a string is shown as JSON."""
+    """Inline code that is safe in a table. Anything but a string is shown as JSON."""
     text = (
         value if isinstance(value, str) and value.strip() else json.dumps(value, ensure_ascii=False)
     )

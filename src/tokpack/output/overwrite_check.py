@@ -81,6 +81,6 @@ def check_same(folder: Folder, previous: Provenance, recipe: Recipe) -> None:
 
 def check_sizes(folder: Folder, provenance: Provenance) -> None:
     sizes = folder.sizes()
-    for path, entry in listed_files(provenance).items():
-        if sizes.get(path) != entry["bytes"]:
+    for path, listed in listed_files(provenance).items():
+        if sizes.get(path) != listed["bytes"]:
             raise TokpackError(f"{folder.label}/{path} is missing or damaged. {_REMEDY}")

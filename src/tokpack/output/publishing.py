@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from tokpack.core.errors import TokpackError
 from tokpack.core.ledger import Ledger
 from tokpack.engines.unit import Unit
-from tokpack.formats.format import Part
+from tokpack.formats.format import StagedUnit
 from tokpack.formats.provenance import (
     FORMAT_VERSION,
     PROVENANCE,
-    Entry,
+    ListedFile,
     Provenance,
     Split,
     describe_features,
@@ -40,21 +40,21 @@ def publish(
     folder, files = staging.folder, recipe.folder_files()
     receipts: dict[Unit, Receipt] = {}
 
-    def parts(units: list[Unit]) -> Iterator[Part]:
+    def staged(units: list[Unit]) -> Iterator[StagedUnit]:
         for unit in units:
             while unit not in receipts:
                 receipts.update([next(finished)])
-            staging.check_part(unit, receipts[unit])
+            staging.check_present(unit, receipts[unit])
             if receipts[unit]["ledger"]["rows"]:
-                yield Part(unit.index, staging.part(unit), receipts[unit])
+                yield StagedUnit(unit.index, staging.path(unit), receipts[unit])
 
     listed = [
-        Entry(path=path, bytes=len(data), sha256=sha256(data)) for path, data in files.items()
+        ListedFile(path=path, bytes=len(data), sha256=sha256(data)) for path, data in files.items()
     ]
     splits, moves = {}, dict[str, str]()
     for split, units in recipe.plan.items():
         joined = recipe.file_format.join(
-            folder, staging.waiting(""), split, parts(units), recipe.shape
+            folder, staging.waiting(""), split, staged(units), recipe.shape
         )
         rowless = [unit for unit in units if not receipts[unit]["ledger"]["rows"]]
         splits[split] = Split(
@@ -86,7 +86,7 @@ def card_for(folder: Folder, provenance: Provenance, options: OutputOptions) -> 
     return make_card(provenance, options.license, options.description, read_card(folder)).encode()
 
 
-def _provenance(recipe: Recipe, files: list[Entry], splits: dict[str, Split]) -> Provenance:
+def _provenance(recipe: Recipe, files: list[ListedFile], splits: dict[str, Split]) -> Provenance:
     return {
         "format_version": FORMAT_VERSION,
         "format": recipe.format,

@@ -54,39 +54,39 @@ class Staging:
     def root(self) -> str:
         return f"{STAGING}/{self.identity.job}"
 
-    def part(self, unit: Unit) -> str:
+    def path(self, unit: Unit) -> str:
         return f"{self.root}/{unit.split}-{unit.index:05d}"
 
     def waiting(self, name: str) -> str:
         return f"{self.root}/whole/{name}"
 
     def sign_off(self, unit: Unit, receipt: Receipt) -> None:
-        self.folder.write_json(f"{self.part(unit)}.json", [self._seal(unit, receipt), receipt])
+        self.folder.write_json(f"{self.path(unit)}.json", [self._seal(unit, receipt), receipt])
 
     def receipts(self, units: list[Unit]) -> dict[Unit, Receipt]:
         """The receipts of the units that this release finished, and that are still intact."""
         names = self.folder.sizes(self.root)
-        begun = [unit for unit in units if self.part(unit) in names]
+        begun = [unit for unit in units if self.path(unit) in names]
         with ThreadPoolExecutor(8) as pool:
             found = zip(begun, pool.map(self._checked_receipt, begun), strict=True)
             return {unit: receipt for unit, receipt in found if receipt}
 
     def _checked_receipt(self, unit: Unit) -> Receipt | None:
         try:
-            seal, receipt = json.loads(self.folder.read(f"{self.part(unit)}.json"))
+            seal, receipt = json.loads(self.folder.read(f"{self.path(unit)}.json"))
         except (FileNotFoundError, ValueError, TypeError):
             return None
         if seal != self._seal(unit, receipt):
             return None
-        with self.folder.open(self.part(unit)) as part:
-            found = file_digest(part, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
+        with self.folder.open(self.path(unit)) as file:
+            found = file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
         return receipt if found == receipt["xxh3"] else None
 
     def _seal(self, unit: Unit, receipt: Receipt) -> str:
         return digest([self.identity.key, unit.split, unit.index, receipt])
 
-    def check_part(self, unit: Unit, receipt: Receipt) -> None:
-        if self.folder.sizes(self.part(unit)) != {self.part(unit): receipt["bytes"]}:
+    def check_present(self, unit: Unit, receipt: Receipt) -> None:
+        if self.folder.sizes(self.path(unit)) != {self.path(unit): receipt["bytes"]}:
             raise TokpackError(
                 f"Unit {unit.index} of {unit.split} was built, but is not in {self.folder.label}. "
                 "Every worker must see the same output folder, and only one build may finish it."
@@ -105,10 +105,10 @@ class Staging:
                 with suppress(OSError):
                     Path(self.folder.url, name).rmdir()
 
-    def publish(self, parts: Mapping[str, str]) -> None:
-        """Replace the folder's dataset with what is waiting and with `parts`, by their new names."""
+    def publish(self, units: Mapping[str, str]) -> None:
+        """Replace the folder's dataset with what is waiting and with `units`, by their new names."""
         folder, prefix = self.folder, self.waiting("")
-        moves = {name: name.removeprefix(prefix) for name in folder.sizes(prefix)} | dict(parts)
+        moves = {name: name.removeprefix(prefix) for name in folder.sizes(prefix)} | dict(units)
         before = read_provenance(folder) if folder.exists(PROVENANCE) else None
         old = [*listed_files(before), *[RECIPE_FILE] * ("recipe_file" in before)] if before else []
         own = sorted({*old, *moves.values()})
@@ -117,11 +117,11 @@ class Staging:
             folder.write(f"{_MOVING}/{top}", b"")
         for name in (PROVENANCE, *_tops(old)):
             folder.remove(name)
-        folder.write_json(_MOVES, parts)
+        folder.write_json(_MOVES, units)
         if folder.is_local:
             # Gathered first, a folder such as data/ then appears in one step.
-            for part, name in parts.items():
-                folder.move(part, prefix + name)
+            for unit, name in units.items():
+                folder.move(unit, prefix + name)
             moves = {prefix + top: top for top in _tops(moves.values())}
         # Once the card is there, `datasets` insists on the rows that it lists.
         for staged, name in sorted(moves.items(), key=lambda m: (m[1] != CARD, m[1] == PROVENANCE)):
@@ -141,10 +141,10 @@ class Staging:
                     refuse_foreign(folder, (n for n in others if n.partition("/")[0] in tops))
             # This only saves work: a unit that is not found is built again.
             with suppress(FileNotFoundError, ValueError, AttributeError):
-                for part, name in json.loads(folder.read(_MOVES)).items():
+                for unit, name in json.loads(folder.read(_MOVES)).items():
                     for place in sizes.keys() & {name, self.waiting(name)}:
-                        if part.startswith(self.root) and part + ".json" in sizes:
-                            folder.move(place, part)
+                        if unit.startswith(self.root) and unit + ".json" in sizes:
+                            folder.move(place, unit)
             for top in tops:
                 folder.remove(top)
         for name in (_MOVES, _MOVING, _MOVING_FILES, self.waiting("")):

@@ -138,10 +138,10 @@ def _build_unit(recipe: Recipe, staging: Staging, unit: Unit) -> Receipt:
         }
         return origin | {"ledger": ledger.as_dict()}
 
-    # The parts of other formats are hashed once they are joined.
-    with staging.folder.create(staging.part(unit), hashed=format.holds_rows) as file:
+    # The units of other formats are hashed once they are joined.
+    with staging.folder.create(staging.path(unit), hashed=format.holds_rows) as file:
         hashes = format.write_unit(recipe.rows(unit, ledger), recipe.shape, footer, file)
-    recipe.check_written(unit, staging.folder, staging.part(unit))
+    recipe.check_written(unit, staging.folder, staging.path(unit))
     receipt = {**file.describe(), **hashes, "ledger": ledger.as_dict()}
     receipt |= {"examples": ledger.examples, "unread": ledger.unread}
     staging.sign_off(unit, receipt | read)

@@ -69,13 +69,13 @@ def token_file(
         return None
     folder, path = shard.groups() if shard else posixpath.split(url)
     built = built_at(folder)
-    entry = listed_files(built.provenance).get(path) if built else None
-    if built and entry:
-        built.require(entry["bytes"] == info["size"], path, "does not have the listed size")
+    listed = listed_files(built.provenance).get(path) if built else None
+    if built and listed:
+        built.require(listed["bytes"] == info["size"], path, "does not have the listed size")
     elif shard or settings.input_format:
         return None
     source = (BuiltShard if shard else _flat_class(url))(url, name, info, settings)
-    source.built = built if entry else None
+    source.built = built if listed else None
     if isinstance(source, MegatronIndex):
         filesystem, path = locate(
             url := url.removesuffix(".idx") + ".bin", settings.storage_options

@@ -101,7 +101,7 @@ class BuiltShard(TokenFile, ParquetFile):
 
 
 def _unaligned(samples: Documents, pad_id: int | None, align: int) -> Documents:
-    """Without the padding of `align`, which is part of each sample's `seq_lengths` entry."""
+    """Without the padding of `align`, which `seq_lengths` counts with each sample."""
     assert samples.loss_mask is not None
     is_padding = (samples.ids.values == pad_id) & ~samples.loss_mask.values
     places = np.where(is_padding, 0, np.arange(1, samples.tokens + 1))
@@ -168,8 +168,8 @@ class TokenStream(TokenFile):
         if isinstance(format, NanoGpt) and not format.header_bytes:
             return np.dtype("<u2"), 0, self.size // 2
         start = self._array("<i4", 0, 3).tolist() if self.size >= llmc.HEADER_BYTES else []
-        for kind, marks in llmc.MARKS.items():
-            if tuple(start[:2]) == marks:
+        for kind, magic in llmc.MAGIC.items():
+            if tuple(start[:2]) == magic:
                 if self.size != llmc.HEADER_BYTES + start[2] * np.dtype(kind).itemsize:
                     raise EOFError(
                         f"its size does not match the {counted(start[2], 'token')} of its header"

@@ -38,17 +38,17 @@ class Snapshot(NamedTuple):
     repo: str
     commit: str
 
-    def entries(self, folder: str = "", recursive: bool = True) -> list[Info]:
-        """As the Hub describes them. Each page is tried again on its own."""
+    def tree(self, folder: str = "", recursive: bool = True) -> list[Info]:
+        """Files and folders, as the Hub describes them. Each page is tried again on its own."""
         url: str | None = (
             f"{self.endpoint}/api/{self.kind}/{self.repo}/tree/{self.commit}/{quote(folder, '')}"
         ).rstrip("/") + f"?recursive={str(recursive).lower()}"
-        entries: list[Info] = []
+        items: list[Info] = []
         while url:
             page = with_retries(functools.partial(request, "GET", url, self.token))
-            entries += page.json()
+            items += page.json()
             url = page.links.get("next", {}).get("url")
-        return entries
+        return items
 
     def url(self, path: str) -> str:
         kind = "" if self.kind == "models" else f"{self.kind}/"
@@ -61,7 +61,7 @@ _commits: dict[Snapshot, str] = {}
 
 @functools.lru_cache(maxsize=16)
 def _folders(snapshot: Snapshot) -> dict[str, dict[str, Info]]:
-    """The entries of each folder that has been listed so far, by their paths."""
+    """What is in each folder that has been listed so far, by path."""
     return {}
 
 
@@ -77,24 +77,24 @@ class HubFiles(AbstractFileSystem):
         _commits.clear()
 
     def snapshot(self, path: str) -> tuple[Snapshot, str, str]:
-        """The commit that `path` lies in, the part of `path` that names it, and the rest."""
-        if not (parts := _PATH.fullmatch(self._strip_protocol(path))):
+        """The commit that `path` lies in, the start of `path` that names it, and the rest."""
+        if not (match := _PATH.fullmatch(self._strip_protocol(path))):
             raise TokpackError(f"hf://{path} is not like hf://datasets/USER/NAME/PATH. Check it.")
-        revision = unquote(parts["revision"] or "main")
-        kind, repo = parts["kind"] or "models", parts["repo"]
+        revision = unquote(match["revision"] or "main")
+        kind, repo = match["kind"] or "models", match["repo"]
         named = Snapshot(self.endpoint, self.token, kind, repo, revision)
         commit = revision if re.fullmatch("[0-9a-f]{40}", revision) else _commits.get(named)
         if commit is None:
             url = f"{self.endpoint}/api/{kind}/{repo}/revision/{quote(revision, '')}"
             ask = functools.partial(request, "GET", url, self.token, params={"expand": "sha"})
-            answer = _explaining(parts["root"], lambda: with_retries(ask, is_first=True))
+            answer = _explaining(match["root"], lambda: with_retries(ask, is_first=True))
             commit = _commits[named] = answer.json()["sha"]
-        return named._replace(commit=commit), parts["root"], parts["inner"] or ""
+        return named._replace(commit=commit), match["root"], match["inner"] or ""
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         snapshot, root, folder = self.snapshot(path)
-        entries = _listed(snapshot, root, folder, recursive=False).values()
-        infos = [_described(snapshot, root, entry) for entry in entries]
+        items = _listed(snapshot, root, folder, recursive=False).values()
+        infos = [_described(snapshot, root, item) for item in items]
         return infos if detail else [info["name"] for info in infos]
 
     def find(self, path: str, maxdepth: int | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -106,10 +106,10 @@ class HubFiles(AbstractFileSystem):
         snapshot, root, inner = self.snapshot(path)
         if not inner:
             return {"name": root, "size": 0, "type": "directory"}
-        entry = _listed(snapshot, root, posixpath.dirname(inner), recursive=False).get(inner)
-        if entry is None:
+        item = _listed(snapshot, root, posixpath.dirname(inner), recursive=False).get(inner)
+        if item is None:
             raise FileNotFoundError(f"hf://{root}/{inner}")
-        return _described(snapshot, root, entry)
+        return _described(snapshot, root, item)
 
     # fsspec's own versions of these three take any failure for a missing file.
     def exists(self, path: str, **_: Any) -> bool:
@@ -178,12 +178,12 @@ def _listed(snapshot: Snapshot, root: str, folder: str, recursive: bool) -> dict
     folders = _folders(snapshot)
 
     def is_known(name: str) -> bool:
-        inner = (path for path, entry in folders.get(name, {}).items() if entry["type"] != "file")
+        inner = (path for path, item in folders.get(name, {}).items() if item["type"] != "file")
         return name in folders and (not recursive or all(map(is_known, inner)))
 
-    def entries() -> list[Info]:
+    def tree() -> list[Info]:
         try:
-            return snapshot.entries(folder, recursive)
+            return snapshot.tree(folder, recursive)
         except Exception as error:
             if status_of(error) == 404 and type(error).__name__.endswith("EntryNotFoundError"):
                 return []
@@ -191,18 +191,18 @@ def _listed(snapshot: Snapshot, root: str, folder: str, recursive: bool) -> dict
 
     if not is_known(folder):
         found: dict[str, dict[str, Info]] = {folder: {}}
-        for entry in _explaining(root, entries):
-            found.setdefault(posixpath.dirname(entry["path"]), {})[entry["path"]] = entry
+        for item in _explaining(root, tree):
+            found.setdefault(posixpath.dirname(item["path"]), {})[item["path"]] = item
         folders |= found
     return folders[folder]
 
 
-def _described(snapshot: Snapshot, root: str, entry: Info) -> Info:
-    info = {"name": f"{root}/{entry['path']}", "size": entry.get("size", 0), "type": entry["type"]}
-    if entry["type"] != "file":
+def _described(snapshot: Snapshot, root: str, item: Info) -> Info:
+    info = {"name": f"{root}/{item['path']}", "size": item.get("size", 0), "type": item["type"]}
+    if item["type"] != "file":
         return info
-    hashes = {"blob_id": entry["oid"], "sha256": (entry.get("lfs") or {}).get("oid")}
-    return info | hashes | {"hub_url": snapshot.url(entry["path"])}
+    hashes = {"blob_id": item["oid"], "sha256": (item.get("lfs") or {}).get("oid")}
+    return info | hashes | {"hub_url": snapshot.url(item["path"])}
 
 
 def _explaining(path: str, call: Callable[[], T]) -> T:

@@ -77,7 +77,7 @@ def is_in_repository(location: Location) -> bool:
 
 
 def shown(location: Location) -> str:
-    """A location without the credentials that a URL's user and query parts can hold."""
+    """A location without the credentials that a URL's user and query can hold."""
     url = os.fspath(location)
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", url) if "://" in url else url
 
@@ -94,7 +94,7 @@ def files_under(folder: Location, data_files: Any) -> Any:
 
 
 def common_start(names: list[str]) -> str:
-    return os.path.commonprefix(names)  # noqa: RUF071 (characters are meant, not path parts)
+    return os.path.commonprefix(names)  # noqa: RUF071 (characters are meant, not folders)
 
 
 def as_path(name: str) -> str:

@@ -26,7 +26,7 @@ from tokpack.tokenizing.tokenizer import Tokenizer
 
 DEFAULT_TOKENIZER = "openai-community/gpt2"
 _LIBRARIES = ("tokpack", "transformers")
-# Raise it when `_convert` or the probe changes, so that stale entries are passed over.
+# Raise it when `_convert` or the probe changes, so that stale files are passed over.
 _CACHE_LAYOUT = 3
 _TOKENIZER_SUFFIXES = {".json", ".txt", ".model", ".jinja", ".tiktoken"}
 
@@ -40,15 +40,15 @@ def load_tokenizer(source: Any, token: str | bool | None = None, **changes: Any)
         return source
     name, origin, content = _identify(source, token)
     changes = {key: value for key, value in changes.items() if value not in (None, ())}
-    entry = _entry(content, changes)
-    if not entry.exists():
+    cached = _cache_file(content, changes)
+    if not cached.exists():
         pretrained = _open(name, origin)
         _change(pretrained, name, **changes)
-        _store(_convert(pretrained, name), entry)
-    return _restore(entry, name)
+        _store(_convert(pretrained, name), cached)
+    return _restore(cached, name)
 
 
-def _entry(*content: Any) -> Path:
+def _cache_file(*content: Any) -> Path:
     key = digest([_CACHE_LAYOUT, [*map(version_of, _LIBRARIES)], installed(), *content])
     return cached_assets_path("tokpack", "tokenizers") / f"{key[:32]}.json"
 
@@ -204,11 +204,11 @@ def _convert(pretrained: Any, name: str) -> Tokenizer:
 
 
 def _probed(definition: str, added_tokens: list[str]) -> Choice:
-    """An entry of its own serves every copy of a tokenizer, whatever its template and its roles."""
-    entry = _entry(sha256(definition.encode()))
-    if not entry.exists():
-        _write(entry, list(choose(definition, added_tokens)))
-    return Choice(*orjson.loads(entry.read_bytes()))
+    """A file of its own serves every copy of a tokenizer, whatever its template and its roles."""
+    cached = _cache_file(sha256(definition.encode()))
+    if not cached.exists():
+        _write(cached, list(choose(definition, added_tokens)))
+    return Choice(*orjson.loads(cached.read_bytes()))
 
 
 def _saved_files(pretrained: Any) -> dict[str, bytes]:
@@ -244,22 +244,22 @@ def _roles(pretrained: Any) -> tuple[dict[str, int], bool]:
     return {role: ids[0] for role, ids in known.items() if ids}, first is not None
 
 
-def _store(tokenizer: Tokenizer, entry: Path) -> None:
+def _store(tokenizer: Tokenizer, cached: Path) -> None:
     # Latin-1 gives each byte a character, so that any file fits in JSON.
     files = {name: data.decode("latin-1") for name, data in tokenizer.files.items()}
-    _write(entry, vars(tokenizer) | {"files": files})
+    _write(cached, vars(tokenizer) | {"files": files})
 
 
-def _write(entry: Path, value: Any) -> None:
+def _write(cached: Path, value: Any) -> None:
     try:
-        Folder.at(entry.parent).write(entry.name, orjson.dumps(value))
+        Folder.at(cached.parent).write(cached.name, orjson.dumps(value))
     except PermissionError:  # On Windows, another process has stored it too and has it open.
-        if not entry.exists():
+        if not cached.exists():
             raise
 
 
 @functools.lru_cache(maxsize=8)
-def _restore(entry: Path, name: str) -> Tokenizer:
-    stored = orjson.loads(entry.read_bytes())
+def _restore(cached: Path, name: str) -> Tokenizer:
+    stored = orjson.loads(cached.read_bytes())
     files = {file: text.encode("latin-1") for file, text in stored["files"].items()}
     return Tokenizer(**stored | {"name": name, "files": files})

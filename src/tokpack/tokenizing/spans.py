@@ -12,7 +12,7 @@ from tokpack.tokenizing.tokenizer import Tokenizer
 Spans = Sequence[tuple[int, int]]
 
 
-def mark_spans(
+def span_mask(
     tokenizer: Tokenizer, texts: Sequence[str], ids: Ragged, spans: Sequence[Spans]
 ) -> Ragged:
     """True for each token that overlaps one of its text's spans, which count characters."""

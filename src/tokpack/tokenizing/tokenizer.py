@@ -180,7 +180,7 @@ def tokens_of(tokenizer: Tokenizer) -> tuple[str | None, ...]:
     """The token of each id, or None for an id that is not in use."""
     vocab = orjson.loads(tokenizer.definition)["model"]["vocab"]
     if isinstance(vocab, list):  # Unigram stores pairs of token and score.
-        by_id = {token_id: entry[0] for token_id, entry in enumerate(vocab)}
+        by_id = {token_id: pair[0] for token_id, pair in enumerate(vocab)}
     else:
         by_id = {token_id: token for token, token_id in vocab.items()}
     by_id |= {token_id: token for token, token_id in tokenizer.added_ids.items()}

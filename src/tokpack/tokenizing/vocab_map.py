@@ -21,8 +21,8 @@ from tokpack.tokenizing.vocab_tensors import EAGLE_FILE, MOST_IDS
 MAP_FILE = "vocab_map.safetensors"
 INFO_FILE = "reduced_vocab.json"
 TOKENS_FILE = "full_tokens.json"
-_COMMON_ENTRIES = ("vocab_size", "reduced_vocab_size", "method")
-_TOKENIZER_ENTRIES = {"name": str, "size": int, "tokens_sha256": str}
+_COMMON_KEYS = ("vocab_size", "reduced_vocab_size", "method")
+_TOKENIZER_KEYS = {"name": str, "size": int, "tokens_sha256": str}
 # The only paths that a stored description can have us read or remove.
 _COMPANION = re.compile(rf"{re.escape(TOKENS_FILE)}|tokenizer(/\w[\w.+ -]*)+")
 
@@ -209,12 +209,12 @@ def _read_info(folder: Folder) -> dict[str, Any]:
     try:
         info = json.loads(folder.read(INFO_FILE))
         if "ids_sha256" not in info.keys():  # noqa: SIM118 (it refuses what is no object)
-            # Other tools add entries of their own, which may mean other things or name local paths.
-            return {key: info[key] for key in _COMMON_ENTRIES if key in info}
+            # Other tools add keys of their own, which may mean other things or name local paths.
+            return {key: info[key] for key in _COMMON_KEYS if key in info}
         for name in info.get("files", []):
             if not _COMPANION.fullmatch(name):
                 raise ValueError(f"it lists {shorten(name)}")
-        for key, kind in _TOKENIZER_ENTRIES.items() if "tokenizer" in info else ():
+        for key, kind in _TOKENIZER_KEYS.items() if "tokenizer" in info else ():
             if not isinstance(info["tokenizer"].get(key), kind):
                 raise ValueError(f"its tokenizer has no {key}")
     except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:

@@ -14,7 +14,7 @@ from tokpack.core.errors import TokpackError, first_line, listing, shorten
 from tokpack.storage.folder import Folder
 from tokpack.storage.urls import Location, locate
 
-# Sixteen times the largest vocabulary in use. Tables of this many entries are still small.
+# Sixteen times the largest vocabulary in use. Tables of this many ids are still small.
 MOST_IDS = 2**24
 EAGLE_FILE = "eagle3_vocab.safetensors"
 # Ours, TensorRT Edge-LLM's export of a draft, EAGLE-3's trainer's, and a draft's checkpoints.

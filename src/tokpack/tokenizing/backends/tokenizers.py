@@ -20,7 +20,7 @@ def load(definition: str, special_text: bool) -> tokenizers.Tokenizer:
     if isinstance(reference.model, tokenizers.models.Unigram):
         # `from_str` parses scores to the last bit but one, which breaks some ties the other way.
         model = orjson.loads(definition)["model"]
-        scores = [tuple(entry) for entry in model["vocab"]]
+        scores = [tuple(pair) for pair in model["vocab"]]
         reference.model = tokenizers.models.Unigram(scores, model["unk_id"], model["byte_fallback"])
     reference.encode_special_tokens = special_text
     return reference

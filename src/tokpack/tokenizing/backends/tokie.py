@@ -1,7 +1,7 @@
 """The extra for WordPiece, as in BERT.
 
 tokie cuts words into pieces as the reference does, but its Unicode tables are of another year. The
-two disagree on whether some characters are dropped, punctuation or part of a word. So a character
+two disagree on whether some characters are dropped, punctuation or within a word. So a character
 is tried on both when it is first met, and a text that holds one on which they differ is handed on.
 """
 
@@ -88,12 +88,12 @@ class _Characters:
 
 
 def _may_be_reordered(characters: str) -> bool:
-    """Neighbouring marks are sorted, and the two differ on which marks are neighbours."""
+    """Neighbouring combining characters are sorted, and the two differ on which are neighbours."""
     return any(unicodedata.combining(c) or unicodedata.category(c) == "Cn" for c in characters)
 
 
 def _pieces(text: str) -> Iterator[str]:
-    """Cut at spaces and line ends, which no word spans."""
+    """Cut at spaces and line ends, which no word crosses."""
     start = 0
     while (end := start + _PIECE_CHARACTERS) < len(text):
         cut = max(text.rfind(" ", start, end), text.rfind("\n", start, end))
