@@ -13,7 +13,7 @@ THROUGH_DATASETS := tests/hf tests/api tests/sources/test_hub.py tests/sources/t
 	tests/hub/test_large_pushes.py::test_a_lost_answer_makes_no_second_request_or_commit \
 	tests/hub/test_pushing.py::test_stock_datasets_loads_what_was_pushed \
 	tests/sources/test_inputs.py tests/processors/test_processor.py \
-	tests/processors/test_positions_and_blocks.py tests/processors/test_vocab_order.py \
+	tests/processors/test_positions_and_blocks.py tests/processors/test_reduce_vocab_order.py \
 	tests/output/test_card.py \
 	tests/builders/test_synthetic.py tests/pins tests/identity/test_fingerprint.py \
 	tests/identity/test_user_code.py

@@ -20,7 +20,7 @@ from tokpack.identity.hashing import sha256
 from tokpack.packing.layout import LAYOUT_COLUMNS, places_in_runs, read_layout
 from tokpack.processors.processor import Context, Processor, require_columns
 from tokpack.processors.reduce_vocab import input_reducer
-from tokpack.processors.scaffold.answers import Normalizer, OnOverrun, parse, unpadded
+from tokpack.processors.scaffold.normalizer import Normalizer, OnOverrun, parse, unpadded
 from tokpack.processors.scaffold.options import OnInvalid, ScaffoldOptions, Straddle
 from tokpack.processors.scaffold.outline import InvalidAnswer, Outline, Outliner
 from tokpack.processors.scaffold.schema import Schema, number_paths

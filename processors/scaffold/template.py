@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tokpack.core.errors import TokpackError, named, shorten
-from tokpack.processors.scaffold.answers import Normalizer, blank, spell_number
+from tokpack.processors.scaffold.normalizer import Normalizer, blank, spell_number
 from tokpack.processors.scaffold.outline import Outliner
 from tokpack.processors.scaffold.schema import Schema, walk
 from tokpack.processors.scaffold.sections import find_sections, token_at

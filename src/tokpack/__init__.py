@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from tokpack.training.diffusion.collator import DiffusionCollator
     from tokpack.training.diffusion.loss import diffusion_loss
     from tokpack.training.token_ids import token_id
-    from tokpack.vocab.heads import reduce_head
-    from tokpack.vocab.reducing import reduce_model
-    from tokpack.vocab.selecting import select_vocab
+    from tokpack.vocab.reduced_head import reduce_head
+    from tokpack.vocab.reduced_model import reduce_model
+    from tokpack.vocab.selection import select_vocab
 
 __all__ = [
     "Collator",
@@ -57,9 +57,9 @@ _HOMES = {
     "ledger": "api.loading",
     "load_dataset": "api.loading",
     "push": "hub.pushing",
-    "reduce_head": "vocab.heads",
-    "reduce_model": "vocab.reducing",
-    "select_vocab": "vocab.selecting",
+    "reduce_head": "vocab.reduced_head",
+    "reduce_model": "vocab.reduced_model",
+    "select_vocab": "vocab.selection",
     "stats": "api.stats",
     "stream": "api.streaming",
     "token_id": "training.token_ids",

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from inspection.inspecting import Page, inspect, rows_of
+from inspection.helpers import Page, inspect, rows_of
 
 import tokpack
 from tokpack import TokpackError

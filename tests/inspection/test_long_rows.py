@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from inspection.inspecting import Page, export, inspect, rows_of
+from inspection.helpers import Page, export, inspect, rows_of
 
 import tokpack
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from inspection.inspecting import Page, inspect
+from inspection.helpers import Page, inspect
 
 from tokpack import TokpackError
 

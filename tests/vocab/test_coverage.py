@@ -1,7 +1,7 @@
 """The share of tokens and documents that a map is reported to cover."""
 
 import numpy as np
-from vocab.selecting import plain_choice, texts, zipf_documents
+from vocab.helpers import plain_choice, texts, zipf_documents
 from xxhash import xxh3_64_intdigest
 
 from tokpack import select_vocab

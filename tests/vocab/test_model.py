@@ -3,7 +3,7 @@
 import datasets
 import pytest
 import transformers
-from vocab.selecting import texts, write_config
+from vocab.helpers import texts, write_config
 
 from tokpack import select_vocab
 

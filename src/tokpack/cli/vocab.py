@@ -27,7 +27,7 @@ def vocab() -> Command:
     from tokpack.tokenizing.options import TokenizerOptions
     from tokpack.tokenizing.vocab_map import replaced_files
     from tokpack.vocab.options import VocabOptions, chat_options
-    from tokpack.vocab.selecting import select_vocab
+    from tokpack.vocab.selection import select_vocab
 
     def action(inputs: list[str], options: dict[str, Any]) -> Result:
         out = options.pop("out", None)
@@ -60,13 +60,13 @@ def vocab() -> Command:
 
 def reduce_model() -> Command:
     def action(words: list[str], options: dict[str, Any]) -> Result:
-        from tokpack.vocab import reducing
+        from tokpack.vocab import reduced_model
 
         if not options.get("vocab"):
             raise TokpackError("There is no map. Name its folder with --vocab.")
         if not options.get("out"):
             raise TokpackError("There is no output folder. Name one with --out.")
-        sizes = reducing.reduce_model(words[0], **options)
+        sizes = reduced_model.reduce_model(words[0], **options)
         return Result(sizes, lambda: _print_sizes(sizes))
 
     panels = {"Options": _ReduceModel.declared() | JSON}

@@ -8,8 +8,8 @@ from tokpack.core.errors import TokpackError, counted, printable, suggestion
 from tokpack.formats import FORMATS
 from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import read_provenance
+from tokpack.inspection.annotated_rows import COLUMNS, Role, Row, mark_row, unsupervised_answers
 from tokpack.inspection.decoding import Decoder
-from tokpack.inspection.marking import COLUMNS, Role, Row, mark_row, unsupervised_answers
 from tokpack.inspection.picking import row_numbers
 from tokpack.storage.folder import Folder
 

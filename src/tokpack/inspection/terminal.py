@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tokpack.core.errors import printable
-from tokpack.inspection.marking import Part, Role
+from tokpack.inspection.annotated_rows import Part, Role
 from tokpack.inspection.survey import Survey
 
 # Each role's style and mark. Both colours are set, so they suit dark and light terminals alike.

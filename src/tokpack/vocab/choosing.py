@@ -10,10 +10,10 @@ from tokpack.core.errors import TokpackError, listing, named, warn
 from tokpack.tokenizing.tokenizer import Tokenizer, is_dwarfed, overflows
 from tokpack.tokenizing.vocab_tensors import draft_targets
 from tokpack.vocab.counts import Counts
-from tokpack.vocab.lossless import MergeTree
+from tokpack.vocab.lossless_tokenizer import MergeTree
 from tokpack.vocab.model import Model
 from tokpack.vocab.options import VocabOptions
-from tokpack.vocab.scripts import in_scripts
+from tokpack.vocab.unicode_scripts import in_scripts
 
 # INT4 kernels work on groups of this many rows.
 _HEAD_MULTIPLE = 128

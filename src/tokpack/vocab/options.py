@@ -9,7 +9,7 @@ from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import Option, number, option
 from tokpack.sources.inputs import InputOptions
 from tokpack.tokenizing.options import TokenizerOptions
-from tokpack.vocab.scripts import script_names
+from tokpack.vocab.unicode_scripts import script_names
 
 
 def _ids(value: Any) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from inspection.inspecting import Page, export, inspect, rows_of
+from inspection.helpers import Page, export, inspect, rows_of
 
 import tokpack
 from tokpack.processors import Blocks, Positions

@@ -11,7 +11,7 @@ import safetensors.numpy
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from vocab.selecting import PAIRS, SPECIAL, plain_choice, texts, write_config, zipf_documents
+from vocab.helpers import PAIRS, SPECIAL, plain_choice, texts, write_config, zipf_documents
 
 from tokpack import TokpackError, VocabMap, select_vocab
 from tokpack.vocab import coverage as coverage_module

@@ -13,9 +13,9 @@ from tokpack.tokenizing.loading import DEFAULT_TOKENIZER
 from tokpack.tokenizing.tokenizer import tokens_fingerprint, tokens_of
 from tokpack.tokenizing.vocab_map import TOKENS_FILE, VocabMap
 from tokpack.vocab.choosing import Chooser
-from tokpack.vocab.counting import count
+from tokpack.vocab.corpus import count
 from tokpack.vocab.coverage import measure_coverage
-from tokpack.vocab.lossless import reduced_files
+from tokpack.vocab.lossless_tokenizer import reduced_files
 from tokpack.vocab.model import Model, read_model
 from tokpack.vocab.options import VocabOptions
 from tokpack.vocab.rows import built_folder, with_rows_of

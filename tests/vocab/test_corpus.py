@@ -2,7 +2,7 @@
 
 import datasets
 import pytest
-from vocab.selecting import PAIRS, plain_choice, texts
+from vocab.helpers import PAIRS, plain_choice, texts
 
 import tokpack
 from tokpack import TokpackError, select_vocab

@@ -16,7 +16,7 @@ from tokpack.storage.urls import Location, shown
 from tokpack.tokenizing.tokenizer import Tokenizer
 from tokpack.tokenizing.vocab_map import VocabMap
 from tokpack.vocab.fitting import as_map, checked_tokenizer, require_torch, usable_head
-from tokpack.vocab.lossless import reduced_files
+from tokpack.vocab.lossless_tokenizer import reduced_files
 from tokpack.vocab.model import read_model
 
 _TURNS = [{"role": role, "content": "1"} for role in ("system", "user", "assistant", "user")]
