@@ -7,7 +7,7 @@ from xxhash import xxh3_64_intdigest
 from tokpack import select_vocab
 from tokpack.core.ragged import Ragged
 from tokpack.vocab import coverage as coverage_module
-from tokpack.vocab.pairs import Pairs
+from tokpack.vocab.counts import Pairs
 
 from support import flat
 

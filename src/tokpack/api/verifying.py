@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokpack.api.recipes import opened
-from tokpack.chat.options import NO_TEMPLATE
+from tokpack.chat.encoding import NO_TEMPLATE
 from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import Options, number
 from tokpack.formats.built_folder import Built, stored_tokenizer

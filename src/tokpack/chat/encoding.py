@@ -2,9 +2,11 @@
 
 import functools
 import json
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,9 +23,9 @@ from tokpack.chat.conversations import (
     text_of,
 )
 from tokpack.chat.kept_columns import kept_columns
-from tokpack.chat.options import NO_TEMPLATE, template_arguments, template_text
 from tokpack.chat.samples import Supervise, samples_of, supervised_turns, without_template
 from tokpack.chat.shapes import (
+    RESERVED_ARGUMENTS,
     ChatColumns,
     PromptFormat,
     chat_columns,
@@ -32,10 +34,11 @@ from tokpack.chat.shapes import (
     read_conversation,
 )
 from tokpack.chat.template import ChatTemplate
+from tokpack.chat.tool_calls import parsed
 from tokpack.chat.unread_fields import add_unrendered_keys, count_unread
-from tokpack.core.errors import TokpackError, blaming, named, shorten
+from tokpack.core.errors import TokpackError, blaming, listing, named, shorten
 from tokpack.core.ledger import Ledger
-from tokpack.core.options import option, strings
+from tokpack.core.options import option, pairs, strings
 from tokpack.documents.encoding import Encoding
 from tokpack.identity.hashing import digest
 from tokpack.packing.documents import Documents, delimit
@@ -45,6 +48,8 @@ from tokpack.tokenizing.spans import Spans, span_mask
 
 _SKIP_REASONS = ("null", "undesirable", "empty")
 _NOTHING: list[tuple[str, Spans]] = [("", ())]
+NO_TEMPLATE = "none"
+_PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,36 @@ class Rewrite:
         return replace(conversation, messages=messages)
 
 
+def _template_text(value: Any) -> str:
+    if isinstance(value, str) and (value == NO_TEMPLATE or re.search(r"\{[{%]", value)):
+        return value
+    try:
+        return Path(os.fspath(value)).read_text("utf-8-sig")
+    except (OSError, TypeError, UnicodeError):
+        raise TokpackError(
+            f"{named('chat_template')} is {shorten(value)}, which is neither a Jinja template nor a "
+            f'file of one, nor "{NO_TEMPLATE}".'
+        ) from None
+
+
+def _template_arguments(value: Any) -> dict[str, Any] | None:
+    """A mapping, or NAME=VALUE texts. A value is JSON, or else text."""
+    if not isinstance(value, Mapping):
+        value = {k: _PYTHON_WORDS.get(text, parsed(text)) for k, text in pairs(value).items()}
+    if reserved := sorted(RESERVED_ARGUMENTS & value.keys()):
+        raise TokpackError(
+            f"{named('chat_template_kwargs')} has {listing(reserved)}, which is no template's own "
+            "argument. Remove it. Tools and documents are columns of the records."
+        )
+    try:
+        return json.loads(json.dumps(dict(sorted(value.items())), allow_nan=False)) or None
+    except (TypeError, ValueError):
+        raise TokpackError(
+            f"{named('chat_template_kwargs')} must hold only values that JSON has, not "
+            f"{shorten(value)}."
+        ) from None
+
+
 class ChatEncoding(Encoding):
     HAS_LABELS = True
 
@@ -79,7 +114,7 @@ class ChatEncoding(Encoding):
     chat_template: str | None = option(
         None,
         "A Jinja template or its file, or none for a base model. Default: the tokenizer's.",
-        convert=template_text,
+        convert=_template_text,
         holds="path or name",
         presets=(NO_TEMPLATE,),
         recorded=False,
@@ -87,7 +122,7 @@ class ChatEncoding(Encoding):
     chat_template_kwargs: dict[str, Any] | None = option(
         None,
         "NAME=VALUE, an argument for the template.",
-        convert=template_arguments,
+        convert=_template_arguments,
         cli="repeated",
     )
     supervise: Supervise = option("answers", "Which tokens get labels.")

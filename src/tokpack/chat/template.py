@@ -1,15 +1,20 @@
 """A chat template, which is given content and tool calls in the forms that it can render."""
 
+import datetime
 import functools
 import json
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+import jinja2.ext
+from jinja2.exceptions import SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokpack.chat.conversations import Conversation, Message, text_of, with_function
-from tokpack.chat.jinja import compiled
-from tokpack.core.errors import first_line, named, shorten
+from tokpack.core.errors import TokpackError, first_line, named, shorten
 from tokpack.sources.source import BadRecord
 
 # What made-up conversations are made of.
@@ -18,6 +23,8 @@ TOOL_NAME = "made_up_tool"
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
 _FUNCTION = {"name": TOOL_NAME, "description": "B.", "parameters": _PARAMETERS | {"required": []}}
 TOOLS = [{"type": "function", "function": _FUNCTION}]
+# Some templates print today's date, which would change the rows daily. Llama 3.1 prints this one.
+_TODAY = datetime.datetime(2024, 7, 26)
 
 
 def made_up_call(call_id: str, arguments: Any) -> dict[str, Any]:
@@ -73,7 +80,7 @@ class ChatTemplate:
         )
 
     def _render(self, messages: list[Message], tools: Any, others: Mapping[str, Any]) -> str:
-        template = compiled(self.source)
+        template = _compiled(self.source)
         try:
             return template.render(
                 {**self.special_tokens, **others, "messages": messages, "tools": tools}
@@ -205,3 +212,77 @@ def _with_ids(messages: list[Message]) -> list[Message]:
             message = {"tool_call_id": call["id"], "name": call["function"]["name"]} | message
         changed.append(message)
     return changed
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(source: str) -> jinja2.Template:
+    """In the Jinja environment of transformers, without the seconds that importing it takes."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals |= {
+        "raise_exception": _raise,
+        "strftime_now": lambda format: _TODAY.strftime(format),
+        "dict": _DictMaker(),
+        "namespace": _Namespace,
+    }
+    try:
+        template = environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise TokpackError(
+            f"The chat template has a syntax error in line {error.lineno}: {first_line(error)}."
+        ) from error
+    # Each rendering copies the globals, which is slow from the ChainMap that they come in.
+    template.globals = dict(template.globals)
+    return template
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` tags are accepted and not needed. What is set inside them stays there."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
+
+
+class _DictMaker:
+    """The class itself would let `dict.update(message, ...)` get round the sandbox."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *items: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*items, **named)
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """It takes no name that starts with an underscore, which Python's protocols would look up."""
+
+    def __init__(self, /, *items: Any, **named: Any) -> None:
+        super().__init__()
+        for name, value in dict(*items, **named).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace may not hold the name {name!r}")
+        super().__setitem__(name, value)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )

@@ -1,17 +1,19 @@
 """All that `inspect` shows, gathered once for the terminal and the page alike."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tokpack.core.errors import TokpackError, counted, printable, suggestion
+from tokpack.core.errors import TokpackError, counted, printable, shorten, suggestion
 from tokpack.formats import FORMATS
 from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import read_provenance
 from tokpack.inspection.annotated_rows import COLUMNS, Role, Row, mark_row, unsupervised_answers
 from tokpack.inspection.decoding import Decoder
-from tokpack.inspection.picking import row_numbers
 from tokpack.storage.folder import Folder
+
+_MOST_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ def survey(
         raise TokpackError(f"{folder.label} has no split {split!r}. {suggestion(split, splits)}")
     name = printable(folder.label)
     built, format = Built(folder, provenance), FORMATS[provenance["format"]]
-    numbers = row_numbers(rows, format.count_rows(built, split), split)
+    numbers = _row_numbers(rows, format.count_rows(built, split), split)
     if not numbers:
         return Survey(name, provenance, split, [], [])
 
@@ -125,3 +127,26 @@ def survey(
 
 def _has_rows(provenance: Mapping[str, Any]) -> bool:
     return FORMATS[provenance["format"]].holds_rows
+
+
+def _row_numbers(chosen: str | None, rows: int, split: str) -> list[int]:
+    """`0,5-7,-1` among `rows` rows, in order and once each."""
+    if chosen is None:
+        return sorted({0, rows - 1}) if rows else []
+    numbers: set[int] = set()
+    for part in [] if chosen == "none" else chosen.split(","):
+        match = re.fullmatch(r"(-?\d{1,18})(?:-(-?\d{1,18}))?", part.strip())
+        ends = [int(end) for end in match.groups(match[1])] if match else []
+        if not all(-rows <= end < rows for end in ends):
+            raise TokpackError(
+                f"The {split} split has {counted(rows, 'row')}, numbered from 0, so --rows cannot "
+                f"take {part}."
+            )
+        if not ends or ends[0] % rows > ends[1] % rows:
+            raise TokpackError(
+                f"--rows cannot take {shorten(part)}. Give numbers and rising ranges, as in 0,5-7,-1."
+            )
+        numbers.update(range(ends[0] % rows, ends[1] % rows + 1)[: _MOST_ROWS + 1])
+        if len(numbers) > _MOST_ROWS:
+            raise TokpackError(f"--rows names more than {_MOST_ROWS:,} rows. Choose fewer.")
+    return sorted(numbers)

@@ -21,7 +21,7 @@ from tokpack.formats.format import Format, Shape
 from tokpack.identity.fingerprint import Identity, recipe_parts
 from tokpack.identity.hashing import digest
 from tokpack.processors import pipeline
-from tokpack.processors.function import MapFunction, as_processors
+from tokpack.processors.pipeline import MapFunction, as_processors
 from tokpack.processors.processor import Context, Processor, changed_schema, name_of
 from tokpack.processors.reduce_vocab import input_reducer
 from tokpack.sources.inputs import Inputs

@@ -11,21 +11,20 @@ by the same rules without the held-out documents and judged on them alone. They 
 will do on new text, and no document is lost to it for their sake.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from tokpack.core.ragged import Ragged
-from tokpack.vocab.choosing import Chooser
-from tokpack.vocab.counts import Counts
-from tokpack.vocab.pairs import Pairs
+from tokpack.vocab.counts import Counts, Pairs
 
 HELD_OUT_ONE_IN = 10
 SAMPLE_TOKENS = 2**22
-_OTHER_SIZES = 7
 _SHARES = ("tokens", "documents", "held_out_tokens", "held_out_documents")
+# For each size, a mask of the ids that these counts choose, and the slots that had no candidate.
+Choose = Callable[[list[int], Counts], Iterator[tuple[np.ndarray, int]]]
 
 
 class Tally:
@@ -91,12 +90,13 @@ def tally_up(batches: Iterable[Pairs], width: int) -> tuple[Tally, Tally]:
     return whole, held
 
 
-def measure_coverage(chooser: Chooser, whole: Tally, held: Tally, size: int) -> dict[str, Any]:
-    powers = [2**n for n in range(chooser.largest.bit_length()) if 2**n >= chooser.smallest]
-    sizes = sorted({size, *powers[-_OTHER_SIZES:]})
+def measure_coverage(
+    choose: Choose, other_sizes: list[int], size: int, whole: Tally, held: Tally
+) -> dict[str, Any]:
+    sizes = sorted({size, *other_sizes})
     sample, held_sample = whole.sample(), held.sample()
     counts, held_counts = whole.counts, held.counts
-    maps, blind = chooser.choose(sizes, counts), chooser.choose(sizes, counts - held_counts)
+    maps, blind = choose(sizes, counts), choose(sizes, counts - held_counts)
     by_size = {}
     for other, (kept, _) in zip(sizes, maps, strict=True):
         unseen: tuple[float | None, ...] = (None, None)

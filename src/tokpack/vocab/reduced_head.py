@@ -11,8 +11,14 @@ import numpy as np
 
 from tokpack.core.errors import TokpackError, listing, warn
 from tokpack.tokenizing.vocab_map import VocabMap
-from tokpack.vocab.fitting import as_map, check_rows, checked_tokenizer, require_torch, usable_head
-from tokpack.vocab.model import read_model
+from tokpack.vocab.model import (
+    as_map,
+    check_rows,
+    checked_tokenizer,
+    read_model,
+    require_torch,
+    usable_head,
+)
 
 _ATTRIBUTE = "_tokpack_reduced_head"
 

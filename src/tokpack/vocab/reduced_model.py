@@ -1,8 +1,17 @@
-"""`reduce_model`: save a model and its tokenizer, cut down to a lossless map."""
+"""`reduce_model`: save a model and its tokenizer, cut down to a lossless map.
 
+A model of the smaller size is made with no weights. Whichever of its tensors has another shape than
+the full model's has a row or a column for each token, and gets the kept ones. All others are shared,
+so the full model stays as it is and no architecture needs code of its own.
+"""
+
+import copy
+import itertools
 import os
+import re
 import shutil
 import tempfile
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,11 +24,13 @@ from tokpack.storage.folder import Folder
 from tokpack.storage.urls import Location, shown
 from tokpack.tokenizing.tokenizer import Tokenizer
 from tokpack.tokenizing.vocab_map import VocabMap
-from tokpack.vocab.fitting import as_map, checked_tokenizer, require_torch, usable_head
 from tokpack.vocab.lossless_tokenizer import reduced_files
-from tokpack.vocab.model import read_model
+from tokpack.vocab.model import as_map, checked_tokenizer, read_model, require_torch, usable_head
 
 _TURNS = [{"role": role, "content": "1"} for role in ("system", "user", "assistant", "user")]
+_PROBED_TOKENS = 16
+_NAMES_TOKENS = re.compile(r"token_(ids?|index)$")
+_SUPPRESSED = ("suppress_tokens", "begin_suppress_tokens")
 
 
 def reduce_model(
@@ -41,8 +52,6 @@ def reduce_model(
     383
     """
     require_torch("reduce_model")
-    from tokpack.vocab.cutting import cut, weigh
-
     folder, vocab = _free_folder(out), as_map(vocab)
     if "tokenizer.json" not in vocab._tokenizer_files:
         raise TokpackError(
@@ -60,11 +69,11 @@ def reduce_model(
     if is_named:
         model = _load(os.fspath(model), token)
     kind = _causal_class(model.config, type(model), facts.name)
-    small = cut(model, kind, vocab.ids, len(usable_head(model).weight))
+    small = _cut(model, kind, vocab.ids, len(usable_head(model).weight))
     _save(small, files, vocab, folder)
     if full:
         _review_template(folder, full, vocab)
-    before, after = weigh(model), weigh(small)
+    before, after = _weigh(model), _weigh(small)
     return {name: {"before": before[name], "after": after[name]} for name in before}
 
 
@@ -184,3 +193,137 @@ def _review_template(folder: Path, full: Tokenizer, vocab: VocabMap) -> None:
             "which the model will read in pieces. For chat, choose the map from chats, or with "
             f"{named('keep', list(map(int, ids)))}."
         )
+
+
+def _cut(model: Any, kind: type, ids: np.ndarray, rows: int) -> Any:
+    """`kind` is the model's class in transformers, and `rows` its number of ids."""
+    import torch
+
+    config, generation = copy.deepcopy(model.config), copy.deepcopy(model.generation_config)
+    new_ids = {old: new for new, old in enumerate(ids.tolist())}
+    for settings in (config, generation):
+        _renumber(settings, new_ids, rows)
+    for section in (config, config.get_text_config()):
+        if "vocab_size" in vars(section):
+            section.vocab_size = len(ids)
+    config.get_text_config().vocab_size = len(ids)
+    kept = torch.tensor(ids, dtype=torch.int64)
+    try:
+        with torch.device("meta"):
+            small = kind(config).eval()
+        small.generation_config = generation
+        _fill(small, model, kept, rows)
+        _compare(small, model, kept)
+    except Exception as error:  # Each architecture fails in its own way.
+        raise TokpackError(
+            f"Cannot cut a {kind.__name__}: {first_line(error)}. Use reduce_head for it."
+        ) from error
+    return small
+
+
+def _weigh(model: Any) -> dict[str, int]:
+    """Tied weights count once."""
+    return {
+        "vocab_size": len(model.get_output_embeddings().weight),
+        "parameters": sum(p.numel() for p in model.parameters()),
+        "bytes": sum(p.nbytes for p in model.parameters()),
+    }
+
+
+def _tensors(model: Any) -> Iterator[tuple[str, Any]]:
+    return itertools.chain(
+        model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
+    )
+
+
+def _fill(small: Any, model: Any, kept: Any, rows: int) -> None:
+    shapes = {name: tensor.shape for name, tensor in _tensors(small)}
+    whole = dict(_tensors(model))
+    if odd := shapes.keys() ^ whole.keys():
+        raise ValueError(f"its config does not account for {min(odd)}")
+    done: dict[int, Any] = {}  # What was tied stays tied.
+    for name, tensor in whole.items():
+        if id(tensor) not in done:
+            done[id(tensor)] = _cut_tensor(name, tensor, shapes[name], kept, rows)
+        owner, _, attribute = name.rpartition(".")
+        setattr(small.get_submodule(owner), attribute, done[id(tensor)])
+
+
+def _cut_tensor(name: str, tensor: Any, shape: Any, kept: Any, rows: int) -> Any:
+    import torch
+
+    part = tensor.detach()
+    for axis, (before, after) in enumerate(zip(tensor.shape, shape, strict=True)):
+        if before != after:
+            if (before, after) != (rows, len(kept)):
+                raise ValueError(f"{name} does not have one entry for each token")
+            part = part.index_select(axis, kept.to(part.device))
+    return torch.nn.Parameter(part, False) if isinstance(tensor, torch.nn.Parameter) else part
+
+
+def _compare(small: Any, model: Any, kept: Any) -> None:
+    """A model may use ids in a way that no shape shows. Its logits then differ."""
+    import torch
+
+    reduced = torch.linspace(0, len(kept) - 1, _PROBED_TOKENS).long()[None]
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            model.eval()
+            expected = model(kept[reduced].to(model.device), use_cache=False, return_dict=True)
+            found = small(reduced.to(model.device), use_cache=False, return_dict=True)
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+    expected, found = expected.logits.float().cpu()[..., kept], found.logits.float().cpu()
+    is_given = ~expected.isneginf()  # After `reduce_head`, some are not.
+    expected, found = expected[is_given], found[is_given]
+    # Sums of another shape may be taken in another order.
+    slack = max(1e-4, 4 * torch.finfo(model.dtype).eps) * float(expected.abs().max())
+    if not torch.allclose(found, expected, rtol=0, atol=slack):
+        raise ValueError("the smaller model's logits differ from the full one's")
+
+
+def _renumber(config: Any, new_ids: Mapping[int, int], rows: int) -> None:
+    """Change a config or a generation config in place. `rows` is the full model's size."""
+    for name, value in list(vars(config).items()):
+        if hasattr(value, "sub_configs"):
+            _renumber(value, new_ids, rows)
+        elif value is None:
+            continue
+        elif _NAMES_TOKENS.search(name):
+            is_list = isinstance(value, list | tuple)
+            ids = [_special(name, i, new_ids, rows) for i in (value if is_list else [value])]
+            setattr(
+                config, name, ([i for i in ids if i is not None] or None) if is_list else ids[0]
+            )
+        elif name in _SUPPRESSED:  # A token that is gone needs no suppressing.
+            setattr(config, name, [new_ids[i] for i in value if i in new_ids] or None)
+        elif name == "bad_words_ids":
+            words = [_sequence(name, ids, new_ids) for ids in value]
+            setattr(config, name, [ids for ids in words if ids] or None)
+        elif name == "sequence_bias":
+            given = value.items() if isinstance(value, Mapping) else value
+            biased = [[_sequence(name, ids, new_ids), bias] for ids, bias in given]
+            setattr(config, name, [entry for entry in biased if entry[0]] or None)
+
+
+def _special(name: str, token_id: Any, new_ids: Mapping[int, int], rows: int) -> Any:
+    if not isinstance(token_id, int) or token_id < 0:
+        return token_id
+    if token_id in new_ids or token_id >= rows:  # Past the head, it never stood for a token.
+        return new_ids.get(token_id)
+    if name == "pad_token_id":  # It may be a spare row, which no tokenizer can hold.
+        warn(f"The map lacks the model's pad_token_id {token_id}, so the reduced model has none.")
+        return None
+    raise TokpackError(
+        f"The map lacks the model's {name} {token_id}. Choose it again with "
+        f"{named('keep', int(token_id))}."
+    )
+
+
+def _sequence(name: str, ids: list[int], new_ids: Mapping[int, int]) -> list[int]:
+    if all(i in new_ids for i in ids):
+        return [new_ids[i] for i in ids]
+    warn(f"The map lacks a token of {list(ids)} in the model's {name}, so that entry is left out.")
+    return []
