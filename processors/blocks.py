@@ -44,7 +44,7 @@ class Blocks(Processor):
             object.__setattr__(self, "eos_id", number("eos_id", self.eos_id, int, 0))
 
     def settings(self) -> dict[str, Any]:
-        # Stored fingerprints have no entry for an eos_id that is not given.
+        # Stored fingerprints have no key for an eos_id that is not given.
         return {name: value for name, value in super().settings().items() if value is not None}
 
     def features(self, schema: pa.Schema) -> dict[str, pa.DataType]:

@@ -80,15 +80,15 @@ def code_of(step: Processor) -> CodeHash | None:
 
 
 def describe(step: Processor) -> dict[str, Any]:
-    """Its entry in the provenance."""
+    """What the provenance records of it."""
     try:
-        entry = {"name": name_of(step), "settings": json.loads(json.dumps(step.settings()))}
+        described = {"name": name_of(step), "settings": json.loads(json.dumps(step.settings()))}
     except TypeError as error:
         raise TokpackError(
             f"A processor's settings cannot be recorded ({first_line(error)}). "
             "Override its settings() to return JSON values."
         ) from error
-    return entry | ({"code": code.digest} if (code := code_of(step)) else {})
+    return described | ({"code": code.digest} if (code := code_of(step)) else {})
 
 
 def process(

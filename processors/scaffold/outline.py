@@ -21,7 +21,7 @@ from typing import Any
 import orjson
 
 from tokpack.core.errors import shorten
-from tokpack.processors.scaffold.pattern_cache import Mould
+from tokpack.processors.scaffold.pattern_cache import AnswerPattern
 
 MAX_DEPTH = 64
 # A number inside a string of numbers, without the space before it.
@@ -39,8 +39,8 @@ _SEPARATOR = r"[\s\[\](),;]"
 _ONLY_NUMBERS = re.compile(rf"{_SEPARATOR}*+(?:{NUMBER}(?:{_SEPARATOR}++|\Z))*+")
 # A number as normalising spells it, which cannot overflow.
 _SPELLED_NUMBER = rb' [+-][0-9]{1,99}+(?:\.[0-9]++)?+(?=[ ,\]"])'
-# A mould costs about 50 scans to make, so few are made, and only of short answers.
-_FIRST_MOULD, _SCANS_A_MOULD, _MOULDS, _MOULD_BYTES = 8, 1024, 3, 2**14
+# A pattern costs about 50 scans to make, so few are made, and only of short answers.
+_FIRST_PATTERN, _SCANS_A_PATTERN, _PATTERNS, _PATTERN_BYTES = 8, 1024, 3, 2**14
 _KEY, _TEXT, _BARE, _OPEN, _CLOSE = 1, 2, 3, 4, 5
 
 
@@ -57,7 +57,7 @@ class Outline:
     section_starts: list[int] = field(default_factory=list)
     colons: list[int] = field(default_factory=list)
     span_edges: list[int] = field(default_factory=list)  # A start, a stop, a start, ...
-    # From a scan, a pattern for each span: what else there would be a span in just the same way.
+    # From a scan, a regex for each span: what else there would be a span in just the same way.
     forms: list[bytes] = field(default_factory=list, compare=False)
     has_rival: bool = False  # Another object follows this one.
 
@@ -84,7 +84,7 @@ class Outliner:
         self._bare_forms = bare, b" " + bare
         self._text_form = rb'[^"]++(?<!\\)' + (b"(?<!%b )" % escaped if spaced_fill else b"")
         self._spaced_text_form = rb'[^"]+(?= ")(?<=%b)' % escaped
-        self._moulds: list[tuple[Mould, list[str]]] = []  # Each with its sections' names.
+        self._patterns: list[tuple[AnswerPattern, list[str]]] = []  # Each with its sections' names.
         self._scans = 0
         # The last, empty choice keeps the search from skipping ahead over what is not JSON.
         self._step = re.compile(
@@ -100,11 +100,11 @@ class Outliner:
         if not opening:
             raise InvalidAnswer("holds no JSON object")
         brace = opening.start()
-        moulded = self._moulded(text, brace, stop)
-        outline = moulded or self._scan(text, brace, stop)
+        matched = self._matched(text, brace, stop)
+        outline = matched or self._scan(text, brace, stop)
         whole = text[outline.start : outline.stop].replace(self._fill, b"")
         parsed = _loaded(whole)
-        may_repeat = self._numbers is not None and not moulded  # A mould's keys were checked.
+        may_repeat = self._numbers is not None and not matched  # A pattern's keys were checked.
         # A member that orjson drops takes its colon with it. Counting those spares a slower parser.
         if may_repeat and (
             orjson.dumps(parsed).count(b":") != whole.count(b":") or rb"\u003" in whole
@@ -119,22 +119,26 @@ class Outliner:
             self._learn(text, outline)
         return outline
 
-    def _moulded(self, text: bytes, start: int, stop: int) -> Outline | None:
-        for mould, names in self._moulds:
-            if fitted := mould.fit(text, start, stop):
-                (edges, marks), count = fitted, len(names)
-                return Outline(start, edges[-1], names, marks[:count], marks[count:], edges[1:-1])
+    def _matched(self, text: bytes, start: int, stop: int) -> Outline | None:
+        for pattern, names in self._patterns:
+            if fitted := pattern.fit(text, start, stop):
+                (edges, anchors), count = fitted, len(names)
+                return Outline(
+                    start, edges[-1], names, anchors[:count], anchors[count:], edges[1:-1]
+                )
         return None
 
     def _learn(self, text: bytes, scanned: Outline) -> None:
         self._scans += 1
         start, stop = scanned.start, scanned.stop
-        if self._scans % _SCANS_A_MOULD == _FIRST_MOULD and stop - start <= _MOULD_BYTES:
+        if self._scans % _SCANS_A_PATTERN == _FIRST_PATTERN and stop - start <= _PATTERN_BYTES:
             edges = [start, *scanned.span_edges, stop]
-            mould = Mould(text, edges, scanned.forms, scanned.section_starts + scanned.colons)
+            pattern = AnswerPattern(
+                text, edges, scanned.forms, scanned.section_starts + scanned.colons
+            )
             # The forms are narrower than JSON, and say nothing of a span that is not of its form.
-            if (fitted := mould.fit(text, start, stop)) and fitted[0] == edges:
-                self._moulds = [(mould, scanned.names), *self._moulds][:_MOULDS]
+            if (fitted := pattern.fit(text, start, stop)) and fitted[0] == edges:
+                self._patterns = [(pattern, scanned.names), *self._patterns][:_PATTERNS]
 
     def _scan(self, text: bytes, start: int, stop: int) -> Outline:
         outline = Outline(start, stop)

@@ -1,9 +1,9 @@
 """Most answers differ from an earlier one only in their values, and need no scan of their own.
 
     answer   {"city": "Oslo", "n": 7}
-    mould    {"city": "(text)", "n":( bare)}
+    pattern  {"city": "(text)", "n":( bare)}
 
-A mould is a scanned answer as a regular expression: its own bytes, with a group for each span. It knows
+A pattern is a scanned answer as a regular expression: its own bytes, with a group for each span. It knows
 no JSON. The scan says what may stand in each span, and whatever does not fit is scanned.
 """
 
@@ -13,20 +13,20 @@ from collections.abc import Sequence
 from itertools import chain
 
 
-class Mould:
+class AnswerPattern:
     def __init__(
-        self, text: bytes, edges: Sequence[int], forms: Sequence[bytes], marks: Sequence[int]
+        self, text: bytes, edges: Sequence[int], forms: Sequence[bytes], anchors: Sequence[int]
     ) -> None:
-        """`edges` are the object's start, those of its spans, and its stop. No mark is in a span."""
+        """`edges` are the object's start, those of its spans, and its stop. `anchors` lie outside spans."""
         fixed = [re.escape(text[a:b]) for a, b in zip(edges[0::2], edges[1::2], strict=True)]
         groups = (b"(%b)%b" % pair for pair in zip(forms, fixed[1:], strict=True))
         self._pattern = re.compile(fixed[0] + b"".join(groups))
-        nearest = [bisect_right(edges, mark) - 1 for mark in marks]
-        self._marks = [(i, mark - edges[i]) for i, mark in zip(nearest, marks, strict=True)]
+        nearest = [bisect_right(edges, anchor) - 1 for anchor in anchors]
+        self._anchors = [(i, anchor - edges[i]) for i, anchor in zip(nearest, anchors, strict=True)]
 
     def fit(self, text: bytes, start: int, stop: int) -> tuple[list[int], list[int]] | None:
-        """The edges and the marks of the object at `start`, if it fits."""
+        """The edges and the anchors of the object at `start`, if it fits."""
         if not (found := self._pattern.match(text, start, stop)):
             return None
         edges = [start, *chain.from_iterable(found.regs[1:]), found.end()]
-        return edges, [edges[index] + distance for index, distance in self._marks]
+        return edges, [edges[index] + distance for index, distance in self._anchors]

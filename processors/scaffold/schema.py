@@ -30,7 +30,7 @@ _TRAINING_KEYS = ("loss_weight", "noise", "steps")
 PRESETS = {file.stem: file for file in sorted(Path(__file__).parent.glob("*.json"))}
 _FORMAT = re.compile(r"0([1-9][0-9]?)\.([0-9])f")
 
-# A checked part of a schema, as it is written in the file.
+# A checked node of a schema, as it is written in the file.
 Node = Mapping[str, Any]
 
 
@@ -146,7 +146,7 @@ def _checked(content: Any) -> Schema:
         _refuse("name", "a string", schema.name)
     for key in required[1:]:
         token = content[key]
-        # It must be the same text inside a JSON string, and be no part of JSON's own syntax.
+        # It must be the same text inside a JSON string, and hold none of JSON's own syntax.
         if not (isinstance(token, str) and re.fullmatch(r'[^"\\\s]{2,}', token)):
             _refuse(key, "a token's text, with no quote, backslash or space", token)
     if schema.mask_token == schema.fill_token:

@@ -45,7 +45,7 @@ class Sections:
     def count_unlike(self, ids: np.ndarray, template: np.ndarray) -> int:
         """How many of the objects differ from a template, whose slots are -1, in their layout."""
         starts, stops = self.starts[self.by_answer[:-1]], self.stops[self.by_answer[1:] - 1]
-        # The first token is left out: a space may or may not be part of it, as the header has it.
+        # The first token is left out: a space may or may not belong to it, as the header has it.
         seconds = starts[stops - starts == len(template)] + 1
         if not len(seconds):
             return len(starts)

@@ -1,4 +1,4 @@
-"""How a row's documents, masks and blocks are marked."""
+"""How a row's documents, masks and blocks are shown."""
 
 import json
 import re

@@ -38,9 +38,9 @@ def outcome(outliner, text, stop):
 
 
 @pytest.mark.parametrize("spaced_fill", [False, True])
-def test_moulds_give_the_outlines_and_the_errors_of_a_scan(monkeypatch, spaced_fill):
-    monkeypatch.setattr(outline, "_SCANS_A_MOULD", 9)
-    rng, moulded = random.Random(0), 0
+def test_cached_patterns_give_the_outlines_and_the_errors_of_a_scan(monkeypatch, spaced_fill):
+    monkeypatch.setattr(outline, "_SCANS_A_PATTERN", 9)
+    rng, matched = random.Random(0), 0
     learning, scanning = (Outliner({"n": True}, "~", spaced_fill) for _ in range(2))
     monkeypatch.setattr(scanning, "_learn", lambda text, scanned: None)
     for _ in range(8000):
@@ -48,5 +48,5 @@ def test_moulds_give_the_outlines_and_the_errors_of_a_scan(monkeypatch, spaced_f
         stop = len(text) - rng.choice([0] * 9 + [4])
         found = outcome(learning, text, stop)
         assert found == outcome(scanning, text, stop), text
-        moulded += not isinstance(found, str) and not found.forms
-    assert moulded > 500
+        matched += not isinstance(found, str) and not found.forms
+    assert matched > 500

@@ -72,7 +72,7 @@ def stream(
         "the recipe": provenance["fingerprint"][:12],
         "the stored shards": digest([shard["sha256"] for shard in shards])[:12],
     }
-    sizes = [len(part) for part in reader.parts]
+    sizes = [len(chunk) for chunk in reader.chunks]
     parts = MarkedShards(reader.tables, {"shards": list(range(len(sizes)))}, marks, order, sizes)
     info = datasets.DatasetInfo(features=datasets.Features.from_arrow_schema(reader.schema))
     return datasets.IterableDataset(parts, info, datasets.Split(split))

@@ -58,7 +58,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Part:
+class Piece:
     """A document, a run of padding, or with no spans the tokens that are left out."""
 
     title: str
@@ -70,7 +70,7 @@ class Part:
 @dataclass(frozen=True)
 class Row:
     number: int
-    parts: list[Part]  # Those that are shown. The other fields cover the whole row.
+    pieces: list[Piece]  # Those that are shown. The other fields cover the whole row.
     documents: int
     edges: list[int]  # Between documents and runs of padding.
     roles: list[Role]
@@ -91,8 +91,8 @@ class Row:
             "tokens_by_role": dict(Counter(role.value for role in self.roles)),
             "warnings": self.warnings,
             "parts": [
-                vars(part) | {"spans": [span.as_dict() for span in part.spans]}
-                for part in self.parts
+                vars(piece) | {"spans": [span.as_dict() for span in piece.spans]}
+                for piece in self.pieces
             ],
         }
 
@@ -105,7 +105,7 @@ class Row:
         ]
 
 
-def mark_row(
+def annotate_row(
     number: int, row: pa.Table, decoder: Decoder, frame_eos: int | None = None, full: bool = False
 ) -> Row:
     """`frame_eos` ends documents in rows that have no column for their boundaries."""
@@ -132,7 +132,7 @@ def mark_row(
     edges = [*layout.run_starts().tolist(), len(ids)]
     documents, origins = np.cumsum(layout.starts_document), _origins(row)
 
-    def parts_between(first: int, last: int) -> Iterator[Part]:
+    def pieces_between(first: int, last: int) -> Iterator[Piece]:
         lead = max(first - _MARGIN, 0)
         texts = [
             printable(text.replace("\t", "\N{RIGHTWARDS ARROW TO BAR}"))
@@ -143,17 +143,17 @@ def mark_row(
                 title = f"document {documents[start]}" if layout.is_real[start] else "padding"
                 title += origins.get(int(documents[start]) - 1, "") if layout.is_real[start] else ""
                 spans = _spans(texts[low - lead : high - lead], looks[low:high], sections or [])
-                yield Part(title, start, stop, spans)
+                yield Piece(title, start, stop, spans)
 
     # Padding is shown in a few characters, so the ends are counted in other tokens.
     real = np.flatnonzero(is_real)
     if full or len(real) <= 2 * _END_TOKENS:
-        parts = [*parts_between(0, len(ids))]
+        pieces = [*pieces_between(0, len(ids))]
     else:
         head, tail = int(real[_END_TOKENS]), int(real[-_END_TOKENS])
-        gap = Part(f"{counted(tail - head, 'token')} left out (--full shows them)", head, tail, [])
-        parts = [*parts_between(0, head), gap, *parts_between(tail, len(ids))]
-    return Row(number, parts, int(documents.max(initial=0)), edges, roles.tolist(), warnings)
+        gap = Piece(f"{counted(tail - head, 'token')} left out (--full shows them)", head, tail, [])
+        pieces = [*pieces_between(0, head), gap, *pieces_between(tail, len(ids))]
+    return Row(number, pieces, int(documents.max(initial=0)), edges, roles.tolist(), warnings)
 
 
 def _origins(row: pa.Table) -> dict[int, str]:
@@ -163,9 +163,9 @@ def _origins(row: pa.Table) -> dict[int, str]:
         return {}
     return {
         number: printable(
-            f" ({''.join(f'{p}: ' for p in part)}{source}, record {record}, from token {start})"
+            f" ({''.join(f'{p}: ' for p in corpus)}{source}, record {record}, from token {start})"
         )
-        for number, (source, record, start, *part) in enumerate(zip(*columns, strict=False))
+        for number, (source, record, start, *corpus) in enumerate(zip(*columns, strict=False))
     }
 
 

@@ -49,7 +49,7 @@ class Decoder:
                 continue
             pending.append(token)
             before, text = text, tokenizer.decode(context + pending)
-            # Where loose bytes have just joined, the mark of a broken character is the text's own.
+            # Where loose bytes have just joined, a replacement character is the text's own.
             is_whole = not text.endswith(_BROKEN) or len(text) < len(before)
             may_go_on = is_plain[place + 1 : place + 2] == [True] and len(pending) < _MOST_PENDING
             if may_go_on and not is_whole:

@@ -9,7 +9,7 @@ from tokpack.core.errors import TokpackError, counted, printable, shorten, sugge
 from tokpack.formats import FORMATS
 from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import read_provenance
-from tokpack.inspection.annotated_rows import COLUMNS, Role, Row, mark_row, unsupervised_answers
+from tokpack.inspection.annotated_rows import COLUMNS, Role, Row, annotate_row, unsupervised_answers
 from tokpack.inspection.decoding import Decoder
 from tokpack.storage.folder import Folder
 
@@ -73,7 +73,7 @@ class Survey:
 
     @property
     def has_blocks(self) -> bool:
-        return any(s.block_label for row in self.rows for part in row.parts for s in part.spans)
+        return any(s.block_label for row in self.rows for piece in row.pieces for s in piece.spans)
 
     def as_dict(self) -> dict[str, Any]:
         splits = self.provenance["splits"]
@@ -113,8 +113,9 @@ def survey(
     if provenance.get("builder") == "openwebtext" or not format.holds_rows:
         eos = (provenance["tokenizer"] or {}).get("eos_id")
         eos_id = eos if provenance["recipe"].get("doc_eos") else None
-    marked = [
-        mark_row(n, table, decoder, eos_id, full) for n, table in zip(numbers, tables, strict=True)
+    annotated = [
+        annotate_row(n, table, decoder, eos_id, full)
+        for n, table in zip(numbers, tables, strict=True)
     ]
     notes = [] if decoder.has_tokenizer else ["There is no tokenizer, so ids are shown."]
     if not format.holds_rows:
@@ -122,7 +123,7 @@ def survey(
     elif not any(feature["name"] == "labels" for feature in provenance["features"]):
         notes.append("There is no labels column, so no token is marked as supervised.")
     notes += unsupervised_answers(provenance.get("recipe") or {}, splits[split]["ledger"])
-    return Survey(name, provenance, split, marked, notes)
+    return Survey(name, provenance, split, annotated, notes)
 
 
 def _has_rows(provenance: Mapping[str, Any]) -> bool:
@@ -134,17 +135,17 @@ def _row_numbers(chosen: str | None, rows: int, split: str) -> list[int]:
     if chosen is None:
         return sorted({0, rows - 1}) if rows else []
     numbers: set[int] = set()
-    for part in [] if chosen == "none" else chosen.split(","):
-        match = re.fullmatch(r"(-?\d{1,18})(?:-(-?\d{1,18}))?", part.strip())
+    for item in [] if chosen == "none" else chosen.split(","):
+        match = re.fullmatch(r"(-?\d{1,18})(?:-(-?\d{1,18}))?", item.strip())
         ends = [int(end) for end in match.groups(match[1])] if match else []
         if not all(-rows <= end < rows for end in ends):
             raise TokpackError(
                 f"The {split} split has {counted(rows, 'row')}, numbered from 0, so --rows cannot "
-                f"take {part}."
+                f"take {item}."
             )
         if not ends or ends[0] % rows > ends[1] % rows:
             raise TokpackError(
-                f"--rows cannot take {shorten(part)}. Give numbers and rising ranges, as in 0,5-7,-1."
+                f"--rows cannot take {shorten(item)}. Give numbers and rising ranges, as in 0,5-7,-1."
             )
         numbers.update(range(ends[0] % rows, ends[1] % rows + 1)[: _MOST_ROWS + 1])
         if len(numbers) > _MOST_ROWS:

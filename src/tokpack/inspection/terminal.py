@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tokpack.core.errors import printable
-from tokpack.inspection.annotated_rows import Part, Role
+from tokpack.inspection.annotated_rows import Piece, Role
 from tokpack.inspection.survey import Survey
 
 # Each role's style and mark. Both colours are set, so they suit dark and light terminals alike.
@@ -48,9 +48,9 @@ def print_survey(survey: Survey, ledgers: str) -> None:
         console.print(Text.assemble((f"\nRow {row.number} of {split}", "bold"), f": {row.summary}"))
         for warning in row.warnings:
             console.print(Text(f"Warning: {warning}", "bold red"))
-        for part in row.parts:
-            console.print(Text(f"-- {part.title}, tokens {part.start}-{part.stop - 1}", "cyan"))
-            for line in _lines(part, max(console.width - 3, 10), line_feed):
+        for piece in row.pieces:
+            console.print(Text(f"-- {piece.title}, tokens {piece.start}-{piece.stop - 1}", "cyan"))
+            for line in _lines(piece, max(console.width - 3, 10), line_feed):
                 cells = [(text, style) for text, style, _ in line]
                 console.print(Text.assemble(("|  ", "cyan"), *cells), soft_wrap=True)
                 marks = "".join(mark * cell_len(text) for text, _, mark in line).rstrip()
@@ -69,36 +69,36 @@ def _histogram(survey: Survey, console: Console) -> Table:
 
 
 def _legend(survey: Survey, has_colour: bool) -> Text:
-    entries = [(role.value, *_LOOKS[role]) for role in survey.legend]
+    looks = [(role.value, *_LOOKS[role]) for role in survey.legend]
     if survey.has_blocks:
-        entries.append(("[block section]", *_BLOCK_LABEL))
+        looks.append(("[block section]", *_BLOCK_LABEL))
     legend = Text("Legend:")
-    for words, style, mark in entries:
+    for words, style, mark in looks:
         plain = f"{mark * 3} {words}" if mark.strip() else f"(no mark) {words}"
         legend.append("  ").append(f" {words} " if has_colour else plain, style)
     return legend
 
 
-def _lines(part: Part, width: int, line_feed: str) -> Iterator[list[_Cell]]:
+def _lines(piece: Piece, width: int, line_feed: str) -> Iterator[list[_Cell]]:
     """Wrapped here rather than by rich, which would trim spaces and so shift the marks."""
     line: list[_Cell] = []
     used = 0
-    for text, style, mark in _cells(part):
-        for piece in chop_cells(text.replace("\n", line_feed), width):
-            if used + cell_len(piece) > width:
+    for text, style, mark in _cells(piece):
+        for chunk in chop_cells(text.replace("\n", line_feed), width):
+            if used + cell_len(chunk) > width:
                 yield line
                 line, used = [], 0
-            line.append((piece, style, mark))
-            used += cell_len(piece)
+            line.append((chunk, style, mark))
+            used += cell_len(chunk)
         if text.endswith("\n"):
             used = width + 1
     if line:
         yield line
 
 
-def _cells(part: Part) -> Iterator[_Cell]:
+def _cells(piece: Piece) -> Iterator[_Cell]:
     """A word at a time, with the space before it and the line feeds after it."""
-    for span in part.spans:
+    for span in piece.spans:
         if span.block_label:
             yield f"[{span.block_label}]", *_BLOCK_LABEL
         style, mark = _LOOKS[span.role]

@@ -3,10 +3,10 @@
     row groups  |0 0 0 0|1 1 1 1|2 2 2|      of all shards, each in a shuffled order of its own
     slices      |1 1|2|0 0|2 2|0 0|1 1|      cut and shuffled: every rank computes the same order
     ranks       |---rank 0--|--rank 1--|x    equal runs of it; what is left over is reported
-    parts       |-----|-----|-----|----|     read, mixed and yielded one at a time
+    chunks      |-----|-----|-----|----|     read, mixed and yielded one at a time
 
-Parts are the stream's shards, and are as long on one rank as on another, so DataLoader workers run
-out together. There is no shuffle buffer: a checkpoint is a part's number and a row in it.
+Chunks are the stream's shards, and are as long on one rank as on another, so DataLoader workers run
+out together. There is no shuffle buffer: a checkpoint is a chunk's number and a row in it.
 """
 
 import functools
@@ -24,8 +24,8 @@ from tokpack.formats.provenance import Shard
 from tokpack.packing.shuffle import permutation
 
 # These fix the order and what a checkpoint counts, so a change would break the stored ones.
-_SLICES_A_PART = 8
-_LEAST_PARTS = 16
+_SLICES_A_CHUNK = 8
+_LEAST_CHUNKS = 16
 _TABLES_A_ROW_GROUP = 8
 
 
@@ -43,18 +43,19 @@ class Reader:
 
     @property
     def slice_rows(self) -> int:
-        return min(self.group_rows, -(-self.rows // (_LEAST_PARTS * _SLICES_A_PART)))
+        return min(self.group_rows, -(-self.rows // (_LEAST_CHUNKS * _SLICES_A_CHUNK)))
 
     @property
-    def part_rows(self) -> int:
-        return self.slice_rows * _SLICES_A_PART
+    def chunk_rows(self) -> int:
+        return self.slice_rows * _SLICES_A_CHUNK
 
     @functools.cached_property
-    def parts(self) -> list[range]:
-        """Each part's places in the order."""
+    def chunks(self) -> list[range]:
+        """Each chunk's places in the order."""
         places = range(self.start, self.start + self.rows)
         return [
-            places[first : first + self.part_rows] for first in range(0, self.rows, self.part_rows)
+            places[first : first + self.chunk_rows]
+            for first in range(0, self.rows, self.chunk_rows)
         ]
 
     @functools.cached_property
@@ -63,10 +64,13 @@ class Reader:
 
     def tables(self, shards: list[int]) -> Iterator[tuple[str, pa.Table]]:
         step = -(-self.group_rows // _TABLES_A_ROW_GROUP)
-        for part in (self.parts[shard] for shard in shards):
-            rows, order = self._rows(part.start, part.stop), self._order(len(part), 2, part.start)
-            for first in range(0, len(part), step):
-                yield str(part[first]), rows.take(order[first : first + step])
+        for chunk in (self.chunks[shard] for shard in shards):
+            rows, order = (
+                self._rows(chunk.start, chunk.stop),
+                self._order(len(chunk), 2, chunk.start),
+            )
+            for first in range(0, len(chunk), step):
+                yield str(chunk[first]), rows.take(order[first : first + step])
 
     def _rows(self, start: int, stop: int) -> pa.Table:
         slices, edges = self._slices
@@ -97,13 +101,13 @@ class Reader:
 
     def _read(self, shard: int, group: int | None) -> pa.Table:
         """One row group, or with None the shard's columns with no rows."""
-        entry = self.shards[shard]
+        listed = self.shards[shard]
         try:
-            with self.built.folder.open(entry["path"]) as stored:
+            with self.built.folder.open(listed["path"]) as stored:
                 file = ShardFile(stored, check_pages=True)
-                is_whole = file.metadata.num_rows == entry["rows"]
-                self.built.require(is_whole, entry["path"], "does not have the listed rows")
+                is_whole = file.metadata.num_rows == listed["rows"]
+                self.built.require(is_whole, listed["path"], "does not have the listed rows")
                 return file.schema_arrow.empty_table() if group is None else file.group(group)
         except (OSError, pa.ArrowException) as error:
             problem = f"cannot be read ({first_line(error)})"
-            raise self.built.failure(entry["path"], problem) from error
+            raise self.built.failure(listed["path"], problem) from error

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -30,8 +30,6 @@ from tokpack.vocab.options import VocabOptions
 _TEXT_OR_ROWS = Columns(("text", "input_ids"), named("text_column"), takes_rows=True)
 _ANY = replace(_TEXT_OR_ROWS, takes_all=True)
 
-Encode = Callable[[Records], Pairs]
-
 
 def count(options: VocabOptions, width: int) -> tuple[Tally, Tally]:
     """The tallies of all documents, and of the held-out ones."""
@@ -49,10 +47,10 @@ def count(options: VocabOptions, width: int) -> tuple[Tally, Tally]:
     with engine.run(
         work, units, "Counting", lambda _, done: int(done[0].counts.outputs.sum())
     ) as finished:
-        for unit, (part, held_part, part_ledger) in finished:
-            whole.merge(part)
-            held.merge(held_part)
-            ledgers[unit] = part_ledger
+        for unit, (tally, held_tally, unit_ledger) in finished:
+            whole.merge(tally)
+            held.merge(held_tally)
+            ledgers[unit] = unit_ledger
     options.inputs.check_unchanged()
     # In the input's order, so that a warning's first case is the first.
     ledger = Ledger.total(ledgers[unit] for unit in units)
@@ -137,32 +135,32 @@ def _count_unit(
     options: VocabOptions, columns: Columns | None, width: int, unit: InputUnit
 ) -> tuple[Tally, Tally, Ledger]:
     ledger = Ledger()
-    encode = _text_encoder(options, columns, ledger) if columns else _chat_encoder(options, ledger)
     batches = read_unit(options, unit, columns or options.chat.columns, ledger)
-    return *tally_up(map(encode, batches), width), ledger
+    if columns:
+        return *tally_up(_text_pairs(options, columns, batches, ledger), width), ledger
+    return *tally_up(_chat_pairs(options, batches, ledger), width), ledger
 
 
-def _chat_encoder(options: VocabOptions, ledger: Ledger) -> Encode:
+def _chat_pairs(
+    options: VocabOptions, batches: Iterable[Records], ledger: Ledger
+) -> Iterator[Pairs]:
     encoding = replace(options.chat, tokenizer=options.loaded_tokenizer)
-
-    def encode(records: Records) -> Pairs:
+    for records in batches:
         samples = encoding.encode(records, ledger)
         if _counts_prompts(options) or samples.loss_mask is None:
-            return Pairs(samples.ids)
-        is_output = samples.loss_mask.values.astype(bool, copy=False)
-        return pairs_of_chats(samples.ids, is_output, options.method == "vocab_tailor")
+            yield Pairs(samples.ids)
+        else:
+            is_output = samples.loss_mask.values.astype(bool, copy=False)
+            yield pairs_of_chats(samples.ids, is_output, options.method == "vocab_tailor")
 
-    return encode
 
-
-def _text_encoder(options: VocabOptions, columns: Columns, ledger: Ledger) -> Encode:
-    special_text = options.special_tokens == "text"
-    encodings = [
-        TextEncoding(tokenizer=options.loaded_tokenizer, text_column=name)
-        for name in (*columns.content, *columns.extra)
-    ]
-
-    def encode(records: Records) -> Pairs:
+def _text_pairs(
+    options: VocabOptions, columns: Columns, batches: Iterable[Records], ledger: Ledger
+) -> Iterator[Pairs]:
+    tokenizer, special_text = options.loaded_tokenizer, options.special_tokens == "text"
+    names = (*columns.content, *columns.extra)
+    encodings = [TextEncoding(tokenizer=tokenizer, text_column=name) for name in names]
+    for records in batches:
         for name in columns.names if columns.extra else ():
             # Either half of a record counts without the other.
             column = records.columns.get(name, [])
@@ -171,15 +169,12 @@ def _text_encoder(options: VocabOptions, columns: Columns, ledger: Ledger) -> En
         halves = [each.tokenize(records, ledger, special_text=special_text) for each in encodings]
         records.skip(~np.any([half.lengths for half in halves], axis=0), "empty")
         if layout := columns.optional:
-            return Pairs(
-                _documents_in_rows(halves[0].ids, records, layout, options.loaded_tokenizer)
-            )
-        outputs, *inputs = (half.only(records.live).ids for half in halves)
-        if not inputs:
-            return Pairs(outputs)
-        return pairs_of_columns(outputs, inputs[0], options.method == "vocab_tailor")
-
-    return encode
+            yield Pairs(_documents_in_rows(halves[0].ids, records, layout, tokenizer))
+        elif columns.extra:
+            outputs, inputs = (half.only(records.live).ids for half in halves)
+            yield pairs_of_columns(outputs, inputs, options.method == "vocab_tailor")
+        else:
+            yield Pairs(halves[0].only(records.live).ids)
 
 
 def built_folder(options: VocabOptions) -> Built | None:

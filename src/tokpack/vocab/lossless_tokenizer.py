@@ -57,7 +57,9 @@ class MergeTree:
             token_id = waiting.pop()
             if not kept[token_id] and token_id not in found:
                 found.add(token_id)
-                waiting += (self._ids[part] for part in self._parents_of(self._tokens[token_id]))
+                waiting += (
+                    self._ids[parent] for parent in self._parents_of(self._tokens[token_id])
+                )
         return found
 
     def take(self, kept: np.ndarray, candidates: np.ndarray, slots: int) -> int:
@@ -83,8 +85,8 @@ class MergeTree:
         full = self._tokenizer
         reduced = dataclasses.replace(full, definition=_reduced(full.definition, ids).decode())
         before = after = 0
-        for part in np.array_split(np.arange(len(documents)), min(16, len(documents))):
-            tokens = documents.take(part)
+        for batch in np.array_split(np.arange(len(documents)), min(16, len(documents))):
+            tokens = documents.take(batch)
             spelled = self._bytes.take(tokens.values)
             pieces = spelled.cut(spelled.offsets[tokens.offsets])
             texts = [piece.tobytes().decode(errors="replace") for piece in pieces]
@@ -100,14 +102,14 @@ class MergeTree:
 
     def _last_merge(self, token: str) -> tuple[str, str] | None:
         """Run BPE on a token's own text. It takes the same steps wherever it makes that token."""
-        parts = list(token)
-        while len(parts) > 2:
-            ranks = [self._ranks.get(pair, math.inf) for pair in pairwise(parts)]
+        symbols = list(token)
+        while len(symbols) > 2:
+            ranks = [self._ranks.get(pair, math.inf) for pair in pairwise(symbols)]
             first = ranks.index(min(ranks))
             if ranks[first] == math.inf:
                 return None
-            parts[first : first + 2] = [parts[first] + parts[first + 1]]
-        return (parts[0], parts[1]) if tuple(parts) in self._ranks else None
+            symbols[first : first + 2] = [symbols[first] + symbols[first + 1]]
+        return (symbols[0], symbols[1]) if tuple(symbols) in self._ranks else None
 
 
 def reduced_files(tokenizer: Tokenizer, ids: np.ndarray) -> dict[str, bytes]:
@@ -116,7 +118,7 @@ def reduced_files(tokenizer: Tokenizer, ids: np.ndarray) -> dict[str, bytes]:
     settings = orjson.loads(original["tokenizer_config.json"])
     tokens = set(map(tokens_of(tokenizer).__getitem__, ids.tolist()))
     config = {
-        # A model's own class would rebuild parts of tokenizer.json, with the original ids.
+        # A model's own class would rebuild some of tokenizer.json, with the original ids.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,
         **{key: settings[key] for key in _CARRIED_SETTINGS if key in settings},

@@ -252,13 +252,13 @@ def _fill(small: Any, model: Any, kept: Any, rows: int) -> None:
 def _cut_tensor(name: str, tensor: Any, shape: Any, kept: Any, rows: int) -> Any:
     import torch
 
-    part = tensor.detach()
+    values = tensor.detach()
     for axis, (before, after) in enumerate(zip(tensor.shape, shape, strict=True)):
         if before != after:
             if (before, after) != (rows, len(kept)):
                 raise ValueError(f"{name} does not have one entry for each token")
-            part = part.index_select(axis, kept.to(part.device))
-    return torch.nn.Parameter(part, False) if isinstance(tensor, torch.nn.Parameter) else part
+            values = values.index_select(axis, kept.to(values.device))
+    return torch.nn.Parameter(values, False) if isinstance(tensor, torch.nn.Parameter) else values
 
 
 def _compare(small: Any, model: Any, kept: Any) -> None:
@@ -305,7 +305,7 @@ def _renumber(config: Any, new_ids: Mapping[int, int], rows: int) -> None:
         elif name == "sequence_bias":
             given = value.items() if isinstance(value, Mapping) else value
             biased = [[_sequence(name, ids, new_ids), bias] for ids, bias in given]
-            setattr(config, name, [entry for entry in biased if entry[0]] or None)
+            setattr(config, name, [pair for pair in biased if pair[0]] or None)
 
 
 def _special(name: str, token_id: Any, new_ids: Mapping[int, int], rows: int) -> Any:

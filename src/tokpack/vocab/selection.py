@@ -52,20 +52,20 @@ def select_vocab(source: Any = None, **options: Any) -> VocabMap:
     given = VocabOptions.from_keywords(_with_source(source, options))
     model = None if given.model is None else read_model(given.model, given.token)
     chosen = _resolved(given, model)
-    tokenizer, chooser = chosen.loaded_tokenizer, Chooser(chosen, model)
+    tokenizer, selector = chosen.loaded_tokenizer, Selector(chosen, model)
     if chosen.size:
-        chooser.check_size(chosen.size)
+        selector.check_size(chosen.size)
 
-    whole, held = count(chosen, max(chooser.full, tokenizer.size))
-    size = chosen.size or chooser.size_at(chosen.miss_rate or 0, whole.counts)
-    ((kept, filled),) = chooser.choose([size], whole.counts)
+    whole, held = count(chosen, max(selector.full, tokenizer.size))
+    size = chosen.size or selector.size_at(chosen.miss_rate or 0, whole.counts)
+    ((kept, filled),) = selector.choose([size], whole.counts)
     if filled:
         warn(
             f"{chosen.method} found no token for {filled:,} of the {size:,} slots. They were "
             "filled by output frequency, input frequency and lowest id. More text would use them better."
         )
-    vocab = VocabMap(np.flatnonzero(kept), chooser.full)
-    vocab.coverage = measure_coverage(chooser.choose, chooser.other_sizes(), size, whole, held)
+    vocab = VocabMap(np.flatnonzero(kept), selector.full)
+    vocab.coverage = measure_coverage(selector.choose, selector.other_sizes(), size, whole, held)
     made_for = {
         "name": tokenizer.name,
         "size": tokenizer.size,
@@ -74,7 +74,7 @@ def select_vocab(source: Any = None, **options: Any) -> VocabMap:
     }
     vocab._info = {"method": chosen.method, "tokenizer": made_for}
     vocab._companions = {TOKENS_FILE: orjson.dumps(tokens_of(tokenizer))}
-    if merges := chooser.merges:
+    if merges := selector.merges:
         vocab.coverage["extra_tokens"] = merges.extra_tokens(vocab.ids, whole.sample())
         files = reduced_files(tokenizer, vocab.ids)
         vocab._companions |= {f"tokenizer/{k}": v for k, v in files.items()}
@@ -88,10 +88,10 @@ def _with_source(source: Any, options: dict[str, Any]) -> dict[str, Any]:
         raise TokpackError(
             f"The source is given twice. Leave out {named('data_files')} and {named('dataset')}."
         )
-    parts = source.values() if isinstance(source, Mapping) else [source]
+    splits = source.values() if isinstance(source, Mapping) else [source]
     datasets = sys.modules.get("datasets")  # Whoever holds one of its objects has imported it.
     kinds = (datasets.Dataset, datasets.IterableDataset) if datasets else ()
-    is_object = any(isinstance(part, kinds) for part in parts)
+    is_object = any(isinstance(split, kinds) for split in splits)
     return options | {"dataset" if is_object else "data_files": source}
 
 
@@ -112,7 +112,7 @@ def _resolved(options: VocabOptions, model: Model | None) -> VocabOptions:
     return replace(options, tokenizer=options.loaded_tokenizer)
 
 
-class Chooser:
+class Selector:
     """Makes maps of any size from `smallest` to `largest`, as masks over the `full` vocabulary."""
 
     def __init__(self, options: VocabOptions, model: Model | None) -> None:

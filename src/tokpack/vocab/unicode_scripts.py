@@ -30,7 +30,7 @@ def script_names(value: Any) -> tuple[str, ...]:
 
 
 def in_scripts(tokenizer: Tokenizer, names: Sequence[str], size: int) -> np.ndarray:
-    """For each id below `size`, whether its token can be part of a text in these scripts."""
+    """For each id below `size`, whether its token can occur in a text in these scripts."""
     run = regex.compile(f"[{''.join(map(_property, [*names, *_SHARED]))}]*")
     allowed = "".join(run.findall("".join(map(chr, range(sys.maxunicode + 1)))))
     # A token may end inside a character, which then must be able to become an allowed one.

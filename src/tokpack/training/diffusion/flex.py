@@ -62,7 +62,7 @@ def _sees(
 
 
 def _listed(is_marked: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-    """The number of marked tiles in each line, and the line's tiles with those first."""
+    """The number of true tiles in each line, and the line's tiles with those first."""
     counts = is_marked.sum(axis=-1).astype(np.int32, "C")
     order = np.argsort(~is_marked, axis=-1, kind="stable").astype(np.int32, "C")
     return torch.from_numpy(counts), torch.from_numpy(order)
