@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tokpack import VocabMap
-from tokpack.tokenizing import loading, vocab_tensors
+from tokpack.tokenizing import loading, vocab_map
 
 from support import numbers_tokenizer
 
@@ -33,7 +33,7 @@ def test_the_copy_of_a_remote_map_is_closed_before_it_is_read_or_removed(monkeyp
         original = getattr(owner, function)
         monkeypatch.setattr(owner, function, watched)
 
-    for owner, function in [(torch, "load"), (vocab_tensors, "safe_open"), (os, "unlink")]:
+    for owner, function in [(torch, "load"), (vocab_map, "safe_open"), (os, "unlink")]:
         watch(owner, function)
     assert VocabMap.load(f"memory://draft/{name}").ids.tolist() == [2, 5, 9]
     assert in_use == [False, False]

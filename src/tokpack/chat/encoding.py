@@ -44,7 +44,7 @@ from tokpack.identity.hashing import digest
 from tokpack.packing.documents import Documents, delimit
 from tokpack.sources.records import Records
 from tokpack.sources.source import BadRecord
-from tokpack.tokenizing.spans import Spans, span_mask
+from tokpack.tokenizing.token_bytes import Spans, span_mask
 
 _SKIP_REASONS = ("null", "undesirable", "empty")
 _NOTHING: list[tuple[str, Spans]] = [("", ())]

@@ -11,7 +11,7 @@ from tokpack.chat.tags import Piece
 from tokpack.chat.turn_spans import Answer
 from tokpack.core.errors import named, shorten
 from tokpack.sources.source import BadRecord
-from tokpack.tokenizing.spans import Spans
+from tokpack.tokenizing.token_bytes import Spans
 
 Supervise = Literal["answers", "last", "each", "all"]
 Find = Callable[[Conversation], Rendering]

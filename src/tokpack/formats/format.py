@@ -82,7 +82,7 @@ class Format(ABC):
     def join(
         self, folder: Folder, prefix: str, split: str, units: Iterator[StagedUnit], shape: Shape
     ) -> Joined:
-        """Make a split of staged units, which arrive in order. New files are written under `prefix`."""
+        """Make a split of staged units, which arrive in order. New files go under `prefix`."""
 
     @abstractmethod
     def check_split(self, built: Built, split: str) -> None:

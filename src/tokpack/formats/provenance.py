@@ -18,7 +18,7 @@ _LIBRARIES = ("tokpack", "datasets", "transformers", "tokenizers", "fastokens", 
 # Where `datasets` names a type otherwise than Arrow does.
 _DATASETS_NAMES = {"halffloat": "float16", "float": "float32", "double": "float64"}
 _DATASETS_NAMES |= {"date32[day]": "date32", "date64[ms]": "date64"}
-# No name in it is empty or starts with a dot, so the path can neither leave the folder nor be a pattern.
+# No name is empty or starts with a dot, so the path can neither leave the folder nor be a pattern.
 _INNER_PATH = re.compile(r"\w[\w.+ -]*(/\w[\w.+ -]*)*")
 
 

@@ -77,7 +77,7 @@ def stale_files(
     """`paths` and `metadata` are the repository's. The config's provenance is `before` the push."""
     prefix, configs = config_prefix(config), by_config(metadata, "configs")
     own_patterns = _patterns(configs.pop(config, {}))
-    other_patterns = [pattern for config in configs.values() for pattern in _patterns(config)]
+    other_patterns = [pattern for other in configs.values() for pattern in _patterns(other)]
     listed = listed_files(before) if before else {}
     # Whatever a provenance lists, the card and other configs' folders are not this config's.
     own = {

@@ -1,14 +1,15 @@
-"""The bytes of text that each token stands for."""
+"""The bytes of text that each token stands for, and so the tokens that cover a span of text."""
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 import orjson
 
 from tokpack.core.errors import TokpackError
-from tokpack.core.ragged import Ragged
+from tokpack.core.ragged import Ragged, offsets_of
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 # Byte-level BPE spells a visible byte as itself, and the others as the characters from U+0100 on.
@@ -16,6 +17,7 @@ _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNSPELL = {0x100 + i: byte for i, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
 _SPACE = "\u2581"  # How SentencePiece spells one.
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
+Spans = Sequence[tuple[int, int]]
 
 
 def byte_level_table(tokenizer: Tokenizer) -> Ragged | None:
@@ -79,3 +81,42 @@ def _byte_level_bytes(token: str) -> bytes:
 def _piece_bytes(has_fallback: bool, piece: str) -> bytes:
     byte = _FALLBACK_BYTE.fullmatch(piece) if has_fallback else None
     return bytes.fromhex(byte[1]) if byte else piece.replace(_SPACE, " ").encode()
+
+
+def span_mask(
+    tokenizer: Tokenizer, texts: Sequence[str], ids: Ragged, spans: Sequence[Spans]
+) -> Ragged:
+    """True for each token that overlaps one of its text's spans, which count characters."""
+    table = byte_level_table(tokenizer)
+    ends = None if table is None else offsets_of(table.lengths[ids.values])
+    text_starts = [] if ends is None else ends[ids.offsets].tolist()
+    batch_places: list[int] = []  # In bytes, from the start of the first text.
+    firsts, lasts = [], []
+    for index, (start, stop) in enumerate(pairwise(ids.offsets.tolist())):
+        if start == stop or not spans[index]:
+            continue
+        text, places = texts[index], [place for span in spans[index] for place in span]
+        *in_bytes, size = _in_bytes(text, [*places, len(text)])
+        # The fast backend gives no offsets, but byte lengths do unless a normaliser changed the text.
+        if text_starts and text_starts[index + 1] - text_starts[index] == size:
+            batch_places += [text_starts[index] + place for place in in_bytes]
+        else:
+            offsets = tokenizer.reference().encode(text, add_special_tokens=False).offsets
+            token_starts, token_ends = np.array(offsets).T
+            firsts.append(start + token_ends.searchsorted(places[0::2], "right"))
+            lasts.append(start + token_starts.searchsorted(places[1::2], "left"))
+    if ends is not None:
+        firsts.append(ends[1:].searchsorted(batch_places[0::2], "right"))
+        lasts.append(ends[:-1].searchsorted(batch_places[1::2], "left"))
+    changes = np.zeros(len(ids.values) + 1, np.int8)
+    if firsts:
+        np.add.at(changes, np.concatenate(firsts), 1)
+        np.add.at(changes, np.concatenate(lasts), -1)
+    return ids.with_values(np.cumsum(changes[:-1], dtype=np.int8) > 0)
+
+
+def _in_bytes(text: str, places: list[int]) -> list[int]:
+    if text.isascii():
+        return places
+    pieces = (text[start:stop] for start, stop in pairwise([0, *places]))
+    return list(accumulate(len(piece.encode()) for piece in pieces))

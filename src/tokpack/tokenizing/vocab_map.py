@@ -1,22 +1,28 @@
-"""The vocabulary map and its files. docs/vocab.md gives their formats."""
+"""The vocabulary map and its files, ours and those of TensorRT Edge-LLM and EAGLE-3.
 
+docs/vocab.md gives their formats.
+"""
+
+import copy
 import json
+import os
+import posixpath
 import re
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import orjson
 import safetensors.numpy
+from safetensors import safe_open
 
 from tokpack.core.errors import TokpackError, counted, first_line, listing, shorten
 from tokpack.core.options import number
 from tokpack.identity.hashing import sha256
 from tokpack.packing.documents import IGNORED
 from tokpack.storage.folder import Folder
-from tokpack.storage.urls import Location
-from tokpack.tokenizing import vocab_tensors
-from tokpack.tokenizing.vocab_tensors import EAGLE_FILE, MOST_IDS
+from tokpack.storage.urls import Location, locate
 
 MAP_FILE = "vocab_map.safetensors"
 INFO_FILE = "reduced_vocab.json"
@@ -25,6 +31,12 @@ _COMMON_KEYS = ("vocab_size", "reduced_vocab_size", "method")
 _TOKENIZER_KEYS = {"name": str, "size": int, "tokens_sha256": str}
 # The only paths that a stored description can have us read or remove.
 _COMPANION = re.compile(rf"{re.escape(TOKENS_FILE)}|tokenizer(/\w[\w.+ -]*)+")
+# Sixteen times the largest vocabulary in use. Tables of this many ids are still small.
+MOST_IDS = 2**24
+EAGLE_FILE = "eagle3_vocab.safetensors"
+# Ours, TensorRT Edge-LLM's export of a draft, EAGLE-3's trainer's, and a draft's checkpoints.
+D2T_FILES = (EAGLE_FILE, "d2t.safetensors", "cache.pt", "model.safetensors", "pytorch_model.bin")
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 
 
 class VocabMap:
@@ -64,7 +76,7 @@ class VocabMap:
 
     def restore(self, ids: Any) -> Any:
         """Original ids for reduced ones, leaving -100. A tensor gives a tensor, all else NumPy."""
-        reduced = vocab_tensors.integers(ids, "ids")
+        reduced = integers(ids, "ids")
         is_ignored = reduced == IGNORED
         if (is_outside := ((reduced < 0) & ~is_ignored) | (reduced >= len(self))).any():
             raise TokpackError(
@@ -76,9 +88,7 @@ class VocabMap:
 
     def with_input(self, ids: Any) -> Self:
         """A new map that also has these original ids: a request's, as a list, array or tensor."""
-        joined = type(self)(
-            np.union1d(self.ids, vocab_tensors.integers(ids, "ids")), self.vocab_size
-        )
+        joined = type(self)(np.union1d(self.ids, integers(ids, "ids")), self.vocab_size)
         joined._info = dict(self._info)
         # The report and a lossless tokenizer hold for the old ids only.
         joined._companions = {k: v for k, v in self._companions.items() if k == TOKENS_FILE}
@@ -102,17 +112,17 @@ class VocabMap:
     @classmethod
     def load(cls, path: Location, storage_options: Mapping[str, Any] | None = None) -> Self:
         """Read a map of tokpack, TensorRT Edge-LLM or EAGLE-3, or that of an output folder."""
-        names = (MAP_FILE, f"vocab/{MAP_FILE}", *vocab_tensors.D2T_FILES)
-        folder, name = vocab_tensors.find_file(path, names, storage_options)
-        tensors = vocab_tensors.read_tensors(folder, name, ("vocab_map", "d2t", "t2d"))
+        names = (MAP_FILE, f"vocab/{MAP_FILE}", *D2T_FILES)
+        folder, name = find_file(path, names, storage_options)
+        tensors = read_tensors(folder, name, ("vocab_map", "d2t", "t2d"))
         # A draft's own d2t may lie beside the map of the model that it drafts for.
         info = _read_info(folder) if name in (MAP_FILE, EAGLE_FILE) else {}
         try:
             ids = tensors.get("vocab_map")
             if ids is None:
-                ids = vocab_tensors.targets_of(tensors, "d2t", MOST_IDS)
-            marked = np.asarray(tensors.get("t2d", [])).size
-            vocab = cls(ids, info.pop("vocab_size", None) or marked or None)
+                ids = targets_of(tensors, "d2t", MOST_IDS)
+            t2d_size = np.asarray(tensors.get("t2d", [])).size
+            vocab = cls(ids, info.pop("vocab_size", None) or t2d_size or None)
             if (stated := info.pop("reduced_vocab_size", len(vocab))) != len(vocab):
                 raise TokpackError(
                     f"it has {counted(len(vocab), 'id')}, and {INFO_FILE} says {stated}."
@@ -194,7 +204,7 @@ def replaced_files(folder: Folder, has_tokenizer: bool) -> list[str]:
 
 
 def _checked_ids(given: Any, limit: int) -> np.ndarray:
-    ids = vocab_tensors.vector(given, "A map's ids")
+    ids = vector(given, "A map's ids")
     if (is_outside := (ids < 0) | (ids >= limit)).any():
         raise TokpackError(f"The map has the id {ids[is_outside][0]}, outside 0 to {limit - 1}.")
     if (falls := np.diff(ids) <= 0).any():
@@ -222,3 +232,112 @@ def _read_info(folder: Folder) -> dict[str, Any]:
             f"{folder.label}/{INFO_FILE} is damaged ({first_line(error)}). Restore or remove it."
         ) from error
     return info
+
+
+def integers(values: Any, what: str) -> np.ndarray:
+    """A list, an array or a tensor of any shape, as int64."""
+    try:
+        array = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
+    except (ValueError, TypeError, RuntimeError):
+        array = np.array(None)
+    if array.size and array.dtype.kind not in "iu":
+        shown = " ".join(shorten(values).split())  # An array prints on several lines.
+        raise TokpackError(f"{what} must be an array of whole numbers, not {shown}.")
+    return array.astype(np.int64)
+
+
+def vector(values: Any, what: str) -> np.ndarray:
+    array = integers(values, what)
+    if array.ndim != 1 or not array.size:
+        raise TokpackError(
+            f"{what} must be a flat array of at least one number. Its shape is {array.shape}."
+        )
+    return array
+
+
+def find_file(
+    location: Location, names: Sequence[str], storage_options: Mapping[str, Any] | None = None
+) -> tuple[Folder, str]:
+    """The folder and the name of the file at `location`, or of the first of `names` under it."""
+    given = Folder.at(location, storage_options)
+    try:
+        path = next((name for name in names if given.exists(name)), None)
+        if path is None and not given.url.endswith((".safetensors", *_TORCH_SUFFIXES)):
+            raise TokpackError(
+                f"{given.label} is no .safetensors or .pt file, and no folder that holds "
+                f"{names[0]}. Check the path."
+            )
+        if path is None and not given.exists(""):
+            raise TokpackError(f"There is no file {given.label}. Check the path.")
+    except OSError as error:
+        raise TokpackError(f"Cannot read {given.label}: {first_line(error)}.") from error
+    url, label = (posixpath.join(at, path) if path else at for at in (given.url, given.label))
+    parent, name = posixpath.split(url)
+    return Folder(parent, posixpath.dirname(label) or ".", storage_options), name
+
+
+def read_tensors(folder: Folder, name: str, wanted: Sequence[str]) -> dict[str, Any]:
+    """Those of the `wanted` tensors that the file has. A checkpoint's weights are not loaded."""
+    label = f"{folder.label}/{name}"
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            filesystem, path = locate(f"{folder.url}/{name}", folder.storage_options)
+            if not folder.is_local:  # Both libraries map the file.
+                remote, path = path, f"{scratch}/tensors"
+                filesystem.get_file(remote, path)
+            if name.endswith(_TORCH_SUFFIXES):
+                keys, found = _load_torch(path, label, wanted)
+            else:
+                with safe_open(path, "numpy") as file:
+                    keys = file.keys()
+                    found = {key: file.get_tensor(key) for key in wanted if key in keys}
+    except TokpackError:
+        raise
+    except Exception as error:  # The two libraries and the filesystems share no error type.
+        raise TokpackError(
+            f"Cannot read {label} as a file of tensors ({first_line(error)}). Fetch it again."
+        ) from error
+    if found.keys() <= {"t2d"}:
+        raise TokpackError(
+            f"{label} has no tensor {wanted[0]!r}. It has {listing(keys, 4)}. Name another file."
+        )
+    return found
+
+
+def draft_targets(d2t: Any, vocab_size: int) -> np.ndarray:
+    """The ids that an EAGLE draft can propose. `d2t` is an array, a file or a folder."""
+    if not isinstance(d2t, str | os.PathLike):
+        return targets_of({"d2t": d2t}, "d2t", vocab_size)
+    folder, name = find_file(d2t, D2T_FILES)
+    tensors = read_tensors(folder, name, ("d2t", "t2d"))
+    return targets_of(tensors, f"d2t in {folder.label}/{name}", vocab_size)
+
+
+def targets_of(tensors: Mapping[str, Any], what: str, vocab_size: int) -> np.ndarray:
+    offsets = vector(tensors["d2t"], what)
+    targets = np.arange(len(offsets)) + offsets
+    if (is_outside := (targets < 0) | (targets >= vocab_size)).any():
+        i = int(is_outside.argmax())
+        raise TokpackError(
+            f"{what} sends draft id {i} to {i} + {offsets[i]} = {i + int(offsets[i])}, outside 0 to "
+            f"{vocab_size - 1}. It must hold offsets, not ids, and be for this model."
+        )
+    if "t2d" in tensors and not np.array_equal(
+        np.flatnonzero(np.asarray(tensors["t2d"])), np.unique(targets)
+    ):
+        raise TokpackError(
+            f"{what} does not lead to the ids that t2d marks. It must hold offsets, not ids."
+        )
+    return targets
+
+
+def _load_torch(path: str, label: str, wanted: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    try:
+        import torch
+    except ImportError:
+        raise TokpackError(
+            f"Reading {label} needs torch. Install it, or give a safetensors file."
+        ) from None
+    stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    # Copies let go of the file, which Windows cannot remove while it is mapped.
+    return list(stored), {key: copy.deepcopy(stored[key]) for key in wanted if key in stored}

@@ -19,8 +19,7 @@ from tokpack.core.options import number
 from tokpack.storage.retries import explained, with_retries
 from tokpack.tokenizing.loading import load_tokenizer
 from tokpack.tokenizing.tokenizer import Tokenizer, is_padding, tokens_fingerprint
-from tokpack.tokenizing.vocab_map import VocabMap
-from tokpack.tokenizing.vocab_tensors import MOST_IDS
+from tokpack.tokenizing.vocab_map import MOST_IDS, VocabMap
 
 _GENERATION_FILE = "generation_config.json"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt")

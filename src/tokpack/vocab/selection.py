@@ -22,8 +22,7 @@ from tokpack.tokenizing.tokenizer import (
     tokens_fingerprint,
     tokens_of,
 )
-from tokpack.tokenizing.vocab_map import TOKENS_FILE, VocabMap
-from tokpack.tokenizing.vocab_tensors import draft_targets
+from tokpack.tokenizing.vocab_map import TOKENS_FILE, VocabMap, draft_targets
 from tokpack.vocab.corpus import built_folder, count, with_rows_of
 from tokpack.vocab.counts import Counts
 from tokpack.vocab.coverage import measure_coverage
