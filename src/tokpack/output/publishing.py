@@ -1,6 +1,7 @@
 """Turn a recipe's finished units into a whole folder: its data files, provenance and card."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tokpack.core.errors import TokpackError
 from tokpack.core.ledger import Ledger
@@ -123,8 +124,7 @@ def _review(recipe: Recipe, staging: Staging, receipts: dict[Unit, Receipt]) -> 
 
 
 def _total(units: list[Unit], receipts: dict[Unit, Receipt]) -> Ledger:
-    ledgers = [Ledger.from_dict(receipts[unit]["ledger"]) for unit in units]
-    for unit, ledger in zip(units, ledgers, strict=True):
-        ledger.examples = receipts[unit]["examples"]
-        ledger.unread = receipts[unit].get("unread", {})
-    return Ledger.total(ledgers)
+    return Ledger.total(
+        replace(Ledger.from_dict(r["ledger"]), examples=r["examples"], unread=r.get("unread", {}))
+        for r in (receipts[unit] for unit in units)
+    )
