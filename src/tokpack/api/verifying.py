@@ -19,6 +19,7 @@ from tokpack.processors.scaffold.processor import SCHEMA_FILE
 from tokpack.recipes.by_name import RECIPES
 from tokpack.recipes.export import Export
 from tokpack.recipes.files import RECIPE_FILE, is_recipe_file
+from tokpack.recipes.keywords import hub_keywords, keywords_of, needs_file
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.inputs import InputOptions
 from tokpack.storage.folder import Folder
@@ -59,12 +60,13 @@ def verify(
 def _recipe_again(
     folder: Folder, provenance: Provenance, against: Any, access: Mapping[str, Any]
 ) -> Recipe:
-    options = {name: value for name, value in provenance["recipe"].items() if name != "processors"}
-    if provenance["builder"] == "export":
-        return Export(cache=against, **options)
+    recipe_class = RECIPES.get(provenance["builder"], Export)
+    declared = recipe_class.declared()
+    if not recipe_class.IS_BUILDER:
+        return Export(cache=against, **keywords_of(provenance, declared, {}))
     # Where files could name the input, a .json file is taken for one of them.
     is_yaml = _names_recipe(against) and not os.fspath(against).lower().endswith(".json")
-    if options.keys() & {"mix", "decontaminate"} or (is_yaml and provenance.get("tokenizer")):
+    if needs_file(provenance, declared) or (is_yaml and provenance.get("tokenizer")):
         return _recipe_in(against, folder, provenance, access)
     tokenizer, reducers = stored_tokenizer(folder, provenance), _reducers(folder, provenance)
     is_reshaped = "input_ids" in provenance["processed_columns"] and not reducers
@@ -73,19 +75,29 @@ def _recipe_again(
             f"{folder.label} cannot be rebuilt from an input alone: it is synthetic, or a script or "
             f"a processor made its ids. Verify it without {named('against')}."
         )
-    options |= {"tokenizer": tokenizer.on_reference(), "processors": reducers, **access}
-    if "--schema" in provenance["command"]:
-        options["schema"] = json.loads(folder.read(SCHEMA_FILE))
-    if provenance.get("chat_template_sha256") == NO_TEMPLATE:
-        options["chat_template"] = NO_TEMPLATE
+    stand_ins = {"tokenizer": tokenizer.on_reference(), "processors": reducers, **access}
+    stand_ins |= _chat_stand_ins(folder, provenance) | _input(provenance, against, access)
+    return recipe_class.from_keywords(keywords_of(provenance, declared, stand_ins))
+
+
+def _chat_stand_ins(folder: Folder, provenance: Provenance) -> dict[str, Any]:
+    """The stored tokenizer has the template, if there was one."""
+    has_none = provenance.get("chat_template_sha256") == NO_TEMPLATE
+    stand_ins = {"chat_template": NO_TEMPLATE} if has_none else {}
+    steps = [step["name"] for step in provenance["recipe"]["processors"]]
+    # One that the user did not give as a processor came from `schema`.
+    if steps.count("Scaffold") > provenance["python_only"].count("Scaffold"):
+        stand_ins["schema"] = json.loads(folder.read(SCHEMA_FILE))
+    return stand_ins
+
+
+def _input(provenance: Provenance, against: Any, access: Mapping[str, Any]) -> dict[str, Any]:
     if hub := provenance["hub"]:
-        options |= {"dataset_config": hub["config"], "dataset_revision": hub["revision"]}
+        return hub_keywords(hub) | {"dataset": against}
     first = next(iter(provenance["sources"].values()))[0]
-    if hub or first["name"].endswith(f"@{first['fingerprint']}"):
-        options["dataset"] = against
-    else:
-        options |= {"data_files": _same_files(provenance, against, access), "splits": None}
-    return RECIPES[provenance["builder"]].from_keywords(options)
+    if first["name"].endswith(f"@{first['fingerprint']}"):
+        return {"dataset": against}
+    return {"data_files": _same_files(provenance, against, access), "splits": None}
 
 
 def _names_recipe(against: Any) -> bool:

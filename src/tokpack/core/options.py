@@ -199,11 +199,6 @@ class Options:
         """The keywords that are its own."""
         return {name: keywords[name] for name in cls.declared() if name in keywords}
 
-    @classmethod
-    def words(cls, values: Mapping[str, Any]) -> list[str]:
-        """The command-line words that give these values."""
-        return [word for name, v in values.items() for word in cls.declared()[name].words(v)]
-
     def recorded(self) -> dict[str, Any]:
         own = {k: getattr(self, k) for k, o in self._own.items() if o.recorded}
         return {k: v for g in self._groups for k, v in getattr(self, g).recorded().items()} | own
@@ -212,6 +207,15 @@ class Options:
         """The recorded options that are off their defaults."""
         declared = self.declared()
         return {name: v for name, v in self.recorded().items() if v != declared[name].default}
+
+
+def off_defaults(values: Mapping[str, Any], declared: Mapping[str, Option]) -> dict[str, Any]:
+    """The same for values that have been through JSON, which makes lists of tuples."""
+    return {
+        name: value
+        for name, value in values.items()
+        if name not in declared or value != json.loads(json.dumps(declared[name].default))
+    }
 
 
 def _checked(name: str, value: Any, declared: Option) -> Any:

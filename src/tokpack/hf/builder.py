@@ -1,6 +1,5 @@
 """A recipe as a `datasets` builder: its cache, its stream and its ledger."""
 
-import dataclasses
 import functools
 import inspect
 import json
@@ -20,7 +19,6 @@ from tokpack.hf.checkpoints import MarkedShards
 from tokpack.hf.tables import TableBuilder
 from tokpack.identity.hashing import digest, sha256
 from tokpack.identity.user_code import CodeHash, hash_code
-from tokpack.recipes.composed import ComposedRecipe
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.script_documents import Supplier
 from tokpack.storage.urls import files_under
@@ -70,11 +68,7 @@ class RowBuilder(TableBuilder):
     def settle(self) -> Recipe:
         """The recipe as it is now. A subclass may have set attributes since it was first made."""
         if extensions := self._extensions():
-            assert isinstance(self.recipe, ComposedRecipe)
-            unread = dataclasses.replace(self.recipe.input)
-            self.recipe = dataclasses.replace(
-                self.recipe, input=unread, script=extensions["script"]
-            )
+            self.recipe = self.recipe.with_script(extensions["script"])
             self.move_cache(self._key)
         return self.recipe
 
@@ -149,7 +143,7 @@ class RowBuilder(TableBuilder):
             raise TokpackError(f"A stream has no split {str(split)!r}. {hint}") from None
 
     def _get_examples_iterable_for_split(self, split: datasets.SplitGenerator) -> MarkedShards:
-        marks = self.recipe.identity.marks | {"split": str(split.name)}
+        marks = self.recipe.identity.digests | {"split": str(split.name)}
         return MarkedShards(self._generate_tables, split.gen_kwargs, marks)
 
     def _generate_tables(self, split: str, shards: list[int]) -> Iterator[tuple[str, pa.Table]]:

@@ -10,7 +10,6 @@ Nothing is reused where we cannot tell whether something changed.
 
 import functools
 import importlib
-import json
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Self
 
 from tokpack.core.errors import TokpackError, warn
-from tokpack.core.options import Option
+from tokpack.core.options import Option, off_defaults
 from tokpack.identity.hashing import digest
 
 # Raise it when a wrong result is corrected, so that no row from before is reused.
@@ -30,8 +29,8 @@ TIMES = "the input's modification times"
 class Identity:
     fingerprint: str
     stamp: str
-    # A short hash of each part, by which a checkpoint can say what differs.
-    marks: dict[str, str]
+    # A short hash of each component, by which a checkpoint can say what differs.
+    digests: dict[str, str]
 
     @classmethod
     def of(cls, recipe: Any, stamp: str, doubts: Sequence[str] = ()) -> Self:
@@ -39,9 +38,9 @@ class Identity:
         for doubt in doubts:
             warn(f"No earlier rows, ranks or checkpoints are reused, since {doubt}")
             stamp = uuid.uuid4().hex
-        parts = {**recipe, TIMES: stamp} if isinstance(recipe, Mapping) else {}
-        parts |= parts.pop("options", {})
-        return cls(digest(recipe), stamp, {name: digest(part)[:12] for name, part in parts.items()})
+        components = {**recipe, TIMES: stamp} if isinstance(recipe, Mapping) else {}
+        components |= components.pop("options", {})
+        return cls(digest(recipe), stamp, {name: digest(v)[:12] for name, v in components.items()})
 
     @property
     def job(self) -> str:
@@ -53,25 +52,19 @@ class Identity:
         return digest([self.job, ROWS_VERSION, version_of("tokpack")])[:32]
 
 
-def recipe_parts(record: Mapping[str, Any], declared: Mapping[str, Option]) -> Any:
-    """What a fingerprint covers, from a recipe's entries in the provenance.
+def components_of(record: Mapping[str, Any], declared: Mapping[str, Option]) -> dict[str, Any]:
+    """What a fingerprint covers, from a recipe's record in the provenance.
 
     Options at their defaults are left out, so that a new option leaves old fingerprints valid.
     """
-    options = {
-        name: value
-        for name, value in record["recipe"].items()
-        # What `splits` chose shows in the sources, however it was said.
-        if name not in ("processors", "splits")
-        and (name not in declared or value != json.loads(json.dumps(declared[name].default)))
-    }
+    options = off_defaults(record["recipe"], declared)
+    options.pop("processors", None)
+    options.pop("splits", None)  # What it chose shows in the sources, however it was said.
     script, tokenizer = record["script"] or {}, record.get("tokenizer")
     sources = {
         split: [{"name": source["name"], "size": source["size"]} for source in found]
         for split, found in record.get("sources", {}).items()
     }
-    if record["builder"] == "export" and not record["recipe"]["processors"]:
-        return ["export", options, tokenizer and tokenizer["sha256"], sources]
     where_present = {
         "code": script.get("code"),
         "tokenizer": tokenizer and tokenizer["sha256"],
@@ -83,7 +76,7 @@ def recipe_parts(record: Mapping[str, Any], declared: Mapping[str, Option]) -> A
         "script": script.get("sha256"),
         "options": options,
         "processors": record["recipe"]["processors"],
-    } | {name: part for name, part in where_present.items() if part}
+    } | {name: value for name, value in where_present.items() if value}
 
 
 @functools.cache  # Each look-up searches the import path and parses a library's whole description.

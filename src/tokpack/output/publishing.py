@@ -24,8 +24,7 @@ from tokpack.output.options import OutputOptions
 from tokpack.output.overwrite_check import check_room, check_sizes
 from tokpack.output.recipe_file import recipe_text
 from tokpack.output.staging import Receipt, Staging
-from tokpack.recipes.by_name import RECIPES
-from tokpack.recipes.command import command, python_only
+from tokpack.recipes.command import command
 from tokpack.recipes.files import RECIPE_FILE
 from tokpack.recipes.recipe import Recipe
 from tokpack.storage.folder import Folder
@@ -70,7 +69,7 @@ def publish(
     for listed_split in splits.values():
         recipe.file_format.review(listed_split["shards"], recipe.shape)
     provenance = _provenance(recipe, listed, splits)
-    if recipe.BUILDER in RECIPES:
+    if recipe.IS_BUILDER:
         # It is the user's to edit, and names local paths, so it is neither hashed nor pushed.
         provenance["recipe_file"] = RECIPE_FILE
         files[RECIPE_FILE] = recipe_text(recipe, folder).encode()
@@ -88,6 +87,7 @@ def card_for(folder: Folder, provenance: Provenance, options: OutputOptions) -> 
 
 
 def _provenance(recipe: Recipe, files: list[ListedFile], splits: dict[str, Split]) -> Provenance:
+    words, python_only = command(recipe)
     return {
         "format_version": FORMAT_VERSION,
         "format": recipe.format,
@@ -96,8 +96,8 @@ def _provenance(recipe: Recipe, files: list[ListedFile], splits: dict[str, Split
         "rows_version": ROWS_VERSION,
         **recipe.record,  # type: ignore[typeddict-item]
         "processed_columns": recipe.processed_columns(),
-        "command": command(recipe),
-        "python_only": python_only(recipe),
+        "command": words,
+        "python_only": python_only,
         "versions": library_versions(),
         "features": describe_features(recipe.shape.schema),
         "id_limit": recipe.shape.id_limit,

@@ -11,7 +11,7 @@ from tokpack.engines.unit import Unit
 from tokpack.formats import FORMATS
 from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import PROVENANCE, Provenance, listed_files, read_provenance
-from tokpack.identity.fingerprint import ROWS_VERSION, recipe_parts
+from tokpack.identity.fingerprint import ROWS_VERSION
 from tokpack.identity.hashing import digest
 from tokpack.recipes.by_name import RECIPES
 from tokpack.recipes.export import Export
@@ -68,12 +68,12 @@ def _check_figures(built: Built, name: str) -> None:
 def _check_recipe(built: Built) -> None:
     """The shards hold the fingerprint too, so it vouches for the recipe."""
     provenance, builder = built.provenance, built.provenance["builder"]
-    # The first release did not record this part of a chat's fingerprint.
+    # The first release did not record the template that a chat's fingerprint covers.
     if builder == "packed_chat" and not {"chat_template_sha256", "rows_version"} & set(provenance):
         return
-    parts = recipe_parts(provenance, RECIPES.get(builder, Export).declared())
+    hashed = RECIPES.get(builder, Export).fingerprinted(provenance)
     problem = "holds a recipe that is not the one that was built"
-    built.require(digest(parts) == provenance["fingerprint"], PROVENANCE, problem)
+    built.require(digest(hashed) == provenance["fingerprint"], PROVENANCE, problem)
 
 
 def compare_units(recipe: Recipe, built: Built, sample: int | None) -> None:

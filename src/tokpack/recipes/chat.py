@@ -94,8 +94,8 @@ class PackedChatRecipe(MixableRecipe):
         _ = encoding.finders
         return {"chat_template_sha256": encoding.template_digest}
 
-    def flag_values(self) -> dict[str, Any]:
-        values = super().flag_values()
+    def stand_ins(self) -> dict[str, Any]:
+        values = super().stand_ins()
         # The output folder holds copies of these two.
         if schema := self.scaffold.schema:
             values["schema"] = schema.name if schema.is_preset else SCHEMA_FILE

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import os
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import pyarrow as pa
@@ -21,6 +23,7 @@ from tokpack.engines.unit import Unit
 from tokpack.identity.hashing import digest
 from tokpack.packing.documents import Documents
 from tokpack.packing.packing import Packing, Unpacked
+from tokpack.recipes.keywords import input_keywords
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.inputs import InputOptions, Inputs
 from tokpack.sources.source import Source
@@ -154,15 +157,25 @@ class ComposedRecipe(Recipe):
         doubts += [source.doubt for source in self.other_inputs.sources if source.doubt]
         return super().doubts() + doubts
 
-    def flag_values(self) -> dict[str, Any]:
-        values = super().flag_values()
-        if self.input.data_files is not None:
-            values.pop("splits", None)  # The command lists each split's files.
-        if filters := self.input.filters:
-            values["filters"] = filters[0] if len(filters) == 1 else ()
-        if self.loaded_tokenizer.name != self.declared()["tokenizer"].default:
-            values["tokenizer"] = self.loaded_tokenizer.name
-        return values
+    def stand_ins(self) -> dict[str, Any]:
+        # Each split's files are listed, which leaves nothing to choose.
+        return super().stand_ins() | ({"splits": None} if self.input.data_files else {})
+
+    def locations(self) -> dict[str, Any]:
+        given = self.encoding.tokenizer
+        if isinstance(given, str | os.PathLike) and self.names_tokenizer:
+            path = Path(given).expanduser()
+            tokenizer = {"tokenizer": path if path.exists() else os.fspath(given)}
+        else:  # The folder has a copy.
+            tokenizer = {} if given == self.loaded_tokenizer.name else {"tokenizer": "tokenizer"}
+        return tokenizer | self.input_locations()
+
+    def input_locations(self) -> dict[str, Any]:
+        return input_keywords(self.input)
+
+    def with_script(self, script: dict[str, Any]) -> Self:
+        unread = dataclasses.replace(self.input)  # The script supplies its sources.
+        return dataclasses.replace(self, input=unread, script=script)
 
     def warm_up(self) -> None:
         if (

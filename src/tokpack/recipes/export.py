@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 class Export(Recipe):
     BUILDER = "export"
+    IS_BUILDER = False
 
     cache: Any = option(
         None, "A save_to_disk folder or a dataset that holds the rows.", cli="none", recorded=False
@@ -147,10 +148,12 @@ class Export(Recipe):
         features = next(iter(self.datasets.values())).features
         return {"class_names": {k: f.names for k, f in features.items() if hasattr(f, "names")}}
 
-    def flag_values(self) -> dict[str, Any]:
-        return (
-            {"tokenizer": self.loaded_tokenizer.name} if self.loaded_tokenizer else {}
-        ) | self.changed()
+    @classmethod
+    def fingerprinted(cls, record: Mapping[str, Any]) -> Any:
+        """The first release hashed this list, and fingerprints never change."""
+        full = super().fingerprinted(record)
+        short = [full["builder"], full["options"], full.get("tokenizer"), full.get("sources", {})]
+        return full if full["processors"] else short
 
     @functools.cached_property
     def _tables(self) -> dict[str, "Dataset"]:

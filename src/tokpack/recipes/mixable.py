@@ -17,6 +17,7 @@ from tokpack.mixing.mix import Mix, prepare
 from tokpack.mixing.options import MixOptions, MixPart
 from tokpack.mixing.replay import Replay
 from tokpack.recipes.composed import ComposedRecipe
+from tokpack.recipes.keywords import part_keywords
 from tokpack.sources.inputs import Inputs
 
 
@@ -73,6 +74,15 @@ class MixableRecipe(ComposedRecipe):
     @property
     def extra_columns(self) -> list[pa.Field]:
         return self.ordering.origin_columns
+
+    def input_locations(self) -> dict[str, Any]:
+        if not (mix := self.ordering.mix):
+            return super().input_locations()
+        return {"mix": {p.name: part_keywords(p, mix[p.name]) for p in self.given_parts}}
+
+    def locations(self) -> dict[str, Any]:
+        others = {"decontaminate": self.other_inputs.sources}
+        return super().locations() | {name: files for name, files in others.items() if files}
 
     def further_options(self) -> dict[str, Any]:
         # A list, since the parts' order counts.

@@ -1,10 +1,11 @@
 """A recipe holds all that changes the rows, and makes the rows of any one unit."""
 
 import copy
+import dataclasses
 import functools
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 import pyarrow as pa
@@ -18,7 +19,7 @@ from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
 from tokpack.formats import FORMATS
 from tokpack.formats.format import Format, Shape
-from tokpack.identity.fingerprint import Identity, recipe_parts
+from tokpack.identity.fingerprint import Identity, components_of
 from tokpack.identity.hashing import digest
 from tokpack.processors import pipeline
 from tokpack.processors.pipeline import MapFunction, as_processors
@@ -37,6 +38,7 @@ class Recipe(Options, ABC):
     """A subclass says where the rows come from. The cache, streams and folders all call `rows`."""
 
     BUILDER: ClassVar[str]
+    IS_BUILDER: ClassVar[bool] = True  # If not, it has a command of its own, and no recipe file.
     HAS_DOCUMENTS: ClassVar[bool] = False  # Whether it can write the formats that hold them.
 
     processors: tuple[Processor, ...] = option(
@@ -135,7 +137,12 @@ class Recipe(Options, ABC):
 
     @functools.cached_property
     def identity(self) -> Identity:
-        return Identity.of(recipe_parts(self.record, self.declared()), self.stamp, self.doubts())
+        return Identity.of(self.fingerprinted(self.record), self.stamp, self.doubts())
+
+    @classmethod
+    def fingerprinted(cls, record: Mapping[str, Any]) -> Any:
+        """What the fingerprint is the hash of. `record` may be the provenance of any release."""
+        return components_of(record, cls.declared())
 
     @property
     def all_sources(self) -> list[Source]:
@@ -174,9 +181,13 @@ class Recipe(Options, ABC):
     def further_record(self) -> dict[str, Any]:
         return {}
 
-    def flag_values(self) -> dict[str, Any]:
-        """The options of the command that builds these rows again."""
-        return self.changed()
+    def stand_ins(self) -> dict[str, Any]:
+        """Keywords that the record cannot give, by names that hold on any machine."""
+        return {"tokenizer": self.loaded_tokenizer.name} if self.loaded_tokenizer else {}
+
+    def locations(self) -> dict[str, Any]:
+        """The keywords that say where its files lie, with a `Path` or a `Source` for each."""
+        return {}
 
     def folder_files(self) -> dict[str, bytes]:
         """What the folder holds beside the rows, by path."""
@@ -202,6 +213,10 @@ class Recipe(Options, ABC):
         other.set("planning_engine", engine)
         other.set("fills_cache", fills_cache)
         return other
+
+    def with_script(self, script: dict[str, Any]) -> Self:
+        """The same recipe, after its script's state has changed."""
+        return dataclasses.replace(self, script=script)
 
     def tokenize(self, engine: Engine) -> None:
         """Fill the token cache, or one rank's share of it."""

@@ -1,0 +1,83 @@
+"""A recipe as keywords again, for the card's command, the folder's recipe file, and `verify`.
+
+A recorded option comes back from the record, by its declaration. For any other the record holds
+only a hash or a description, so a stand-in is needed: a name, a copy, or the place of a file.
+"""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from tokpack.core.options import Option, off_defaults
+from tokpack.mixing.options import MixPart
+from tokpack.processors.flags import ProcessorFlags, flag_values
+from tokpack.processors.processor import name_of
+from tokpack.recipes.recipe import Recipe
+from tokpack.sources.inputs import InputOptions
+
+IN_MEMORY = "./DATASET"  # Stands for a dataset object, which only Python can give.
+
+
+def keywords_of(
+    record: Mapping[str, Any], declared: Mapping[str, Option], stand_ins: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Those that are off their defaults. `record` may be the provenance of any release."""
+    described = {"processors", *(name for name, option in declared.items() if not option.recorded)}
+    recorded = {name: value for name, value in record["recipe"].items() if name not in described}
+    return off_defaults({**recorded, **stand_ins}, declared)
+
+
+def needs_file(record: Mapping[str, Any], declared: Mapping[str, Option]) -> bool:
+    """Whether it has several sets of files. Only a recipe file can say where each lies."""
+    holds = {declared[name].holds for name in record["recipe"] if name in declared}
+    return bool(holds & {"paths", "parts"})
+
+
+class Keywords(NamedTuple):
+    """Those of a recipe at hand, of its processors and of its script."""
+
+    values: dict[str, Any]
+    declared: dict[str, Option]
+    python_only: list[str]
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        declared, flags = recipe.declared(), flag_values(recipe.processors)
+        values = keywords_of(recipe.record, declared, recipe.stand_ins())
+        # A name is no processor, so a recipe file is refused without the real ones.
+        values |= {"processors": list(map(name_of, recipe.processors))} if flags is None else flags
+        python_only = ["processors"] if flags is None else []
+        for name, option, value in recipe.script_options:
+            if option.can_spell(value):
+                values[name], declared[name] = value, option
+            else:
+                python_only.append(name)
+        return cls(values, declared | ProcessorFlags.declared(), python_only)
+
+
+def hub_keywords(hub: Mapping[str, Any]) -> dict[str, Any]:
+    named = {f"dataset_{name}": hub[name] for name in ("config", "revision") if hub[name]}
+    return {"dataset": hub["dataset"], **named}
+
+
+def input_keywords(given: InputOptions) -> dict[str, Any]:
+    """Never a glob, which could match a file of another split, or one that is added later."""
+    if hub := given.inputs.hub:
+        return hub_keywords(hub)
+    if given.dataset is not None:
+        is_saved = isinstance(given.dataset, str | os.PathLike)
+        return {"dataset": Path(given.dataset) if is_saved else IN_MEMORY}
+    if given.data_files is None:
+        return {}
+    return {"data_files": given.inputs.splits} | ({"splits": None} if given.splits else {})
+
+
+def part_keywords(part: MixPart, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that were `given` for it, with their values as they were read."""
+    recorded = part.input.recorded() | part.encoding.recorded() | part.options.recorded()
+    return {
+        name: recorded.get(name, getattr(part.encoding, name, value))
+        for name, value in given.items()
+        if name in recorded or name not in InputOptions.declared()
+    } | input_keywords(part.input)
