@@ -3,6 +3,7 @@ import ast
 import pytest
 
 from tokpack.formats import FORMATS
+from tokpack.recipes.by_name import RECIPES
 
 from support import ROOT, run_python, write_jsonl
 
@@ -44,16 +45,24 @@ def test_packing_knows_nothing_of_files_tokenizers_or_datasets():
     assert libraries.isdisjoint({"datasets", "fsspec", "tokenizers", "fastokens", "pathlib"})
 
 
-def test_no_code_compares_the_name_of_a_format():
-    comparisons = [
+def comparisons_with(names, packages=LAYERS):
+    return [
         (name, node.lineno)
-        for name, _, tree in modules()
+        for name, package, tree in modules()
         for node in ast.walk(tree)
-        if isinstance(node, ast.Compare | ast.MatchValue)
-        and any(isinstance(n, ast.Constant) and n.value in [*FORMATS] for n in ast.walk(node))
+        if package in packages
+        and isinstance(node, ast.Compare | ast.MatchValue)
+        and any(isinstance(n, ast.Constant) and n.value in [*names] for n in ast.walk(node))
     ]
+
+
+def test_nothing_below_recipes_compares_the_name_of_a_builder():
+    assert comparisons_with([*RECIPES, "export"], LAYERS[: LAYERS.index("recipes")]) == []
+
+
+def test_no_code_compares_the_name_of_a_format():
     cards = "".join(path.read_text() for path in (ROOT / "dataset_cards").glob("*.jinja"))
-    assert comparisons == [] and not any(f'"{name}"' in cards for name in FORMATS)
+    assert comparisons_with(FORMATS) == [] and not any(f'"{name}"' in cards for name in FORMATS)
 
 
 @pytest.mark.parametrize(

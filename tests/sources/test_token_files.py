@@ -91,11 +91,20 @@ def test_frames_and_padding_are_left_out(tiny):
     assert BOS not in flat(back("out"))
 
 
-@pytest.mark.parametrize("align", [None, 8])
-def test_chat_rows_keep_their_labels(align):
+def test_labels_that_a_processor_made_of_text_are_not_its_own():
+    options = {"tokenizer": SMOL, "seq_len": 256, "packing": "none"}
+    source = write_jsonl("a.jsonl", ["one two", "three"])
+    tokpack.build("packed_text", source, out="out", processors=[Positions()], **options)
+    again = tokpack.load_dataset("packed_text", data_files="out", **options)["train"]
+    plain = tokpack.load_dataset("packed_text", data_files=source, **options)["train"]
+    assert again.to_list() == plain.to_list()
+
+
+@pytest.mark.parametrize(("align", "steps"), [(None, []), (8, []), (None, [Positions()])])
+def test_chat_rows_keep_their_labels(align, steps):
     chats = [{"prompt": text, "completion": text[:30]} for text in prose(12)]
     options = {"data_files": write_jsonl("a.jsonl", chats), "tokenizer": SMOL}
-    tokpack.build("packed_chat", out="out", seq_len=256, align=align, **options)
+    tokpack.build("packed_chat", out="out", seq_len=256, align=align, processors=steps, **options)
     plain = tokpack.load_dataset("packed_chat", packing="none", **options)["train"].to_list()
     found = tokpack.load_dataset("packed_chat", data_files="out", packing="none")["train"].to_list()
     assert sorted(found, key=str) == sorted(plain, key=str)

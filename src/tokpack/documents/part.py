@@ -42,7 +42,8 @@ class Part:
 
     @functools.cached_property
     def columns(self) -> Columns:
-        return dataclasses.replace(self.encoding.columns, takes_tokens=True)
+        eos_id = self.encoding.loaded_tokenizer.role_ids.get("eos")
+        return dataclasses.replace(self.encoding.columns, takes_tokens=True, eos_id=eos_id)
 
     @property
     def splits(self) -> list[str]:

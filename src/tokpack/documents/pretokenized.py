@@ -21,7 +21,7 @@ from tokpack.tokenizing.tokenizer import Tokenizer
 
 
 def settle_tokenizer(options: TokenizerOptions, is_named: bool, inputs: Inputs) -> Tokenizer:
-    """A built folder brings its own. Token files are told which id ends a document."""
+    """A built folder brings its own."""
     files = [source for source in inputs.sources if isinstance(source, TokenFile)]
     folders = {file.built.folder.url: file.built for file in files if file.built}
     changes = options.tokenizer_changes()
@@ -47,9 +47,7 @@ def settle_tokenizer(options: TokenizerOptions, is_named: bool, inputs: Inputs) 
                 f"Leave out {named('tokenizer')} and {named('add_tokens')}, or build from its text."
             )
     for file in files:
-        made_with = (file.built and file.built.provenance.get("tokenizer")) or {}
-        file.eos_id = made_with.get("eos_id", tokenizer.role_ids.get("eos"))
-        if isinstance(file, TokenStream) and file.eos_id is None:
+        if isinstance(file, TokenStream) and file.eos_id(tokenizer.role_ids.get("eos")) is None:
             tokenizer.role_id("eos", "give files that have an index")
     _doubt_splits(inputs)
     return tokenizer

@@ -119,6 +119,8 @@ class PackedChatRecipe(MixableRecipe):
             return None
 
         def first_batches(part: Part) -> Iterator[Records]:
+            encoding = dataclasses.replace(part.encoding, tokenizer=self.loaded_tokenizer)
+            part = dataclasses.replace(part, encoding=encoding)
             units = chain.from_iterable(plan_units(part.input, part.columns).values())
             batches = (records for unit in units for records in part.records(unit, Ledger()))
             return islice(batches, _BATCHES_FOR_TYPES)

@@ -26,6 +26,7 @@ class Columns:
     # Whether built rows are wanted. If not, their `LAYOUT` is read too, so that they can be refused.
     takes_rows: bool = False
     takes_tokens: bool = False  # Whether token files may give their documents in place of these.
+    eos_id: int | None = None  # Where those end, in a file that does not say.
     takes_all: bool = False  # Every column, whatever its name.
     warns_of_others: bool = False
 

@@ -19,7 +19,7 @@ from tokpack.core.ragged import Ragged, batch_edges, offsets_of
 from tokpack.formats import FORMATS, llmc, megatron
 from tokpack.formats.built_folder import Built
 from tokpack.formats.flat import NanoGpt
-from tokpack.formats.provenance import reduced_columns
+from tokpack.formats.provenance import Provenance, reduced_columns
 from tokpack.packing.documents import Documents
 from tokpack.packing.layout import LAYOUT_COLUMNS, read_layout
 from tokpack.sources.columns import Columns
@@ -35,17 +35,23 @@ _TOKEN_WEIGHT = 4
 
 class TokenFile(FileSource):
     built: Built | None = None  # The folder that lists it.
-    eos_id: int | None = None  # The recipe sets it, once it knows its tokenizer.
+
+    def eos_id(self, otherwise: int | None) -> int | None:
+        """That of the tokenizer that made it, where its folder says so."""
+        made_with = (self.built and self.built.provenance.get("tokenizer")) or {}
+        return made_with.get("eos_id", otherwise)
 
     @abstractmethod
-    def documents(self, start: int, stop: int) -> Iterator[tuple[Documents, str]]:
+    def documents(
+        self, start: int, stop: int, eos_id: int | None
+    ) -> Iterator[tuple[Documents, str]]:
         """Batches, each with its place in the file."""
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
         if not columns.takes_tokens or columns.extra:
             wanted = (columns.extra or columns.content)[0]
             raise TokpackError(f"{self.label} holds tokens alone, and no column {wanted!r}.")
-        for batch, place in self.documents(start, stop):
+        for batch, place in self.documents(start, stop, self.eos_id(columns.eos_id)):
             arrays = {IDS: batch.ids.to_arrow()}
             arrays |= {} if batch.loss_mask is None else {MASK: batch.loss_mask.to_arrow()}
             name = functools.partial("{}, from {}, document {}".format, self.label, place)
@@ -64,7 +70,7 @@ class TokenFile(FileSource):
 
 
 class BuiltShard(TokenFile, ParquetFile):
-    """Its documents are found by `seq_lengths`, or in framed rows by EOS."""
+    """Its documents are found by `seq_lengths`, or without that column by EOS."""
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
         return (ParquetFile if columns.takes_rows else TokenFile).read(self, start, stop, columns)
@@ -72,19 +78,21 @@ class BuiltShard(TokenFile, ParquetFile):
     def segments(self, weight: int) -> list[Segment]:
         return [segment._replace(records=None) for segment in super().segments(weight)]
 
-    def documents(self, start: int, stop: int) -> Iterator[tuple[Documents, str]]:
+    def documents(
+        self, start: int, stop: int, eos_id: int | None
+    ) -> Iterator[tuple[Documents, str]]:
         assert self.built
         provenance, recipe = self.built.provenance, self.built.provenance["recipe"]
         if reduced_columns(provenance):
             raise TokpackError(f"The ids of {self.label} are reduced. Build from their source.")
-        # In rows of text, labels only repeat the ids.
-        has_labels = provenance["builder"] in ("packed_chat", "export")
+        # Synthetic rows have no input, so neither real labels nor a tokenizer's EOS.
+        has_input = "sources" in provenance
+        has_labels = has_input and not _labels_repeat_ids(provenance)
         names = tuple(name for name in LAYOUT_COLUMNS if has_labels or name != "labels")
         wanted = Columns(("input_ids",), "the input", optional=names, takes_rows=True)
         for block in ParquetFile.read(self, start, stop, wanted):
             rows = pa.table(block.items)
-            is_by_eos = provenance["builder"] in ("openwebtext", "export")
-            layout = read_layout(rows, self.eos_id if is_by_eos else None)
+            layout = read_layout(rows, eos_id if has_input else None)
             is_kept, starts = layout.is_real.copy(), layout.starts_document.copy()
             if recipe.get("frame"):
                 firsts = layout.row_starts()
@@ -96,8 +104,14 @@ class BuiltShard(TokenFile, ParquetFile):
             found = Documents(Ragged(ids[is_kept], edges), mask)
             if recipe.get("align"):
                 roles = provenance["tokenizer"] or {}
-                found = _unaligned(found, roles.get("pad_id", self.eos_id), recipe["align"])
+                found = _unaligned(found, roles.get("pad_id", eos_id), recipe["align"])
             yield found, str(block.place(0)).rpartition(", ")[2]
+
+
+def _labels_repeat_ids(provenance: Provenance) -> bool:
+    """Whether any labels are those that a processor added to rows of plain text."""
+    is_text = "doc_eos" in provenance["recipe"] and "chat_template_sha256" not in provenance
+    return is_text and "labels" in provenance.get("processed_columns", ["labels"])
 
 
 def _unaligned(samples: Documents, pad_id: int | None, align: int) -> Documents:
@@ -138,7 +152,9 @@ class MegatronIndex(TokenFile):
         edges = pairwise(documents * piece // max(pieces, 1) for piece in range(pieces + 1))
         return [Segment(a, b, total // pieces, b - a) for a, b in edges]
 
-    def documents(self, start: int, stop: int) -> Iterator[tuple[Documents, str]]:
+    def documents(
+        self, start: int, stop: int, eos_id: int | None
+    ) -> Iterator[tuple[Documents, str]]:
         (kind, sequences, _), at = self._header, megatron.HEADER.size
         # A document may be several sequences, such as its sentences.
         firsts = self._array("<i8", at + 12 * sequences + 8 * start, stop - start + 1)
@@ -185,13 +201,15 @@ class TokenStream(TokenFile):
         edges = pairwise([*range(0, tokens, -(-weight // _TOKEN_WEIGHT)), tokens])
         return [Segment(a, b, (b - a) * _TOKEN_WEIGHT) for a, b in edges]
 
-    def documents(self, start: int, stop: int) -> Iterator[tuple[Documents, str]]:
+    def documents(
+        self, start: int, stop: int, eos_id: int | None
+    ) -> Iterator[tuple[Documents, str]]:
         kind, offset, tokens = self._header
         # From the token before the segment, whose document is passed over.
         place, is_passing, size = max(start - 1, 0), start > 0, _BATCH_TOKENS
         while place < stop:
             ids = self._array(kind, offset + place * kind.itemsize, min(size, tokens - place))
-            is_end = ids == self.eos_id
+            is_end = ids == eos_id
             is_end[-1] |= place + len(ids) == tokens
             edges = np.append(0, np.flatnonzero(is_end) + 1)
             if len(edges) == 1:
