@@ -14,7 +14,7 @@ import tokpack
 from tokpack.cli import COMMANDS, load_command
 from tokpack.cli.flags import spelling
 from tokpack.core.options import Option
-from tokpack.recipes.by_name import RECIPES
+from tokpack.recipes.registry import RECIPES
 
 PAGE = Path(__file__).parent.parent / "docs/options.md"
 HEAD = """\

@@ -3,7 +3,7 @@ import ast
 import pytest
 
 from tokpack.formats import FORMATS
-from tokpack.recipes.by_name import RECIPES
+from tokpack.recipes.registry import RECIPES
 
 from support import ROOT, run_python, write_jsonl
 

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 from tokpack.core.errors import TokpackError
 
 if TYPE_CHECKING:
-    from tokpack.api.building import build
-    from tokpack.api.exporting import export
+    from tokpack.api.building import build, export
     from tokpack.api.loading import ledger, load_dataset
     from tokpack.api.stats import stats
     from tokpack.api.streaming import stream
@@ -53,7 +52,7 @@ _HOMES = {
     "VocabMap": "tokenizing.vocab_map",
     "build": "api.building",
     "diffusion_loss": "training.diffusion.loss",
-    "export": "api.exporting",
+    "export": "api.building",
     "ledger": "api.loading",
     "load_dataset": "api.loading",
     "push": "hub.pushing",

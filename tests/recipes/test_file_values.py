@@ -19,7 +19,7 @@ from tokpack.cli import app
 from tokpack.core.options import Options
 from tokpack.output.options import OutputOptions
 from tokpack.processors.flags import ProcessorFlags, flag_values, with_processors
-from tokpack.recipes.by_name import RECIPES
+from tokpack.recipes.registry import RECIPES
 
 from support import folder_rows, write_jsonl
 

@@ -1,11 +1,12 @@
-"""`build`: run a builder into an output folder."""
+"""`build` and `export`: write rows to an output folder."""
 
 import os
 from typing import Any
 
-from tokpack.api.recipes import opened
+from tokpack.api.recipes import opened, separate_options
 from tokpack.output.options import OutputOptions
 from tokpack.output.writing import write_folder
+from tokpack.recipes.export import Export
 
 
 def build(
@@ -25,3 +26,18 @@ def build(
     """
     with opened(builder, data_files, options, OutputOptions) as (recipe, output):
         return dict(write_folder(recipe, output) or {})
+
+
+def export(cache: Any, **options: Any) -> dict[str, Any]:
+    """Write existing rows to the folder `out`, unchanged, and return the provenance.
+
+    `cache` is a `save_to_disk` folder, a `Dataset`, a `DatasetDict`, or a dict that names a split
+    for each of several such.
+
+    >>> import datasets, tokpack
+    >>> rows = datasets.Dataset.from_dict({"input_ids": [[5, 6], [7, 0]], "attention_mask": [[1, 1], [1, 0]]})
+    >>> tokpack.export(rows, out="exported")["splits"]["train"]["ledger"]["pad_tokens"]
+    1
+    """
+    output, own = separate_options(options, OutputOptions, Export)
+    return dict(write_folder(Export(cache=cache, **own), output) or {})

@@ -11,9 +11,9 @@ from tokpack.core.errors import TokpackError, as_keys, named, refuse, suggestion
 from tokpack.core.options import Option, Options
 from tokpack.output.options import OutputOptions
 from tokpack.processors.flags import ProcessorFlags, with_processors
-from tokpack.recipes.by_name import RECIPES
 from tokpack.recipes.files import RecipeFile, is_recipe_file
 from tokpack.recipes.recipe import Recipe
+from tokpack.recipes.registry import RECIPES
 
 Builder = str | os.PathLike[str]
 Run = TypeVar("Run", bound=Options)
@@ -63,17 +63,17 @@ def opened(
     keywords = {**keywords, **({} if data_files is None else {"data_files": data_files})}
     with with_recipe_file(builder, keywords, run) as (name, merged):
         found = find_recipe(name)
-        options, own = part_options(merged, run, found.recipe_class, found.script_options)
+        options, own = separate_options(merged, run, found.recipe_class, found.script_options)
         yield found.make(own), options
 
 
-def part_options(
+def separate_options(
     keywords: Mapping[str, Any],
     run: type[Run],
     recipe_class: type[Recipe],
     of_script: Iterable[str] = (),
 ) -> tuple[Run, dict[str, Any]]:
-    """Part keywords into the run's and the recipe's. `storage_options` may go to both."""
+    """Sort keywords into the run's and the recipe's. `storage_options` may go to both."""
     of_recipe = [*recipe_class.declared(), *of_script]
     ours = {k: v for k, v in keywords.items() if k in run.declared() or k not in of_recipe}
     own = {k: keywords[k] for k in of_recipe if k in keywords}

@@ -68,11 +68,11 @@ def stream(
     reader = Reader(Built(folder, provenance), shards, key, rank * share, share)
     # Ranks move in step, so one rank's checkpoint serves them all.
     order = digest([split, total, world_size, key])[:16]
-    marks = {
+    digests = {
         "the recipe": provenance["fingerprint"][:12],
         "the stored shards": digest([shard["sha256"] for shard in shards])[:12],
     }
     sizes = [len(chunk) for chunk in reader.chunks]
-    parts = MarkedShards(reader.tables, {"shards": list(range(len(sizes)))}, marks, order, sizes)
+    tables = MarkedShards(reader.tables, {"shards": list(range(len(sizes)))}, digests, order, sizes)
     info = datasets.DatasetInfo(features=datasets.Features.from_arrow_schema(reader.schema))
-    return datasets.IterableDataset(parts, info, datasets.Split(split))
+    return datasets.IterableDataset(tables, info, datasets.Split(split))

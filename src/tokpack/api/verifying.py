@@ -13,14 +13,14 @@ from tokpack.core.options import Options, number
 from tokpack.formats.built_folder import Built, stored_tokenizer
 from tokpack.formats.provenance import Provenance
 from tokpack.hub.locating import open_dataset
-from tokpack.output.verifying import compare_units, verify_folder
+from tokpack.output.verification import compare_units, verify_folder
 from tokpack.processors.reduce_vocab import ReduceVocab
 from tokpack.processors.scaffold.processor import SCHEMA_FILE
-from tokpack.recipes.by_name import RECIPES
 from tokpack.recipes.export import Export
 from tokpack.recipes.files import RECIPE_FILE, is_recipe_file
 from tokpack.recipes.keywords import hub_keywords, keywords_of, needs_file
 from tokpack.recipes.recipe import Recipe
+from tokpack.recipes.registry import RECIPES
 from tokpack.sources.inputs import InputOptions
 from tokpack.storage.folder import Folder
 from tokpack.storage.urls import Location, shown

@@ -69,7 +69,7 @@ class _Builders(click.Group):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         from tokpack.api.recipes import find_recipe
-        from tokpack.recipes.by_name import RECIPES
+        from tokpack.recipes.registry import RECIPES
 
         with formatter.section("Builders"):
             formatter.write_dl([(name, find_recipe(name).summary) for name in RECIPES])

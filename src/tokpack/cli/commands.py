@@ -51,7 +51,7 @@ def verify() -> Command:
 
 
 def export() -> Command:
-    from tokpack.api import exporting
+    from tokpack.api import building as exporting
     from tokpack.output.options import OutputOptions
     from tokpack.recipes.export import Export
 

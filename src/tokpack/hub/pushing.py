@@ -22,7 +22,7 @@ from tokpack.hub.committing import Addition, Branch, changed_meanwhile
 from tokpack.hub.locating import config_prefix, repository_folder
 from tokpack.hub.push_checks import check_card, check_counts, stale_files
 from tokpack.output.card import CARD, make_card, read_card, split_card
-from tokpack.output.verifying import verify_folder
+from tokpack.output.verification import verify_folder
 from tokpack.storage.folder import Folder
 from tokpack.storage.retries import explained, status_of, with_retries
 from tokpack.storage.urls import shown

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from tokpack.recipes.file_values import JSON_EXPONENT, WRITTEN_HEAD
+from tokpack.recipes.files import JSON_EXPONENT, WRITTEN_HEAD
 from tokpack.recipes.keywords import IN_MEMORY, Keywords
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.source import Source

@@ -1,1 +1,1 @@
-"""Recipes compose the parts below into all that changes a dataset's rows."""
+"""Recipes compose the layers below into all that changes a dataset's rows."""

@@ -13,9 +13,9 @@ from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import PROVENANCE, Provenance, listed_files, read_provenance
 from tokpack.identity.fingerprint import ROWS_VERSION
 from tokpack.identity.hashing import digest
-from tokpack.recipes.by_name import RECIPES
 from tokpack.recipes.export import Export
 from tokpack.recipes.recipe import Recipe
+from tokpack.recipes.registry import RECIPES
 from tokpack.storage.folder import Folder
 
 
@@ -24,8 +24,8 @@ def verify_folder(folder: Folder) -> Provenance:
     built = Built(folder, read_provenance(folder))
     try:
         _check_listing(built)
-        for entry in built.provenance["files"]:
-            with built.intact(entry):
+        for file in built.provenance["files"]:
+            with built.intact(file):
                 pass
         for split in built.provenance["splits"]:
             _check_figures(built, split)
@@ -39,9 +39,9 @@ def verify_folder(folder: Folder) -> Provenance:
 
 def _check_listing(built: Built) -> None:
     sizes, listed = built.folder.sizes(), listed_files(built.provenance)
-    for path, entry in listed.items():
+    for path, file in listed.items():
         built.require(path in sizes, path, "is missing")
-        size, expected = sizes[path], entry["bytes"]
+        size, expected = sizes[path], file["bytes"]
         built.require(size == expected, path, f"has {counted(size, 'byte')}, not {expected:,}")
     folders = {path.partition("/")[0] + "/" for path in listed}
     folders |= {"tokenizer/"} if built.provenance.get("tokenizer") else set()
