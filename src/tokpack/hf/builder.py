@@ -143,8 +143,8 @@ class RowBuilder(TableBuilder):
             raise TokpackError(f"A stream has no split {str(split)!r}. {hint}") from None
 
     def _get_examples_iterable_for_split(self, split: datasets.SplitGenerator) -> MarkedShards:
-        marks = self.recipe.identity.digests | {"split": str(split.name)}
-        return MarkedShards(self._generate_tables, split.gen_kwargs, marks)
+        digests = self.recipe.identity.digests | {"split": str(split.name)}
+        return MarkedShards(self._generate_tables, split.gen_kwargs, digests)
 
     def _generate_tables(self, split: str, shards: list[int]) -> Iterator[tuple[str, pa.Table]]:
         for unit in (self.recipe.plan[split][number] for number in shards):

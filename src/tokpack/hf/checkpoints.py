@@ -17,18 +17,18 @@ _SHARDS = "the shards that it reads"
 
 
 class MarkedShards(ArrowExamplesIterable):
-    """`tables(shards=[...])` gives keyed tables. A checkpoint with other `hashes` is refused.
+    """`tables(shards=[...])` gives keyed tables. A checkpoint with other `digests` is refused.
 
     `datasets` lays a checkpoint over the initial state, so one that has none still loads. Those
     of `tokpack.stream` hold its `order`. `sizes` are the shards' rows, where they are known.
-    Checkpoints hold this class's name, and the hashes under the key "marks", so both names stay.
+    Checkpoints hold this class's name, and the digests under the key "marks", so both names stay.
     """
 
     def __init__(
         self,
         tables: Callable[..., Iterator[tuple[str, pa.Table]]],
         kwargs: dict[str, Any],
-        hashes: Mapping[str, str],
+        digests: Mapping[str, str],
         order: str = "",
         sizes: Sequence[int] = (),
     ) -> None:
@@ -39,11 +39,11 @@ class MarkedShards(ArrowExamplesIterable):
         )
         super().__init__(tables, kwargs)
         require_private(self, "_state_dict", "kwargs")
-        self._hashes, self._order, self._sizes = hashes, order, sizes
+        self._digests, self._order, self._sizes = digests, order, sizes
 
     def _init_state_dict(self) -> dict[str, Any]:
         # As text, since a checkpoint may hold no key that the initial state lacks.
-        super()._init_state_dict().update(order=self._order, marks=json.dumps(self._all_hashes))
+        super()._init_state_dict().update(order=self._order, marks=json.dumps(self._all_digests))
         return self._state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -64,13 +64,13 @@ class MarkedShards(ArrowExamplesIterable):
         yield from super()._iter_arrow()
 
     @property
-    def _all_hashes(self) -> dict[str, str]:
-        return {**self._hashes, _SHARDS: digest(self.kwargs)[:12]}
+    def _all_digests(self) -> dict[str, str]:
+        return {**self._digests, _SHARDS: digest(self.kwargs)[:12]}
 
     def _check(self) -> None:
         if not (state := self._state_dict):
             return
-        theirs, ours = json.loads(state["marks"]), self._all_hashes
+        theirs, ours = json.loads(state["marks"]), self._all_digests
         if not (state["shard_idx"] or state["shard_example_idx"]):
             # A DataLoader's worker that has read nothing yet does not know its shards.
             theirs[_SHARDS] = ours[_SHARDS]
