@@ -17,6 +17,7 @@ from tokpack.recipes.registry import RECIPES
 
 Builder = str | os.PathLike[str]
 Run = TypeVar("Run", bound=Options)
+_OF_ACCESS = {"token", "storage_options", "token_cache"}  # These change no row.
 
 
 class Found(NamedTuple):
@@ -43,11 +44,7 @@ def with_recipe_file(
     with file.naming_lines():
         found = find_recipe(file.builder)
         declared = found.recipe_class.declared() | found.script_options
-        of_rows = {*declared, *ProcessorFlags.declared()} - {
-            "token",
-            "storage_options",
-            "token_cache",
-        }
+        of_rows = {*declared, *ProcessorFlags.declared()} - _OF_ACCESS
         idle = OutputOptions.declared().keys() - {*run.declared(), *declared, *keywords}
         declared |= ProcessorFlags.declared() | OutputOptions.declared()
         # What the caller gave keeps the caller's name. So does advice on how to run.

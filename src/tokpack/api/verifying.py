@@ -64,19 +64,27 @@ def _recipe_again(
     declared = recipe_class.declared()
     if not recipe_class.IS_BUILDER:
         return Export(cache=against, **keywords_of(provenance, declared, {}))
+    tokenizer = stored_tokenizer(folder, provenance)
+    stand_ins = {"tokenizer": tokenizer and tokenizer.on_reference(), **access}
     # Where files could name the input, a .json file is taken for one of them.
     is_yaml = _names_recipe(against) and not os.fspath(against).lower().endswith(".json")
     if needs_file(provenance, declared) or (is_yaml and provenance.get("tokenizer")):
-        return _recipe_in(against, folder, provenance, access)
-    tokenizer, reducers = stored_tokenizer(folder, provenance), _reducers(folder, provenance)
+        if not _names_recipe(against):
+            raise TokpackError(
+                f"{folder.label} has several inputs. For {named('against')}, give its recipe file, "
+                f"such as {folder.label}/{RECIPE_FILE}."
+            )
+        with opened(against, None, stand_ins, Options) as (recipe, _):
+            return recipe
+    reducers = _reducers(folder, provenance)
     is_reshaped = "input_ids" in provenance["processed_columns"] and not reducers
     if tokenizer is None or provenance["script"] or is_reshaped:
         raise TokpackError(
             f"{folder.label} cannot be rebuilt from an input alone: it is synthetic, or a script or "
             f"a processor made its ids. Verify it without {named('against')}."
         )
-    stand_ins = {"tokenizer": tokenizer.on_reference(), "processors": reducers, **access}
-    stand_ins |= _chat_stand_ins(folder, provenance) | _input(provenance, against, access)
+    stand_ins |= {"processors": reducers} | _chat_stand_ins(folder, provenance)
+    stand_ins |= _input(provenance, against, access)
     return recipe_class.from_keywords(keywords_of(provenance, declared, stand_ins))
 
 
@@ -102,21 +110,6 @@ def _input(provenance: Provenance, against: Any, access: Mapping[str, Any]) -> d
 
 def _names_recipe(against: Any) -> bool:
     return isinstance(against, str | os.PathLike) and is_recipe_file(against)
-
-
-def _recipe_in(
-    file: Any, folder: Folder, provenance: Provenance, access: Mapping[str, Any]
-) -> Recipe:
-    """A mix has several inputs, which only a recipe file can name."""
-    if not _names_recipe(file):
-        raise TokpackError(
-            f"{folder.label} has several inputs. For {named('against')}, give its recipe file, such "
-            f"as {folder.label}/{RECIPE_FILE}."
-        )
-    tokenizer = stored_tokenizer(folder, provenance)
-    keywords = {"tokenizer": tokenizer and tokenizer.on_reference(), **access}
-    with opened(file, None, keywords, Options) as (recipe, _):
-        return recipe
 
 
 def _reducers(folder: Folder, provenance: Provenance) -> list[ReduceVocab]:

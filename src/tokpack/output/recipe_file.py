@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from tokpack.recipes.files import JSON_EXPONENT, WRITTEN_HEAD
-from tokpack.recipes.keywords import IN_MEMORY, Keywords
+from tokpack.recipes.keywords import IN_MEMORY, all_keywords
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.source import Source
 from tokpack.storage.folder import Folder
@@ -20,7 +20,7 @@ _LACKING = "# Only Python can give {}: pass it to tokpack.build beside this file
 
 def recipe_text(recipe: Recipe, folder: Folder) -> str:
     """Paths are from `folder`, where it is a local one."""
-    values, _, lacking = Keywords.of(recipe)
+    values, lacking = all_keywords(recipe)
     builder = Path(recipe.script_path) if recipe.script_path else recipe.BUILDER
     keys = _plain({"builder": builder, **values, **recipe.locations()}, folder)
     inputs = [keys, *keys.get("mix", {}).values()]

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokpack.formats.provenance import PROVENANCE
+from tokpack.processors.flags import ProcessorFlags
 from tokpack.recipes.files import RECIPE_FILE
-from tokpack.recipes.keywords import Keywords, hub_keywords, needs_file
+from tokpack.recipes.keywords import all_keywords, hub_keywords, needs_file
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.filters import as_filters
 from tokpack.sources.source import Source
@@ -17,7 +18,9 @@ _MOST_CHARACTERS = 20_000
 
 def command(recipe: Recipe) -> tuple[list[str], list[str]]:
     """Its words, and what it leaves out for want of a flag."""
-    values, declared, python_only = Keywords.of(recipe)
+    declared = recipe.declared() | ProcessorFlags.declared()
+    declared |= {name: option for name, option, _ in recipe.script_options}
+    values, python_only = all_keywords(recipe)
     python_only = values.pop("processors", []) + [n for n in python_only if n != "processors"]
 
     def words(keywords: Mapping[str, Any]) -> list[str]:

@@ -135,18 +135,9 @@ class ComposedRecipe(Recipe):
         return []
 
     @property
-    def other_inputs(self) -> Inputs:
-        """Files that decide the rows, and are no part's."""
-        return Inputs({})
-
-    @property
     def stamp(self) -> str:
         others = self.other_inputs.describe()
         return digest([self.inputs.describe(), others] if others else self.inputs.describe())
-
-    @property
-    def all_sources(self) -> list[Source]:
-        return [*self.inputs.sources, *self.other_inputs.sources]
 
     def input_checksum(self, unit: Unit) -> str | None:
         return self._plan.checksum(unit) if self._plan.checksum else None
@@ -168,10 +159,8 @@ class ComposedRecipe(Recipe):
             tokenizer = {"tokenizer": path if path.exists() else os.fspath(given)}
         else:  # The folder has a copy.
             tokenizer = {} if given == self.loaded_tokenizer.name else {"tokenizer": "tokenizer"}
-        return tokenizer | self.input_locations()
-
-    def input_locations(self) -> dict[str, Any]:
-        return input_keywords(self.input)
+        is_mix = any(part.name for part in self.given_parts)
+        return tokenizer | ({} if is_mix else input_keywords(self.input))
 
     def with_script(self, script: dict[str, Any]) -> Self:
         unread = dataclasses.replace(self.input)  # The script supplies its sources.

@@ -7,11 +7,11 @@ only a hash or a description, so a stand-in is needed: a name, a copy, or the pl
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 from tokpack.core.options import Option, off_defaults
 from tokpack.mixing.options import MixPart
-from tokpack.processors.flags import ProcessorFlags, flag_values
+from tokpack.processors.flags import flag_values
 from tokpack.processors.processor import name_of
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.inputs import InputOptions
@@ -34,26 +34,15 @@ def needs_file(record: Mapping[str, Any], declared: Mapping[str, Option]) -> boo
     return bool(holds & {"paths", "parts"})
 
 
-class Keywords(NamedTuple):
-    """Those of a recipe at hand, of its processors and of its script."""
-
-    values: dict[str, Any]
-    declared: dict[str, Option]
-    python_only: list[str]
-
-    @classmethod
-    def of(cls, recipe: Recipe) -> Self:
-        declared, flags = recipe.declared(), flag_values(recipe.processors)
-        values = keywords_of(recipe.record, declared, recipe.stand_ins())
-        # A name is no processor, so a recipe file is refused without the real ones.
-        values |= {"processors": list(map(name_of, recipe.processors))} if flags is None else flags
-        python_only = ["processors"] if flags is None else []
-        for name, option, value in recipe.script_options:
-            if option.can_spell(value):
-                values[name], declared[name] = value, option
-            else:
-                python_only.append(name)
-        return cls(values, declared | ProcessorFlags.declared(), python_only)
+def all_keywords(recipe: Recipe) -> tuple[dict[str, Any], list[str]]:
+    """With those of its processors and its script, and the names that only Python can give."""
+    flags = flag_values(recipe.processors)
+    values = keywords_of(recipe.record, recipe.declared(), recipe.stand_ins())
+    # A name is no processor, so a recipe file is refused without the real ones.
+    values |= {"processors": list(map(name_of, recipe.processors))} if flags is None else flags
+    values |= {name: v for name, option, v in recipe.script_options if option.can_spell(v)}
+    python_only = [name for name, _, _ in recipe.script_options if name not in values]
+    return values, ["processors"] * (flags is None) + python_only
 
 
 def hub_keywords(hub: Mapping[str, Any]) -> dict[str, Any]:

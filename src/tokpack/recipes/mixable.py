@@ -75,14 +75,11 @@ class MixableRecipe(ComposedRecipe):
     def extra_columns(self) -> list[pa.Field]:
         return self.ordering.origin_columns
 
-    def input_locations(self) -> dict[str, Any]:
-        if not (mix := self.ordering.mix):
-            return super().input_locations()
-        return {"mix": {p.name: part_keywords(p, mix[p.name]) for p in self.given_parts}}
-
     def locations(self) -> dict[str, Any]:
-        others = {"decontaminate": self.other_inputs.sources}
-        return super().locations() | {name: files for name, files in others.items() if files}
+        given = self.ordering.mix
+        mix = {p.name: part_keywords(p, given[p.name]) for p in self.given_parts if p.name}
+        own = {"mix": mix, "decontaminate": self.other_inputs.sources}
+        return super().locations() | {name: value for name, value in own.items() if value}
 
     def further_options(self) -> dict[str, Any]:
         # A list, since the parts' order counts.

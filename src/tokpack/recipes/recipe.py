@@ -87,6 +87,11 @@ class Recipe(Options, ABC):
         return Inputs({})
 
     @property
+    def other_inputs(self) -> Inputs:
+        """Files that decide the rows, and are no part's."""
+        return Inputs({})
+
+    @property
     def loaded_tokenizer(self) -> Tokenizer | None:
         """The tokenizer that made the ids."""
         return None
@@ -146,8 +151,7 @@ class Recipe(Options, ABC):
 
     @property
     def all_sources(self) -> list[Source]:
-        """The input's, and any others that decide the rows."""
-        return self.inputs.sources
+        return [*self.inputs.sources, *self.other_inputs.sources]
 
     @functools.cached_property
     def places(self) -> str:

@@ -31,6 +31,7 @@ IDS, MASK = "tokpack.ids", "tokpack.mask"
 _BATCH_TOKENS = 2**18
 # A token weighs as much as the text that it stands for, so that units come out alike.
 _TOKEN_WEIGHT = 4
+_Batches = Iterator[tuple[Documents, str]]  # Each with its place in the file.
 
 
 class TokenFile(FileSource):
@@ -42,10 +43,7 @@ class TokenFile(FileSource):
         return made_with.get("eos_id", otherwise)
 
     @abstractmethod
-    def documents(
-        self, start: int, stop: int, eos_id: int | None
-    ) -> Iterator[tuple[Documents, str]]:
-        """Batches, each with its place in the file."""
+    def documents(self, start: int, stop: int, eos_id: int | None) -> _Batches: ...
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
         if not columns.takes_tokens or columns.extra:
@@ -78,9 +76,7 @@ class BuiltShard(TokenFile, ParquetFile):
     def segments(self, weight: int) -> list[Segment]:
         return [segment._replace(records=None) for segment in super().segments(weight)]
 
-    def documents(
-        self, start: int, stop: int, eos_id: int | None
-    ) -> Iterator[tuple[Documents, str]]:
+    def documents(self, start: int, stop: int, eos_id: int | None) -> _Batches:
         assert self.built
         provenance, recipe = self.built.provenance, self.built.provenance["recipe"]
         if reduced_columns(provenance):
@@ -152,9 +148,7 @@ class MegatronIndex(TokenFile):
         edges = pairwise(documents * piece // max(pieces, 1) for piece in range(pieces + 1))
         return [Segment(a, b, total // pieces, b - a) for a, b in edges]
 
-    def documents(
-        self, start: int, stop: int, eos_id: int | None
-    ) -> Iterator[tuple[Documents, str]]:
+    def documents(self, start: int, stop: int, eos_id: int | None) -> _Batches:
         (kind, sequences, _), at = self._header, megatron.HEADER.size
         # A document may be several sequences, such as its sentences.
         firsts = self._array("<i8", at + 12 * sequences + 8 * start, stop - start + 1)
@@ -201,9 +195,7 @@ class TokenStream(TokenFile):
         edges = pairwise([*range(0, tokens, -(-weight // _TOKEN_WEIGHT)), tokens])
         return [Segment(a, b, (b - a) * _TOKEN_WEIGHT) for a, b in edges]
 
-    def documents(
-        self, start: int, stop: int, eos_id: int | None
-    ) -> Iterator[tuple[Documents, str]]:
+    def documents(self, start: int, stop: int, eos_id: int | None) -> _Batches:
         kind, offset, tokens = self._header
         # From the token before the segment, whose document is passed over.
         place, is_passing, size = max(start - 1, 0), start > 0, _BATCH_TOKENS
