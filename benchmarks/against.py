@@ -5,6 +5,7 @@
 Both are installed afresh, so that each starts as it does for a user: from compiled files.
 """
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -32,6 +33,8 @@ def main(commit: str, corpus: Path, work: Path) -> None:
     write_conversations(corpus / "parquet", chats := work / "chats.jsonl")
     small = inputs.small_file(corpus, work / "small.jsonl")
     text, owt = ["build", "packed_text"], ["build", "openwebtext", "--validation-docs", 1000]
+    parts = {name: str(corpus / name) for name in ("parquet", "jsonl")}
+    mix = [*text, "--mix", json.dumps(parts), "--validation-fraction", 0.01]
     jobs = {
         "one small file": [*text, small],
         "20,000 tiny files": [*text, inputs.tiny_files(corpus, work / "tiny")],
@@ -40,6 +43,8 @@ def main(commit: str, corpus: Path, work: Path) -> None:
         "best fit": [*text, corpus / "parquet", "--packing", "best_fit"],
         "Megatron's files": [*text, corpus / "jsonl", "--format", "megatron"],
         "chat": ["build", "packed_chat", chats, "--tokenizer", TOKENIZER, "--seq-len", 8192],
+        "a mix, cold cache": [*mix, "--token-cache", work / "out/.cache"],
+        "a mix, warm cache": [*mix, "--token-cache", work / "cache"],
         "vocab": ["vocab", corpus / "parquet", "--size", 8192],
     }
 
@@ -49,7 +54,8 @@ def main(commit: str, corpus: Path, work: Path) -> None:
         }
         return [run.seconds for run in take_turns(commands, work / "out", rounds).values()]
 
-    for name in ("one small file", "chat"):  # No timed run pays for loading a new tokenizer.
+    # No timed run pays for loading a new tokenizer.
+    for name in ("one small file", "chat", "a mix, warm cache"):
         medians(jobs[name], 1)
     print(f"| Job | Seconds at {commit} | Seconds now | Ratio |\n| --- | ---: | ---: | ---: |")
     for name, words in jobs.items():

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -92,24 +91,21 @@ class Part:
         for records in self.records(unit, ledger):
             found = self.encode(records, ledger)
             if origins:
-                owners, kept = found.of_records, found.extra_columns
-                extra_columns = self.origins(
-                    names, records.sources[owners], records.numbers[owners]
+                sources, numbers = (
+                    records.sources[found.of_records],
+                    records.numbers[found.of_records],
                 )
-                if kept is not None:
-                    extra_columns = (
-                        dict(zip(kept.column_names, kept.columns, strict=True)) | extra_columns
-                    )
-                found = dataclasses.replace(found, extra_columns=pa.table(extra_columns))
+                columns = self.with_origins(found.extra_columns, names, sources, numbers)
+                found = dataclasses.replace(found, extra_columns=columns)
             yield found
 
-    def origins(self, names: list[str], sources: np.ndarray, records: np.ndarray) -> dict[str, Any]:
+    def with_origins(
+        self, kept: pa.Table | None, names: list[str], sources: np.ndarray, records: np.ndarray
+    ) -> pa.Table:
         """The extra columns of whole documents. `sources` are indices into `names`."""
-        extra_columns = {
-            "doc_source": pa.array(names, pa.string()).take(sources),
-            "doc_record": records,
-            "doc_start": np.zeros(len(records), np.int64),
-        }
-        return extra_columns | (
-            {"doc_part": pa.repeat(self.name, len(records))} if self.name else {}
-        )
+        columns = {} if kept is None else dict(zip(kept.column_names, kept.columns, strict=True))
+        columns["doc_source"] = pa.array(names, pa.string()).take(sources)
+        columns |= {"doc_record": records, "doc_start": np.zeros(len(records), np.int64)}
+        if self.name:
+            columns["doc_part"] = pa.repeat(self.name, len(records))
+        return pa.table(columns)

@@ -34,8 +34,8 @@ def fetch(index: Index, origins: bool, numbers: np.ndarray, ledger: Ledger) -> I
         owner: index.entries[owner].read(some - index.starts[owner])
         for owner, some in zip(owners.tolist(), np.split(ordered, firsts[1:]), strict=True)
     }
-    extra = [_extra_columns(index, owner, read, origins) for owner, read in reads.items()]
-    columns = pa.concat_tables(map(pa.table, extra)) if any(extra) else None
+    extra = [_with_origins(index, n, read) if origins else read.kept for n, read in reads.items()]
+    columns = None if extra[0] is None else pa.concat_tables(extra)
     stored = list(chain.from_iterable(read.stored for read in reads.values()))
     # As bytes, or NumPy would match the fields of every two arrays.
     rows = np.concatenate([read.rows.view(np.uint8) for read in reads.values()]).view(INDEX)
@@ -73,13 +73,10 @@ def _decoded(
     return Documents.taker(batches)(np.argsort(np.argsort(kinds, kind="stable")))
 
 
-def _extra_columns(index: Index, number: int, read: Read, origins: bool) -> dict[str, pa.Array]:
-    entry, kept = index.entries[number], read.kept
-    columns = {} if kept is None else dict(zip(kept.column_names, kept.columns, strict=True))
-    if origins:
-        names, records = [s.name for s in entry.sources], index.record_numbers(number, read.rows)
-        columns |= entry.part.origins(names, read.rows["source"], records)
-    return columns
+def _with_origins(index: Index, number: int, read: Read) -> pa.Table:
+    entry, records = index.entries[number], index.record_numbers(number, read.rows)
+    names = [source.name for source in entry.sources]
+    return entry.part.with_origins(read.kept, names, read.rows["source"], records)
 
 
 def _place(index: Index, numbers: np.ndarray, position: int) -> str:

@@ -111,9 +111,8 @@ def _compare_unit(recipe: Recipe, built: Built, unit: Unit) -> int:
 
 def _differs(built: Built, path: str) -> TokpackError:
     is_old = built.provenance.get("rows_version", 1) < ROWS_VERSION
+    since = " An earlier release built it, and some results have been corrected since." * is_old
     return TokpackError(
         f"{built.folder.label}/{path} differs from the rows that the given input makes. "
-        "Check that it is the same input; if so, build the dataset again."
-        + " An earlier release built it, and some of its results have been corrected."
-        * is_old
+        f"Check that it is the same input; if so, build the dataset again.{since}"
     )

@@ -167,9 +167,7 @@ class ComposedRecipe(Recipe):
         return dataclasses.replace(self, input=unread, script=script)
 
     def warm_up(self) -> None:
-        if (
-            self.arrangement.IS_TOKENIZED_AHEAD
-        ):  # It loads the backend itself, if anything is to be tokenized.
+        if self.arrangement.IS_TOKENIZED_AHEAD:  # It loads the backend itself, if it needs it.
             super().warm_up()
             return
         # fastokens loads without the GIL, so the input's documents are counted meanwhile.
