@@ -1,7 +1,9 @@
 import ast
+import re
 
 import pytest
 
+import tokpack
 from tokpack.formats import FORMATS
 from tokpack.recipes.registry import RECIPES
 
@@ -76,3 +78,22 @@ def test_building_from_files_and_collating_do_not_import_datasets(tiny, code):
     write_jsonl("a.jsonl", ["1 2"])
     program = f"import sys, tokpack; {code.format(tiny=tiny)}; print('datasets' in sys.modules)"
     assert run_python("-c", program).stdout.split() == ["False"]
+
+
+def test_the_architecture_page_names_what_the_code_has():
+    page = (ROOT / "docs/architecture.md").read_text()
+    table = re.findall(r"^\| (`[^|]*) \|", page.partition("## The tree")[2], re.MULTILINE)
+    assert re.findall(r"\w+", " ".join(table))[::-1] == LAYERS[:-2]
+    for line in page.splitlines():
+        paths = re.findall(r"`(\w+/[\w/]+\.py)`", line)
+        files = [ROOT / ("src/tokpack/" * (not (ROOT / p).exists()) + p) for p in paths]
+        code = "".join(file.read_text() for file in files)
+        if re.match(r"\| (\d+|fill|index|select|sample|fetch) \|", line):
+            assert all(name in code for name in re.findall(r"`(\w+)`", line)), line
+
+
+def test_a_plain_build_makes_no_cache_object(tiny, monkeypatch):
+    monkeypatch.delattr("tokpack.mixing.cache.store.TokenCache.at")
+    assert tokpack.build("packed_text", write_jsonl("a.jsonl", ["1 2"]), tokenizer=tiny, out="out")
+    with pytest.raises(AttributeError):
+        tokpack.build("packed_text", "a.jsonl", tokenizer=tiny, out="mixed", shuffle=True)
