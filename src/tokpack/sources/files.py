@@ -116,9 +116,7 @@ class FileSource(Source):
         return is_untouched and [info["size"], _version_of(info)] == self._state
 
     def checksum(self, start: int, stop: int, columns: Columns) -> str | None:
-        if (
-            "://" in self.url
-        ):  # It is not downloaded twice. A store gives each upload its own stamp.
+        if "://" in self.url:  # A store gives each upload its own stamp.
             return self.stamp
         checksum = xxhash.xxh3_128()
         with self.open_stored() as stored:

@@ -20,6 +20,7 @@ from tokpack.sources.records import Records, example
 from tokpack.sources.source import Block, Place, Source
 from tokpack.storage.threads import read_ahead
 
+_MOST_CHECKSUMS = 1000
 _SEARCHED_BYTES = 32 * limits.MIB
 
 
@@ -62,7 +63,8 @@ def reading(source: Source) -> Iterator[Source]:
 
 def checksum_unit(options: InputOptions, unit: InputUnit, columns: Columns) -> str | None:
     """A hash of what `read_unit` reads, if every source can give one at little cost."""
-    if options.max_docs is not None:  # It may read very little of a large file.
+    # The unit may read very little of a large file, and opening tiny files is most of their cost.
+    if options.max_docs is not None or len(unit.extents) > _MOST_CHECKSUMS:
         return None
     columns = columns.with_paths([c.column for group in options.filters for c in group])
     checksums = []
