@@ -74,19 +74,5 @@ def token_file(
         built.require(listed["bytes"] == info["size"], path, "does not have the listed size")
     elif shard or settings.input_format:
         return None
-    source = (BuiltShard if shard else _flat_class(url))(url, name, info, settings)
-    source.built = built if listed else None
-    if isinstance(source, MegatronIndex):
-        filesystem, path = locate(
-            url := url.removesuffix(".idx") + ".bin", settings.storage_options
-        )
-        if not filesystem.isfile(path):
-            raise TokpackError(f"{source.label} has no .bin file of tokens beside it. Fetch that.")
-        source.tokens = TokenStream(url, name, filesystem.info(path), settings)
-        source.place += source.tokens.place
-        source.stamp += source.tokens.stamp
-    return source
-
-
-def _flat_class(url: str) -> type[TokenFile]:
-    return MegatronIndex if url.endswith(".idx") else TokenStream
+    kind = BuiltShard if shard else MegatronIndex if url.endswith(".idx") else TokenStream
+    return kind(url, name, info, settings, built if listed else None)

@@ -8,7 +8,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -23,9 +23,10 @@ from tokpack.formats.provenance import Provenance, reduced_columns
 from tokpack.packing.documents import Documents
 from tokpack.packing.layout import LAYOUT_COLUMNS, read_layout
 from tokpack.sources.columns import Columns
-from tokpack.sources.files import FileSource, too_long
+from tokpack.sources.files import FileSettings, FileSource, too_long
 from tokpack.sources.source import Block, Segment
 from tokpack.sources.tables import ParquetFile
+from tokpack.storage.urls import locate
 
 IDS, MASK = "tokpack.ids", "tokpack.mask"
 _BATCH_TOKENS = 2**18
@@ -35,7 +36,11 @@ _Batches = Iterator[tuple[Documents, str]]  # Each with its place in the file.
 
 
 class TokenFile(FileSource):
-    built: Built | None = None  # The folder that lists it.
+    def __init__(
+        self, url: str, name: str, info: Any, settings: FileSettings, built: Built | None = None
+    ) -> None:
+        super().__init__(url, name, info, settings)
+        self.built = built  # The folder that lists it.
 
     def eos_id(self, otherwise: int | None) -> int | None:
         """That of the tokenizer that made it, where its folder says so."""
@@ -124,7 +129,17 @@ def _unaligned(samples: Documents, pad_id: int | None, align: int) -> Documents:
 class MegatronIndex(TokenFile):
     """An `.idx` file, with the `.bin` beside it."""
 
-    tokens: TokenFile
+    def __init__(
+        self, url: str, name: str, info: Any, settings: FileSettings, built: Built | None = None
+    ) -> None:
+        super().__init__(url, name, info, settings, built)
+        beside = url.removesuffix(".idx") + ".bin"
+        filesystem, path = locate(beside, settings.storage_options)
+        if not filesystem.isfile(path):
+            raise TokpackError(f"{self.label} has no .bin file of tokens beside it. Fetch that.")
+        self.tokens = TokenStream(beside, name, filesystem.info(path), settings)
+        self.place += self.tokens.place
+        self.stamp += self.tokens.stamp
 
     @functools.cached_property
     def _header(self) -> tuple[np.dtype, int, int]:
