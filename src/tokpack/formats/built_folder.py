@@ -3,7 +3,7 @@
 import dataclasses
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import file_digest
@@ -17,6 +17,7 @@ import tokenizers
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, first_line, named
 from tokpack.formats.provenance import ListedFile, Provenance, Shard, listed_files
+from tokpack.storage.failures import failing
 from tokpack.storage.folder import Folder
 from tokpack.tokenizing.loading import load_tokenizer
 from tokpack.tokenizing.tokenizer import Tokenizer
@@ -46,21 +47,25 @@ class Built:
         self.require(is_in_range, path, f"has ids outside 0 to {limit - 1:,}")
 
     @contextmanager
+    def reading(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, pa.ArrowException) as error:
+            raise self.failure(path, f"cannot be read ({first_line(error)})") from error
+
+    @contextmanager
     def intact(self, listed: ListedFile) -> Iterator[Any]:
         """The open file, once its checksum holds. A remote file is downloaded only once."""
         path = listed["path"]
-        try:
-            with self.folder.open(path) as stored, tempfile.TemporaryFile() as copy:
-                file: Any = stored if self.folder.is_local else copy
-                if file is copy:
-                    shutil.copyfileobj(stored, copy, 8 * limits.MIB)
-                    copy.seek(0)
-                is_intact = file_digest(file, "sha256").hexdigest() == listed["sha256"]
-                self.require(is_intact, path, "does not have the listed checksum")
-                file.seek(0)
-                yield file
-        except (OSError, ValueError, pa.ArrowException) as error:
-            raise self.failure(path, f"cannot be read ({first_line(error)})") from error
+        with self.reading(path), self.folder.open(path) as stored, tempfile.TemporaryFile() as copy:
+            file: Any = stored if self.folder.is_local else copy
+            if file is copy:
+                shutil.copyfileobj(stored, copy, 8 * limits.MIB)
+                copy.seek(0)
+            is_intact = file_digest(file, "sha256").hexdigest() == listed["sha256"]
+            self.require(is_intact, path, "does not have the listed checksum")
+            file.seek(0)
+            yield file
 
 
 def stored_tokenizer(
@@ -70,24 +75,23 @@ def stored_tokenizer(
         return None
     # transformers reads only from a local folder.
     with tempfile.TemporaryDirectory() as name:
-        try:
+        with failing(f"Cannot read the tokenizer of {folder.label}", "Build the folder again."):
             for path in listed_files(provenance):
                 if path.startswith("tokenizer/"):
                     Folder.at(name).write(path, folder.read(path))
-        except OSError as error:
-            raise TokpackError(
-                f"Cannot read the tokenizer of {folder.label}: {first_line(error)}. Build the folder again."
-            ) from error
         loaded = load_tokenizer(Path(name, "tokenizer"), **changes)
     return dataclasses.replace(loaded, name=provenance["tokenizer"]["name"])
 
 
 def stored_reference(folder: Folder) -> tokenizers.Tokenizer:
     """Enough to tell its tokens, without the seconds that importing transformers takes."""
-    path = "tokenizer/tokenizer.json"
+    return read_stored(folder, "tokenizer/tokenizer.json", tokenizers.Tokenizer.from_buffer)
+
+
+def read_stored(folder: Folder, path: str, parse: Callable[[bytes], Any]) -> Any:
     try:
-        return tokenizers.Tokenizer.from_buffer(folder.read(path))
-    except Exception as error:  # `tokenizers` raises plain exceptions.
+        return parse(folder.read(path))
+    except Exception as error:  # `tokenizers` and `safetensors` raise plain exceptions.
         raise TokpackError(
             f"Cannot read {folder.label}/{path}: {first_line(error)}. Run `tokpack verify`."
         ) from error

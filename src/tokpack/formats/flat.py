@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError, first_line, named
+from tokpack.core.errors import TokpackError, named
 from tokpack.core.ragged import Ragged
 from tokpack.formats.built_folder import Built
 from tokpack.formats.format import Format, Joined, Shape, StagedUnit, note_outer_rows
@@ -126,10 +126,8 @@ class NanoGpt(Format):
         self, built: Built, split: str, numbers: list[int], columns: Sequence[str]
     ) -> Iterator[pa.Table]:
         for number in numbers:
-            try:
+            with built.reading(split):
                 ids = self._read(built, split, number * _SHOWN_TOKENS, _SHOWN_TOKENS)
-            except (OSError, ValueError) as error:
-                raise built.failure(split, f"cannot be read ({first_line(error)})") from error
             yield pa.table({"input_ids": [ids.astype(np.int64)]})
 
     def _read(self, built: Built, split: str, start: int, count: int) -> np.ndarray:

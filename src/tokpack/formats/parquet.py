@@ -13,13 +13,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError, counted, first_line, listing
+from tokpack.core.errors import counted, listing
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import regroup, same_rows
 from tokpack.engines.local import available_cores
 from tokpack.formats.built_folder import Built
 from tokpack.formats.format import Format, Joined, Shape, StagedUnit, note_outer_rows
 from tokpack.formats.provenance import PROVENANCE, Shard, describe_features
+from tokpack.storage.failures import failing
 from tokpack.storage.folder import CountedFile, Folder
 from tokpack.storage.threads import write_behind
 from tokpack.storage.urls import locate
@@ -141,15 +142,12 @@ class Parquet(Format):
         ):
             path = shards[index]["path"]
             filesystem, inner = locate(f"{folder.url}/{path}", folder.storage_options)
-            try:
+            what = f"Cannot read {folder.label}/{path}"
+            with failing(what, "Run `tokpack verify`.", IndexError, pa.ArrowException):
                 # With no cache, a remote file is not read ahead.
                 with filesystem.open(inner, "rb", cache_type="none") as file:
                     places = [number - first_rows[index] for number in in_shard]
                     yield from _rows_of(ShardFile(file), places, columns)
-            except (OSError, IndexError, pa.ArrowException) as error:
-                raise TokpackError(
-                    f"Cannot read {folder.label}/{path}: {first_line(error)}. Run `tokpack verify`."
-                ) from error
 
 
 def _rows_of(shard: ShardFile, places: list[int], columns: Sequence[str]) -> Iterator[pa.Table]:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import datasets
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, first_line, suggestion, warn
+from tokpack.core.errors import TokpackError, suggestion, warn
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import regroup
 from tokpack.engines.engine import Engine
@@ -21,6 +21,7 @@ from tokpack.identity.hashing import digest, sha256
 from tokpack.identity.user_code import CodeHash, hash_code
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.script_documents import Supplier
+from tokpack.storage.failures import failing
 from tokpack.storage.urls import files_under
 
 STOCK_ARGUMENTS = {*inspect.signature(datasets.DatasetBuilder.__init__).parameters} - {"self"}
@@ -188,13 +189,9 @@ class RowBuilder(TableBuilder):
 
     def _cache_unit(self, file_format: str, unit: Unit) -> tuple[tuple[int, int], Ledger]:
         ledger = Ledger()
-        try:
+        with failing("Cannot write the datasets cache", "Mend that, or set cache_dir."):
             tables = regroup(self.recipe.rows(unit, ledger), self.recipe.shape.group_rows)
             return self.write_shard(_working_name(unit), tables, file_format), ledger
-        except OSError as error:
-            raise TokpackError(
-                f"Cannot write the datasets cache: {first_line(error)}. Mend that, or set cache_dir."
-            ) from error
 
 
 def _working_name(unit: Unit) -> str:

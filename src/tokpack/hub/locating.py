@@ -11,7 +11,7 @@ from huggingface_hub import HfApi
 from tokpack.core.errors import TokpackError, listing, named
 from tokpack.formats.provenance import PROVENANCE
 from tokpack.storage.folder import Folder
-from tokpack.storage.retries import explained, with_retries
+from tokpack.storage.retries import explaining, with_retries
 from tokpack.storage.urls import Location
 
 OWN_FOLDERS = ("data", "tokenizer", "vocab")
@@ -44,13 +44,9 @@ def open_dataset(
         return Folder.at(
             f"{name.rstrip('/')}/{prefix}".rstrip("/") if prefix else name, storage_options
         )
-    try:
+    with explaining(f"{name} is no folder, and the Hub did not give it"):
         api = HfApi(token=token)
         info = with_retries(lambda: api.dataset_info(name, revision=revision), is_first=True)
-    except Exception as error:  # The client and its HTTP library share no error type.
-        raise TokpackError(
-            f"{name} is no folder, and the Hub did not give it: {explained(error)}"
-        ) from error
     paths = [file.rfilename.rpartition("/") for file in info.siblings or []]
     configs = [parent or "default" for parent, _, base in paths if base == PROVENANCE]
     if configs and (config or "default") not in configs:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from tokpack.core.errors import TokpackError, first_line
-from tokpack.formats.built_folder import stored_reference
+from tokpack.formats.built_folder import read_stored, stored_reference
 from tokpack.formats.provenance import reduced_columns
 from tokpack.storage.folder import Folder
+from tokpack.tokenizing.vocab_map import MAP_FILE
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 # Tokens that end inside a character this many times in a row are not text. It keeps time linear.
@@ -65,10 +65,5 @@ class Decoder:
 
 def _stored_map(folder: Folder) -> np.ndarray:
     """As it lies, unchecked: a folder is often inspected because something is wrong with it."""
-    path = "vocab/vocab_map.safetensors"
-    try:
-        return safetensors.numpy.load(folder.read(path))["vocab_map"]
-    except Exception as error:  # The library raises plain exceptions.
-        raise TokpackError(
-            f"Cannot read {folder.label}/{path}: {first_line(error)}. Run `tokpack verify`."
-        ) from error
+    path = f"vocab/{MAP_FILE}"
+    return read_stored(folder, path, lambda data: safetensors.numpy.load(data)["vocab_map"])

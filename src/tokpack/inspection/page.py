@@ -6,9 +6,10 @@ from pathlib import Path
 
 import jinja2
 
-from tokpack.core.errors import TokpackError, first_line, printable
+from tokpack.core.errors import TokpackError, printable
 from tokpack.core.ledger import figure_table
 from tokpack.inspection.survey import Survey
+from tokpack.storage.failures import failing
 
 # How a page of any version starts.
 _OPENING = re.compile(
@@ -18,7 +19,7 @@ _OPENING = re.compile(
 
 def write_page(survey: Survey, path: Path) -> None:
     """It replaces only a page, or an empty file such as `mktemp` makes."""
-    try:
+    with failing(f"Cannot write {path}", "Check the path."):
         if path.is_file() and path.stat().st_size:
             with path.open("rb") as file:
                 if not _OPENING.match(file.read(2**16)):
@@ -27,8 +28,6 @@ def write_page(survey: Survey, path: Path) -> None:
                         "Give another --html path, or remove the file."
                     )
         path.write_text(as_page(survey), encoding="utf-8")
-    except OSError as error:
-        raise TokpackError(f"Cannot write {path}: {first_line(error)}. Check the path.") from error
 
 
 def as_page(survey: Survey) -> str:

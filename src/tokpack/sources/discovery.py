@@ -4,15 +4,15 @@ import functools
 import glob
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 from fsspec import AbstractFileSystem
 
-from tokpack.core.errors import TokpackError, first_line, listing, named, warn
+from tokpack.core.errors import TokpackError, listing, named, warn
 from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import PROVENANCE
 from tokpack.sources.built import SUFFIXES, FindBuilt, find_built, is_built, token_file
@@ -20,6 +20,7 @@ from tokpack.sources.files import FileSettings, FileSource, split_compression
 from tokpack.sources.json_files import JsonFile, JsonLinesFile
 from tokpack.sources.tables import ArrowFile, ParquetFile
 from tokpack.sources.text_files import CsvFile, TextFile, TsvFile
+from tokpack.storage.failures import failing
 from tokpack.storage.urls import common_start, locate, shown
 
 FORMATS: dict[str, type[FileSource]] = {
@@ -39,17 +40,10 @@ _EXTENSIONS = {
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|dataset_infos?|provenance)(\.\w+)?", re.IGNORECASE)
 
 
-@contextmanager
-def _listing(pattern: str) -> Iterator[None]:
-    try:
-        yield
-    except TokpackError:
-        raise
-    except Exception as error:  # Each filesystem has error types of its own.
-        raise TokpackError(
-            f"Cannot list {shown(pattern)}: {first_line(error)}. "
-            "Check the path, the connection and the credentials."
-        ) from error
+def _listing(pattern: str) -> AbstractContextManager[None]:
+    """Each filesystem has error types of its own."""
+    remedy = "Check the path, the connection and the credentials."
+    return failing(f"Cannot list {shown(pattern)}", remedy, Exception)
 
 
 def _format_by_name(url: str) -> str | None:

@@ -10,7 +10,7 @@ import functools
 import posixpath
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from fsspec import AbstractFileSystem
@@ -18,9 +18,14 @@ from fsspec.spec import AbstractBufferedFile
 from huggingface_hub import constants
 
 from tokpack.core.errors import TokpackError
-from tokpack.storage.retries import ShortAnswer, explained, request, status_of, with_retries
+from tokpack.storage.retries import (
+    ShortAnswer,
+    explaining,
+    request,
+    status_of,
+    with_retries,
+)
 
-T = TypeVar("T")
 Info = dict[str, Any]
 _PATH = re.compile(
     r"(?P<root>(?:(?P<kind>datasets|spaces|models)/)?(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
@@ -87,7 +92,8 @@ class HubFiles(AbstractFileSystem):
         if commit is None:
             url = f"{self.endpoint}/api/{kind}/{repo}/revision/{quote(revision, '')}"
             ask = functools.partial(request, "GET", url, self.token, params={"expand": "sha"})
-            answer = _explaining(match["root"], lambda: with_retries(ask, is_first=True))
+            with explaining(f"Cannot read hf://{match['root']}"):
+                answer = with_retries(ask, is_first=True)
             commit = _commits[named] = answer.json()["sha"]
         return named._replace(commit=commit), match["root"], match["inner"] or ""
 
@@ -158,7 +164,8 @@ class HubFiles(AbstractFileSystem):
                 raise ShortAnswer(f"{len(data):,} bytes came of {stop - start:,}")
             return data
 
-        return _explaining(info["name"], lambda: with_retries(once))
+        with explaining(f"Cannot read hf://{info['name']}"):
+            return with_retries(once)
 
 
 class RangedFile(AbstractBufferedFile):
@@ -191,8 +198,9 @@ def _listed(snapshot: Snapshot, root: str, folder: str, recursive: bool) -> dict
 
     if not is_known(folder):
         found: dict[str, dict[str, Info]] = {folder: {}}
-        for item in _explaining(root, tree):
-            found.setdefault(posixpath.dirname(item["path"]), {})[item["path"]] = item
+        with explaining(f"Cannot read hf://{root}"):
+            for item in tree():
+                found.setdefault(posixpath.dirname(item["path"]), {})[item["path"]] = item
         folders |= found
     return folders[folder]
 
@@ -203,12 +211,3 @@ def _described(snapshot: Snapshot, root: str, item: Info) -> Info:
         return info
     hashes = {"blob_id": item["oid"], "sha256": (item.get("lfs") or {}).get("oid")}
     return info | hashes | {"hub_url": snapshot.url(item["path"])}
-
-
-def _explaining(path: str, call: Callable[[], T]) -> T:
-    try:
-        return call()
-    except TokpackError:
-        raise
-    except Exception as error:  # The client and its HTTP library share no error type.
-        raise TokpackError(f"Cannot read hf://{path}: {explained(error)}") from error

@@ -113,6 +113,16 @@ def explained(error: BaseException, otherwise: str = "") -> str:
     return f"{_problem(error)}. {remedy}".rstrip()
 
 
+@contextmanager
+def explaining(what: str, otherwise: str = "") -> Iterator[None]:
+    try:
+        yield
+    except TokpackError:
+        raise
+    except Exception as error:  # The client and its HTTP library share no error type.
+        raise TokpackError(f"{what}: {explained(error, otherwise)}") from error
+
+
 def _problem(error: BaseException) -> str:
     """The client's messages open with a status and a request id, and give the cause further on."""
     response, kinds = _response(error), _kinds(error)

@@ -16,11 +16,12 @@ import orjson
 from huggingface_hub import cached_assets_path, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-from tokpack.core.errors import TokpackError, first_line, named
+from tokpack.core.errors import TokpackError, named
 from tokpack.identity.fingerprint import version_of
 from tokpack.identity.hashing import digest, sha256
+from tokpack.storage.failures import failing
 from tokpack.storage.folder import Folder
-from tokpack.storage.retries import explained, with_retries
+from tokpack.storage.retries import explaining, with_retries
 from tokpack.tokenizing.backends import Choice, choose, installed
 from tokpack.tokenizing.tokenizer import Tokenizer
 
@@ -97,14 +98,9 @@ def _hub_commit(name: str, token: str | bool | None) -> str:
         except EntryNotFoundError:
             return hf_hub_download(name, "tokenizer.json", token=token)
 
-    try:
-        file = with_retries(download, is_first=True)
-    except Exception as error:  # The client and its HTTP library share no error type.
-        raise TokpackError(
-            f"The tokenizer {name!r} is no local path, and the Hub did not give it: "
-            f"{explained(error, 'Check the name.')}"
-        ) from error
-    return Path(file).parent.name
+    what = f"The tokenizer {name!r} is no local path, and the Hub did not give it"
+    with explaining(what, "Check the name."):
+        return Path(with_retries(download, is_first=True)).parent.name
 
 
 def _open(name: str, origin: Any) -> Any:
@@ -114,16 +110,13 @@ def _open(name: str, origin: Any) -> Any:
     import transformers
 
     source, arguments = (name, origin) if isinstance(origin, dict) else (origin, {})
-    try:
+    remedy = "Give a Hub name, a folder from save_pretrained, or a tokenizer.json."
+    # transformers raises whatever its many loaders do.
+    with failing(f"Cannot load the tokenizer {name}", remedy, Exception):
         if isinstance(source, Path) and source.is_file():
             return transformers.PreTrainedTokenizerFast(tokenizer_file=str(source))
         load = functools.partial(_from_pretrained, source, arguments)
         return with_retries(load, is_first=True) if arguments else load()
-    except Exception as error:  # transformers raises whatever its many loaders do.
-        raise TokpackError(
-            f"Cannot load the tokenizer {name}: {first_line(error)}. "
-            "Give a Hub name, a folder from save_pretrained, or a tokenizer.json."
-        ) from error
 
 
 def _from_pretrained(source: Any, arguments: dict[str, Any]) -> Any:

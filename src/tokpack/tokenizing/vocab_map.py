@@ -21,6 +21,7 @@ from tokpack.core.errors import TokpackError, counted, first_line, listing, shor
 from tokpack.core.options import number
 from tokpack.identity.hashing import sha256
 from tokpack.packing.documents import IGNORED
+from tokpack.storage.failures import failing
 from tokpack.storage.folder import Folder
 from tokpack.storage.urls import Location, locate
 
@@ -98,16 +99,12 @@ class VocabMap:
         """Write the map's files to a folder or URL, in place of any map that is there."""
         folder, files = Folder.at(out, storage_options), self._files()
         replaced = replaced_files(folder, bool(self._tokenizer_files))
-        try:
+        with failing(f"Cannot write to {folder.label}", "Mend that and save again."):
             # The map goes first and comes last, so that a save that fails leaves no mixture.
             for name in replaced:
                 folder.remove(name)
             for name in sorted(files, key=lambda name: (name == MAP_FILE, name != INFO_FILE)):
                 folder.write(name, files[name])
-        except OSError as error:
-            raise TokpackError(
-                f"Cannot write to {folder.label}: {first_line(error)}. Mend that and save again."
-            ) from error
 
     @classmethod
     def load(cls, path: Location, storage_options: Mapping[str, Any] | None = None) -> Self:
@@ -177,11 +174,9 @@ class VocabMap:
 
 def replaced_files(folder: Folder, has_tokenizer: bool) -> list[str]:
     """The files of the map that a new one replaces. Refuse a folder where others would be lost."""
-    try:
+    with failing(f"Cannot read {folder.label}"):
         if "" in (sizes := folder.sizes()):
             raise TokpackError(f"{folder.label} is a file. Name a folder as the output.")
-    except OSError as error:
-        raise TokpackError(f"Cannot read {folder.label}: {first_line(error)}.") from error
     is_inner = folder.is_local and folder.url.endswith("/vocab")
     if "provenance.json" in sizes or (is_inner and folder.exists("../provenance.json")):
         raise TokpackError(
@@ -260,7 +255,7 @@ def find_file(
 ) -> tuple[Folder, str]:
     """The folder and the name of the file at `location`, or of the first of `names` under it."""
     given = Folder.at(location, storage_options)
-    try:
+    with failing(f"Cannot read {given.label}"):
         path = next((name for name in names if given.exists(name)), None)
         if path is None and not given.url.endswith((".safetensors", *_TORCH_SUFFIXES)):
             raise TokpackError(
@@ -269,8 +264,6 @@ def find_file(
             )
         if path is None and not given.exists(""):
             raise TokpackError(f"There is no file {given.label}. Check the path.")
-    except OSError as error:
-        raise TokpackError(f"Cannot read {given.label}: {first_line(error)}.") from error
     url, label = (posixpath.join(at, path) if path else at for at in (given.url, given.label))
     parent, name = posixpath.split(url)
     return Folder(parent, posixpath.dirname(label) or ".", storage_options), name

@@ -16,7 +16,6 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import first_line
 from tokpack.core.ragged import cut_runs, offsets_of
 from tokpack.formats.built_folder import Built
 from tokpack.formats.parquet import ShardFile
@@ -102,12 +101,8 @@ class Reader:
     def _read(self, shard: int, group: int | None) -> pa.Table:
         """One row group, or with None the shard's columns with no rows."""
         listed = self.shards[shard]
-        try:
-            with self.built.folder.open(listed["path"]) as stored:
-                file = ShardFile(stored, check_pages=True)
-                is_whole = file.metadata.num_rows == listed["rows"]
-                self.built.require(is_whole, listed["path"], "does not have the listed rows")
-                return file.schema_arrow.empty_table() if group is None else file.group(group)
-        except (OSError, pa.ArrowException) as error:
-            problem = f"cannot be read ({first_line(error)})"
-            raise self.built.failure(listed["path"], problem) from error
+        with self.built.reading(listed["path"]), self.built.folder.open(listed["path"]) as stored:
+            file = ShardFile(stored, check_pages=True)
+            is_whole = file.metadata.num_rows == listed["rows"]
+            self.built.require(is_whole, listed["path"], "does not have the listed rows")
+            return file.schema_arrow.empty_table() if group is None else file.group(group)

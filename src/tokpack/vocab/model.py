@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
-from tokpack.core.errors import TokpackError, first_line, named, warn
+from tokpack.core.errors import TokpackError, named, warn
 from tokpack.core.options import number
-from tokpack.storage.retries import explained, with_retries
+from tokpack.storage.failures import failing
+from tokpack.storage.retries import explaining, with_retries
 from tokpack.tokenizing.loading import load_tokenizer
 from tokpack.tokenizing.tokenizer import Tokenizer, is_padding, tokens_fingerprint
 from tokpack.tokenizing.vocab_map import MOST_IDS, VocabMap
@@ -94,25 +95,17 @@ def _download(name: str, token: Any) -> Path:
             hf_hub_download(name, _GENERATION_FILE, token=token)
         return config
 
-    try:
+    what = f"The model {name!r} is no local path, and the Hub did not give its config"
+    with explaining(what, "Check the name."):
         return with_retries(download, is_first=True)
-    except Exception as error:  # The client and its HTTP library share no error type.
-        raise TokpackError(
-            f"The model {name!r} is no local path, and the Hub did not give its config: "
-            f"{explained(error, 'Check the name.')}"
-        ) from error
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    try:
+    remedy = f"Set {named('model')} to a folder with a config.json."
+    with failing(f"Cannot read {path}", remedy, ValueError, RecursionError):
         config = json.loads(path.read_bytes())
         if not isinstance(config, dict):
             raise ValueError("it holds no JSON object")
-    except (OSError, ValueError, RecursionError) as error:
-        raise TokpackError(
-            f"Cannot read {path}: {first_line(error)}. Set {named('model')} to a folder with a "
-            "config.json."
-        ) from error
     return config
 
 

@@ -20,6 +20,7 @@ import jinja2
 import numpy as np
 
 from tokpack.core.errors import TokpackError, first_line, listing, named, warn
+from tokpack.storage.failures import failing
 from tokpack.storage.folder import Folder
 from tokpack.storage.urls import Location, shown
 from tokpack.tokenizing.tokenizer import Tokenizer
@@ -83,10 +84,8 @@ def _free_folder(out: Location) -> Path:
             f"{named('out')} must be a local folder. Name one, and copy it from there."
         )
     folder = Path(out).expanduser()
-    try:
+    with failing(f"Cannot read {shown(out)}"):
         is_taken = folder.exists() and (folder.is_file() or any(folder.iterdir()))
-    except OSError as error:
-        raise TokpackError(f"Cannot read {shown(out)}: {first_line(error)}.") from error
     if is_taken:
         raise TokpackError(f"{shown(out)} is no empty folder. Remove it, or name a new one.")
     return folder
@@ -208,16 +207,13 @@ def _cut(model: Any, kind: type, ids: np.ndarray, rows: int) -> Any:
             section.vocab_size = len(ids)
     config.get_text_config().vocab_size = len(ids)
     kept = torch.tensor(ids, dtype=torch.int64)
-    try:
+    # Each architecture fails in its own way.
+    with failing(f"Cannot cut a {kind.__name__}", "Use reduce_head for it.", Exception):
         with torch.device("meta"):
             small = kind(config).eval()
         small.generation_config = generation
         _fill(small, model, kept, rows)
         _compare(small, model, kept)
-    except Exception as error:  # Each architecture fails in its own way.
-        raise TokpackError(
-            f"Cannot cut a {kind.__name__}: {first_line(error)}. Use reduce_head for it."
-        ) from error
     return small
 
 
