@@ -20,7 +20,7 @@ from tokpack.processors.processor import Context, Processor, name_of
 from tokpack.storage.urls import Location
 from tokpack.tokenizing.tokenizer import (
     Tokenizer,
-    is_dwarfed,
+    is_padding,
     overflows,
     tokens_fingerprint,
     tokens_of,
@@ -176,7 +176,7 @@ class ReduceVocab(Processor):
             origin = f"{made_for['name']}, with {made_for['size']:,} tokens"
         else:  # Other tools record no tokenizer, which leaves the sizes to go by.
             least = full or int(self.vocab.ids[-1]) + 1
-            fits = not is_dwarfed(tokenizer, least) and not (full and overflows(tokenizer, full))
+            fits = is_padding(tokenizer.size, least) and not (full and overflows(tokenizer, full))
             origin = f"with {'' if full else 'at least '}{least:,} ids"
         if not fits:
             raise TokpackError(

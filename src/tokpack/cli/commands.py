@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from tokpack.cli.flags import JSON, Command, Result
-from tokpack.cli.report import ledger_table, print_ledgers, print_table
+from tokpack.cli.report import ledger_table, print_ledgers, table
 from tokpack.core.errors import TokpackError, counted, log, printable
 from tokpack.core.options import Option, Options, option, pairs, value_of
 
@@ -120,7 +120,7 @@ def inspect() -> Command:
         def show() -> None:
             if isinstance(sys.stdout, io.TextIOWrapper):
                 sys.stdout.reconfigure(errors="replace")  # A legacy encoding lacks characters.
-            print_survey(found, ledger_table(found.provenance))
+            print_survey(found, ledger_table(found.ledgers))
 
         return Result(found.as_dict(), show)
 
@@ -151,7 +151,7 @@ def cache() -> Command:
 
 def _print_entries(entries: list[dict[str, Any]], folder: str) -> None:
     if lines := [[e["source"], f"{e['bytes'] / 1e6:,.1f}", e["last_use"]] for e in entries]:
-        print_table([["source", "MB", "last use"], *lines])
+        click.echo(table([["source", "MB", "last use"], *lines]))
     click.echo(printable(f"{sum(e['bytes'] for e in entries) / 1e6:,.1f} MB in {folder}."))
 
 

@@ -11,11 +11,7 @@ from tokpack.core.errors import printable
 _BAR_WIDTH = 16
 
 
-def print_table(lines: list[list[str]], first: Literal["left", "right"] = "left") -> None:
-    click.echo(_table(lines, first))
-
-
-def _table(lines: list[list[str]], first: Literal["left", "right"] = "left") -> str:
+def table(lines: list[list[str]], first: Literal["left", "right"] = "left") -> str:
     """The first line holds the heads. Further columns are figures, or bars if they have no head."""
     columns = []
     for position, column in enumerate(zip(*lines, strict=True)):
@@ -32,11 +28,7 @@ def _stroke(wanted: str, plain: str) -> str:
     return wanted if (sys.stdout.encoding or "utf").lower().startswith("utf") else plain
 
 
-def ledger_table(provenance: Mapping[str, Any]) -> str:
-    return _ledger_tables({name: split["ledger"] for name, split in provenance["splits"].items()})
-
-
-def _ledger_tables(ledgers: Mapping[str, Mapping[str, Any]]) -> str:
+def ledger_table(ledgers: Mapping[str, Mapping[str, Any]]) -> str:
     from tokpack.core.ledger import figure_table, part_table
 
     figures = [["ledger", *ledgers]]
@@ -45,23 +37,23 @@ def _ledger_tables(ledgers: Mapping[str, Mapping[str, Any]]) -> str:
         if line[0] == "supervised_tokens":
             figures.append(["  share of row_tokens", *map(_supervised_share, ledgers.values())])
     tables = [figures, part_table(ledgers.get("train", {}))]
-    return "\n".join(_table(lines) for lines in tables if lines)
+    return "\n".join(table(lines) for lines in tables if lines)
 
 
 def print_ledgers(provenance: Mapping[str, Any]) -> None:
     if provenance:  # One rank of several has none.
-        click.echo(ledger_table(provenance))
+        click.echo(ledger_table({name: s["ledger"] for name, s in provenance["splits"].items()}))
 
 
 def print_stats(
     stats: Mapping[str, Mapping[str, Any]], lengths: Mapping[str, Mapping[int, int]]
 ) -> None:
-    click.echo(_ledger_tables(stats))
+    click.echo(ledger_table(stats))
     for split, counts in lengths.items():
         if counts:
             limits = [f"{n:,} ({key}%)" for key, n in stats[split]["length_percentiles"].items()]
             click.echo(f"Tokens a document in {printable(split)}: up to {', '.join(limits)}.")
-            print_table(_length_lines(counts, _stroke("\N{BLACK SQUARE}", "#")))
+            click.echo(table(_length_lines(counts, _stroke("\N{BLACK SQUARE}", "#"))))
 
 
 def _length_lines(counts: Mapping[int, int], stroke: str) -> list[list[str]]:

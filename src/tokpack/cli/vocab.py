@@ -7,7 +7,7 @@ import click
 
 from tokpack.cli.build import with_inputs
 from tokpack.cli.flags import JSON, Command, Result
-from tokpack.cli.report import percent, print_table
+from tokpack.cli.report import percent, table
 from tokpack.core.errors import TokpackError, counted
 from tokpack.core.options import Options, option
 
@@ -86,7 +86,7 @@ def _print_coverage(coverage: Mapping[str, Any], size: int) -> None:
     for line in coverage["by_size"]:
         star = "* " if line["size"] == size else ""
         lines.append([f"{star}{line['size']:,}", *(percent(line[name]) for name in _SHARES)])
-    print_table(lines, first="right")
+    click.echo(table(lines, first="right"))
     whole, sampled = coverage["counted"], coverage["sampled"]
     held = whole["held_out_documents"]
     click.echo(

@@ -142,12 +142,14 @@ class Parquet(Format):
         ):
             path = shards[index]["path"]
             filesystem, inner = locate(f"{folder.url}/{path}", folder.storage_options)
+            places = [number - first_rows[index] for number in in_shard]
             what = f"Cannot read {folder.label}/{path}"
-            with failing(what, "Run `tokpack verify`.", IndexError, pa.ArrowException):
+            with (
+                failing(what, "Run `tokpack verify`.", IndexError, pa.ArrowException),
                 # With no cache, a remote file is not read ahead.
-                with filesystem.open(inner, "rb", cache_type="none") as file:
-                    places = [number - first_rows[index] for number in in_shard]
-                    yield from _rows_of(ShardFile(file), places, columns)
+                filesystem.open(inner, "rb", cache_type="none") as file,
+            ):
+                yield from _rows_of(ShardFile(file), places, columns)
 
 
 def _rows_of(shard: ShardFile, places: list[int], columns: Sequence[str]) -> Iterator[pa.Table]:

@@ -9,12 +9,10 @@ import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, first_line, shorten
 from tokpack.core.ledger import Ledger
-from tokpack.identity.fingerprint import version_of
 from tokpack.storage.folder import Folder
 
 PROVENANCE = "provenance.json"
 FORMAT_VERSION = 1
-_LIBRARIES = ("tokpack", "datasets", "transformers", "tokenizers", "fastokens", "pyarrow", "numpy")
 # Where `datasets` names a type otherwise than Arrow does.
 _DATASETS_NAMES = {"halffloat": "float16", "float": "float32", "double": "float64"}
 _DATASETS_NAMES |= {"date32[day]": "date32", "date64[ms]": "date64"}
@@ -70,10 +68,6 @@ class Provenance(TypedDict):
     recipe_file: NotRequired[str]
 
 
-def library_versions() -> dict[str, str | None]:
-    return {library: version_of(library) for library in _LIBRARIES}
-
-
 def describe_features(fields: pa.Schema | pa.StructType) -> list[dict[str, Any]]:
     """Columns in the form of a card's YAML that `datasets` has read since 2.18."""
     return [{"name": field.name, **_describe_type(field.type)} for field in fields]
@@ -105,10 +99,6 @@ def reduced_columns(provenance: Mapping[str, Any]) -> set[str]:
     steps = (provenance.get("recipe") or {}).get("processors", [])
     reducers = (step for step in steps if step["name"] == "ReduceVocab")
     return {column for step in reducers for column in step["settings"]["columns"]}
-
-
-def write_provenance(folder: Folder, name: str, provenance: Provenance) -> None:
-    folder.write(name, json.dumps(provenance, indent=2).encode() + b"\n")
 
 
 def read_provenance(folder: Folder, name: str = PROVENANCE) -> Provenance:

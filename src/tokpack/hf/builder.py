@@ -169,14 +169,14 @@ class RowBuilder(TableBuilder):
             self.recipe.inputs.name_lines(total)
             warn(f"The {unit.split} stream so far: {'; '.join(total.losses())}.")
 
-    def fill_cache(
-        self, split_generator: datasets.SplitGenerator, file_format: str, workers: int
+    def _prepare_split(
+        self, split_generator: Any, file_format: str = "arrow", num_proc: Any = None, **_: Any
     ) -> None:
         split = str(split_generator.name)
         units = self.recipe.plan[split]
         self.recipe.warm_up()
         work = functools.partial(self._cache_unit, file_format)
-        engine, title = Engine(workers=workers), f"Generating {split}"
+        engine, title = Engine(workers=num_proc or 1), f"Generating {split}"
         with engine.run(work, units, title, lambda _, done: done[1].document_tokens) as finished:
             results = dict(finished)
         self.recipe.inputs.check_unchanged()

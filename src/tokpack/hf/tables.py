@@ -1,7 +1,6 @@
 """A builder of Arrow tables, on the private names of `datasets` from 3.6 to the newest."""
 
 import posixpath
-from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,7 +29,7 @@ _STOCK_METHODS = (
 class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     """A `GeneratorBasedBuilder` whose rows reach `datasets` as Arrow tables, 15 times as fast.
 
-    A subclass fills its cache itself, in `fill_cache`, with `write_shard` and `gather_shards`.
+    A subclass fills its cache itself, in `_prepare_split`, with `write_shard` and `gather_shards`.
     The stock way hides errors, waits forever for a killed worker and returns no ledger.
     """
 
@@ -70,20 +69,6 @@ class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
 
     def _download_and_prepare(self, dl_manager: Any, verification_mode: Any, **kwargs: Any) -> None:
         datasets.DatasetBuilder._download_and_prepare(self, dl_manager, verification_mode, **kwargs)
-
-    def _prepare_split(
-        self,
-        split_generator: Any,
-        file_format: str = "arrow",
-        num_proc: int | None = None,
-        **_: Any,
-    ) -> None:
-        self.fill_cache(split_generator, file_format, num_proc or 1)
-
-    @abstractmethod
-    def fill_cache(
-        self, split_generator: datasets.SplitGenerator, file_format: str, workers: int
-    ) -> None: ...
 
     def _generate_examples(self, **gen_kwargs: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         for key, table in self._generate_tables(**gen_kwargs):

@@ -36,8 +36,5 @@ def as_page(survey: Survey) -> str:
     )
     environment.filters["number"] = "{:,}".format
     source = files("tokpack.inspection").joinpath("page.html.jinja").read_text(encoding="utf-8")
-    ledgers = {name: split["ledger"] for name, split in survey.provenance["splits"].items()}
-    page = environment.from_string(source).render(
-        survey=survey, splits=ledgers, figures=figure_table(ledgers)
-    )
+    page = environment.from_string(source).render(survey=survey, figure_table=figure_table)
     return printable(page) + "\n"

@@ -25,8 +25,12 @@ class Survey:
     notes: list[str]
 
     @property
+    def ledgers(self) -> dict[str, Any]:
+        return {name: split["ledger"] for name, split in self.provenance["splits"].items()}
+
+    @property
     def ledger(self) -> Mapping[str, Any]:
-        return self.provenance["splits"][self.split]["ledger"]
+        return self.ledgers[self.split]
 
     @property
     def description(self) -> str:
@@ -76,11 +80,10 @@ class Survey:
         return any(s.block_label for row in self.rows for piece in row.pieces for s in piece.spans)
 
     def as_dict(self) -> dict[str, Any]:
-        splits = self.provenance["splits"]
         return {
             "name": self.name,
             "description": self.description,
-            "ledgers": {name: split["ledger"] for name, split in splits.items()},
+            "ledgers": self.ledgers,
             "split": self.split,
             "notes": self.notes,
             "rows": [row.as_dict() for row in self.rows],

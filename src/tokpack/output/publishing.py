@@ -14,10 +14,8 @@ from tokpack.formats.provenance import (
     Provenance,
     Split,
     describe_features,
-    library_versions,
-    write_provenance,
 )
-from tokpack.identity.fingerprint import ROWS_VERSION
+from tokpack.identity.fingerprint import ROWS_VERSION, version_of
 from tokpack.identity.hashing import sha256
 from tokpack.output.card import CARD, make_card, read_card
 from tokpack.output.options import OutputOptions
@@ -28,6 +26,8 @@ from tokpack.recipes.command import command
 from tokpack.recipes.files import RECIPE_FILE
 from tokpack.recipes.recipe import Recipe
 from tokpack.storage.folder import Folder
+
+_LIBRARIES = ("tokpack", "datasets", "transformers", "tokenizers", "fastokens", "pyarrow", "numpy")
 
 
 def publish(
@@ -75,7 +75,7 @@ def publish(
         files[RECIPE_FILE] = recipe_text(recipe, folder).encode()
     for path, data in {**files, CARD: card_for(folder, provenance, options)}.items():
         folder.write(staging.waiting(path), data)
-    write_provenance(folder, staging.waiting(PROVENANCE), provenance)
+    folder.write_json(staging.waiting(PROVENANCE), provenance)
     check_room(folder, recipe, owns_card=True, is_shared=True)  # Hours may have passed.
     staging.publish(moves)
     check_sizes(folder, provenance)  # On an object store, no lock keeps other machines out.
@@ -98,7 +98,7 @@ def _provenance(recipe: Recipe, files: list[ListedFile], splits: dict[str, Split
         "processed_columns": recipe.processed_columns(),
         "command": words,
         "python_only": python_only,
-        "versions": library_versions(),
+        "versions": {library: version_of(library) for library in _LIBRARIES},
         "features": describe_features(recipe.shape.schema),
         "id_limit": recipe.shape.id_limit,
         "row_group_rows": recipe.shape.group_rows,

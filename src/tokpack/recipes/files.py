@@ -75,11 +75,7 @@ class RecipeFile:
                     "builder",
                 )
         self.builder: str = builder
-
-    @property
-    def names(self) -> Collection[str]:
-        """The options that it sets."""
-        return self._nodes.keys()
+        self.names = self._nodes.keys()  # The options that it sets.
 
     def overridden(
         self,

@@ -79,11 +79,6 @@ class FileFinder:
 
         return built_at
 
-    def forget_listings(self, patterns: Mapping[str, Sequence[str]]) -> None:
-        """An old listing would hide a changed input."""
-        for pattern in chain(*patterns.values()):
-            locate(pattern, self.settings.storage_options)[0].invalidate_cache()
-
     def find(self, patterns: Mapping[str, Sequence[str]]) -> dict[str, list[FileSource]]:
         """The files of each split, named from the deepest folder that holds them all."""
         found = {

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -210,7 +211,8 @@ class InputOptions(Options):
         self, patterns: Mapping[str, Sequence[str]], on_hub: HubDataset | None = None
     ) -> dict[str, list[Source]]:
         finder = self.file_finder()
-        finder.forget_listings(patterns)
+        for pattern in chain(*patterns.values()):  # An old listing would hide a changed input.
+            locate(pattern, self._storage)[0].invalidate_cache()
         chosen = self._chosen(with_folders_opened(patterns, finder.built_at))
         if on_hub and not self.supplier:  # A script reads the files in its own way.
             card = card_settings(on_hub, [url for urls in chosen.values() for url in urls])

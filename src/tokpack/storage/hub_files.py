@@ -18,13 +18,7 @@ from fsspec.spec import AbstractBufferedFile
 from huggingface_hub import constants
 
 from tokpack.core.errors import TokpackError
-from tokpack.storage.retries import (
-    ShortAnswer,
-    explaining,
-    request,
-    status_of,
-    with_retries,
-)
+from tokpack.storage.retries import ShortAnswer, explaining, request, status_of, with_retries
 
 Info = dict[str, Any]
 _PATH = re.compile(

@@ -45,7 +45,10 @@ def load_tokenizer(source: Any, token: str | bool | None = None, **changes: Any)
     if not cached.exists():
         pretrained = _open(name, origin)
         _change(pretrained, name, **changes)
-        _store(_convert(pretrained, name), cached)
+        tokenizer = _convert(pretrained, name)
+        # Latin-1 gives each byte a character, so that any file fits in JSON.
+        files = {file: data.decode("latin-1") for file, data in tokenizer.files.items()}
+        _write(cached, vars(tokenizer) | {"files": files})
     return _restore(cached, name)
 
 
@@ -177,12 +180,10 @@ def _convert(pretrained: Any, name: str) -> Tokenizer:
     special_ids = {token["id"] for token in settings["added_tokens"] if token["special"]}
     named = pretrained.special_tokens_map.items()
     templates = pretrained.chat_template or {}
-    chosen = _probed(definition, list(added))
     return Tokenizer(
         name=name,
         definition=definition,
         fingerprint=digest([definition, role_ids, adds_bos]),
-        backend=chosen.backend,
         size=max(backend.get_vocab().values()) + 1,
         special_tokens={role: token for role, token in named if isinstance(token, str)},
         role_ids=role_ids,
@@ -191,8 +192,7 @@ def _convert(pretrained: Any, name: str) -> Tokenizer:
         adds_bos=adds_bos,
         chat_templates={"default": templates} if isinstance(templates, str) else templates,
         files=_saved_files(pretrained),
-        extra=chosen.extra,
-        is_extra_probed=chosen.is_extra_probed,
+        **_probed(definition, list(added))._asdict(),
     )
 
 
@@ -235,12 +235,6 @@ def _roles(pretrained: Any) -> tuple[dict[str, int], bool]:
     }
     known = {role: [i for i in ids if i is not None] for role, ids in candidates.items()}
     return {role: ids[0] for role, ids in known.items() if ids}, first is not None
-
-
-def _store(tokenizer: Tokenizer, cached: Path) -> None:
-    # Latin-1 gives each byte a character, so that any file fits in JSON.
-    files = {name: data.decode("latin-1") for name, data in tokenizer.files.items()}
-    _write(cached, vars(tokenizer) | {"files": files})
 
 
 def _write(cached: Path, value: Any) -> None:

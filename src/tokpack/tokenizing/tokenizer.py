@@ -197,10 +197,6 @@ def overflows(tokenizer: Tokenizer, vocab_size: int) -> bool:
     return not set(range(vocab_size, tokenizer.size)) <= set(tokenizer.added_ids.values())
 
 
-def is_dwarfed(tokenizer: Tokenizer, vocab_size: int) -> bool:
-    """Whether a head of that size has more spare rows than rounding its size up explains."""
-    return not is_padding(tokenizer.size, vocab_size)
-
-
 def is_padding(size: int, larger: int) -> bool:
+    """Whether rounding a head's size up explains its spare rows."""
     return larger - size <= max(size // 10, 128)

@@ -44,18 +44,12 @@ class Reader:
     def slice_rows(self) -> int:
         return min(self.group_rows, -(-self.rows // (_LEAST_CHUNKS * _SLICES_A_CHUNK)))
 
-    @property
-    def chunk_rows(self) -> int:
-        return self.slice_rows * _SLICES_A_CHUNK
-
     @functools.cached_property
     def chunks(self) -> list[range]:
         """Each chunk's places in the order."""
         places = range(self.start, self.start + self.rows)
-        return [
-            places[first : first + self.chunk_rows]
-            for first in range(0, self.rows, self.chunk_rows)
-        ]
+        step = self.slice_rows * _SLICES_A_CHUNK
+        return [places[first : first + step] for first in range(0, self.rows, step)]
 
     @functools.cached_property
     def schema(self) -> pa.Schema:

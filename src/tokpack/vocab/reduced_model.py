@@ -31,6 +31,9 @@ from tokpack.vocab.model import as_map, checked_tokenizer, read_model, require_t
 _TURNS = [{"role": role, "content": "1"} for role in ("system", "user", "assistant", "user")]
 _PROBED_TOKENS = 16
 _NAMES_TOKENS = re.compile(r"token_(ids?|index)$")
+_LOADABLE = (
+    "Give a Hub name or a folder from save_pretrained, of an architecture that transformers has."
+)
 _SUPPRESSED = ("suppress_tokens", "begin_suppress_tokens")
 
 
@@ -107,7 +110,8 @@ def _load(name: str, token: Any) -> Any:
     import transformers
 
     source = os.path.expanduser(name)  # noqa: PTH111 (a Hub name is no path)
-    try:
+    # transformers raises whatever its many loaders do.
+    with failing(f"Cannot load the model {name}", _LOADABLE, Exception):
         config = transformers.AutoConfig.from_pretrained(
             source, token=token, trust_remote_code=False
         )
@@ -116,13 +120,6 @@ def _load(name: str, token: Any) -> Any:
         model, report = _causal_class(config, saved_as, name).from_pretrained(
             source, dtype="auto", token=token, output_loading_info=True
         )
-    except TokpackError:
-        raise
-    except Exception as error:  # transformers raises whatever its many loaders do.
-        raise TokpackError(
-            f"Cannot load the model {name}: {first_line(error)}. Give a Hub name or a folder from "
-            "save_pretrained, of an architecture that transformers has."
-        ) from error
     if missing := sorted(report["missing_keys"]):
         raise TokpackError(
             f"{name} has no usable head, or is not whole: its checkpoint lacks {listing(missing, 4)}. "

@@ -17,7 +17,7 @@ from tokpack.core.errors import TokpackError, listing, named, warn
 from tokpack.tokenizing.loading import DEFAULT_TOKENIZER
 from tokpack.tokenizing.tokenizer import (
     Tokenizer,
-    is_dwarfed,
+    is_padding,
     overflows,
     tokens_fingerprint,
     tokens_of,
@@ -224,7 +224,7 @@ def _special_ids(tokenizer: Tokenizer, model: Model | None) -> list[int]:
     )
     if overflows(tokenizer, model.vocab_size):
         raise TokpackError(f"{sizes} Set {named('tokenizer')} to the model's own.")
-    if is_dwarfed(tokenizer, model.vocab_size):
+    if not is_padding(tokenizer.size, model.vocab_size):
         warn(f"{sizes} Check that they belong together.")
     ids = {*tokenizer.special_ids, *model.eos_ids}
     if unreachable := sorted(i for i in ids if not 0 <= i < model.vocab_size):
