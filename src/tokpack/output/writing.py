@@ -3,12 +3,11 @@
 import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import chain, compress
-from pathlib import Path
 from typing import Any
 
-from tokpack.core.errors import TokpackError, counted, first_line, log, named, worded
+from tokpack.core.errors import TokpackError, counted, log, named, worded
 from tokpack.core.ledger import Ledger
 from tokpack.engines.local import exit_if_rerunning_script
 from tokpack.engines.unit import Unit
@@ -36,8 +35,7 @@ def write_folder(recipe: Recipe, options: OutputOptions) -> Provenance | None:
             "size, the tokenizer, the script or an option differs. Compare them with that "
             f"dataset's {PROVENANCE}, or leave out {named('fingerprint')} to build other rows."
         )
-    is_new = folder.is_local and not folder.exists("")
-    try:
+    with folder.writing("Mend that and run the same command again: finished units are kept."):
         # A finished folder needs no lock, so it may be read-only.
         if not options.overwrite and folder.exists(PROVENANCE) and not folder.exists(STAGING):
             provenance = read_provenance(folder)
@@ -45,15 +43,6 @@ def write_folder(recipe: Recipe, options: OutputOptions) -> Provenance | None:
             return _keep(folder, provenance, options)
         with locked(folder, options.rank is not None) as let_ranks_in:
             return _write(recipe, Staging(folder, recipe.identity), options, let_ranks_in)
-    except OSError as error:
-        raise TokpackError(
-            f"Cannot write to {folder.label}: {first_line(error)}. "
-            "Mend that and run the same command again: finished units are kept."
-        ) from error
-    finally:
-        if is_new:
-            with suppress(OSError):
-                Path(folder.url).rmdir()  # It is empty only after a failure.
 
 
 def _write(

@@ -15,6 +15,7 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from tokpack.core import limits
+from tokpack.storage.failures import failing
 from tokpack.storage.threads import write_behind
 from tokpack.storage.urls import Location, locate, shown
 
@@ -62,6 +63,18 @@ class Folder:
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
             return file.read()
+
+    @contextmanager
+    def writing(self, remedy: str, *others: type[Exception]) -> Iterator[None]:
+        """Name the folder in a failure, which leaves no new and empty folder behind."""
+        is_new = self.is_local and not self.exists("")
+        try:
+            with failing(f"Cannot write to {self.label}", remedy, *others):
+                yield
+        finally:
+            if is_new:
+                with suppress(OSError):
+                    Path(self.url).rmdir()
 
     @contextmanager
     def create(self, name: str, hashed: bool = True) -> Iterator["CountedFile"]:

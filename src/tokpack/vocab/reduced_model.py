@@ -19,7 +19,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from tokpack.core.errors import TokpackError, first_line, listing, named, warn
+from tokpack.core.errors import TokpackError, listing, named, warn
 from tokpack.storage.failures import failing
 from tokpack.storage.folder import Folder
 from tokpack.storage.urls import Location, shown
@@ -147,10 +147,9 @@ def _save(small: Any, files: dict[str, bytes], vocab: VocabMap, folder: Path) ->
     import safetensors
     import transformers
 
-    is_new = not folder.exists()
     # transformers loads settings that it refuses to save, such as a temperature with no sampling.
     generation, small.generation_config = small.generation_config, transformers.GenerationConfig()
-    try:
+    with Folder.at(folder).writing("Mend that and run again.", safetensors.SafetensorError):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staged:
             small.save_pretrained(staged)
@@ -161,14 +160,6 @@ def _save(small: Any, files: dict[str, bytes], vocab: VocabMap, folder: Path) ->
             # Nothing loads the folder before it has a config.
             for path in sorted(Path(staged).iterdir(), key=lambda path: path.name == "config.json"):
                 shutil.move(path, folder)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise TokpackError(
-            f"Cannot write to {folder}: {first_line(error)}. Mend that and run again."
-        ) from error
-    finally:
-        if is_new:
-            with suppress(OSError):
-                folder.rmdir()  # It goes only if it is still empty.
 
 
 def _review_template(folder: Path, full: Tokenizer, vocab: VocabMap) -> None:
