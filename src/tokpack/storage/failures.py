@@ -9,9 +9,10 @@ from tokpack.core.errors import TokpackError, first_line
 @contextmanager
 def failing(what: str, remedy: str = "", *others: type[Exception]) -> Iterator[None]:
     """An `OSError`, or one of the `others`, becomes "what: its cause. remedy"."""
+    kinds: tuple[type[Exception], ...] = (OSError, *others)
     try:
         yield
     except TokpackError:
         raise
-    except (OSError, *others) as error:
+    except kinds as error:
         raise TokpackError(f"{what}: {first_line(error)}. {remedy}".rstrip()) from error
