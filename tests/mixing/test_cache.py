@@ -16,7 +16,7 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mixing.mixed import pieces, write_part
+from mixing.mixed import document, pieces, write_part
 
 import tokpack
 from tokpack import TokpackError
@@ -90,6 +90,10 @@ def test_a_plain_build_has_the_same_shards_and_warnings_with_the_cache(
             patch.setattr("tokpack.mixing.replay._CHUNK_TOKENS", 50)
             assert (build(**options) is None) == (cache is None)
         warnings = [r.message for r in caplog.records if r.levelno == logging.WARNING]
+        # Only the cache can show which held-out documents are in train too.
+        leaks = r"(; )?counted \d+ documents_also_in_train .*dedup=True\)"
+        warnings = [re.sub(leaks, "", w).replace(": ; ", ": ") for w in warnings]
+        warnings = [warning for warning in warnings if not warning.endswith("split: .")]
         results.append((shards("out"), tokpack.ledger("out"), warnings))
     assert results[0] == results[1]
 
@@ -139,8 +143,9 @@ DAMAGES = {
 
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_entry_is_made_again(build, damage):
-    options = {"data_files": write_part(0, range(40)), "shuffle": True, "unit_bytes": 900}
-    options |= {"decontaminate": write_jsonl("eval.jsonl", ["0 0 3 7 7"]), "decontaminate_ngram": 4}
+    texts = [words(document(0, n, n)) + " a b c d" * (n == 3) for n in range(40)]
+    options = {"data_files": write_jsonl("a.jsonl", texts), "shuffle": True, "unit_bytes": 900}
+    options |= {"decontaminate": write_jsonl("eval.jsonl", ["a b c d"]), "decontaminate_ngram": 4}
     build("clean", **options)
     assert tokpack.ledger("clean")["train"]["skipped_by_reason"] == {"contaminated": 1}
     for suffix in ("tokens", "matches"):
@@ -375,7 +380,7 @@ def test_a_column_that_only_a_later_file_has_is_judged_alike_with_the_cache(
 
 @pytest.mark.parametrize("options", [{}, {"shuffle": True, "decontaminate": "eval.jsonl"}])
 def test_a_build_finishes_though_the_cache_is_cleared_all_the_while(build, monkeypatch, options):
-    write_jsonl("eval.jsonl", [words(range(30))])
+    write_jsonl("eval.jsonl", ["a b c d e f g h"])
     options = options | {"data_files": write_part(0, range(25))}
     build("clean", token_cache="other", **options)
     dumps = json.dumps

@@ -39,7 +39,8 @@ def as_stats(ledger: Ledger) -> dict[str, Any]:
     lengths, counts = np.array(sorted((ledger.exact_lengths or {0: 1}).items())).T
     ranks = {str(percent): -(-counts.sum() * percent // 100) for percent in (50, 90, 99, 100)}
     found = {name: int(lengths[counts.cumsum().searchsorted(rank)]) for name, rank in ranks.items()}
-    return ledger.as_dict() | {"length_percentiles": found if ledger.exact_lengths else {}}
+    figures = ledger.as_dict() | {"length_percentiles": found if ledger.exact_lengths else {}}
+    return figures | ({"contaminated": ledger.contaminated} if ledger.contaminated else {})
 
 
 def measure(builder: Builder, data_files: Any, options: dict[str, Any]) -> dict[str, Ledger]:

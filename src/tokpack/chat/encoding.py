@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from tokpack.chat.assistant_mask import AnswerFinder
 from tokpack.chat.checks import SpecialText, check_media
 from tokpack.chat.conversations import (
     Conversation,
+    Message,
     Note,
     Unread,
     has_media,
@@ -103,6 +104,7 @@ def _template_arguments(value: Any) -> dict[str, Any] | None:
 
 class ChatEncoding(Encoding):
     HAS_LABELS = True
+    PROMPT = "prompt"
 
     tokenizer: Any = option(
         None,
@@ -242,15 +244,28 @@ class ChatEncoding(Encoding):
         return self._tokenized(found, records, ledger)
 
     def contents(self, records: Records) -> list[bytes]:
-        contents = [b""] * len(records)
-        for index, record in enumerate(records.dicts()):
+        return [_canonical(turns) if turns else b"" for turns in self._messages(records)]
+
+    def texts(self, records: Records) -> list[list[str]]:
+        return [
+            [text for turn in turns for text in _texts(turn)] for turns in self._messages(records)
+        ]
+
+    def prompts(self, records: Records) -> list[Any]:
+        """The first user turn. A conversation that has none with text is on its own."""
+        return [
+            next((text_of(turn) for turn in turns if turn["role"] == "user"), "")
+            or _canonical(turns)
+            for turns in self._messages(records)
+        ]
+
+    def _messages(self, records: Records) -> Iterator[list[Message]]:
+        for record, is_live in zip(records.dicts(), records.live, strict=True):
             try:
-                conversation = records.live[index] and read_conversation(record, self.columns)
+                conversation = is_live and read_conversation(record, self.columns)
             except (BadRecord, RecursionError):
-                continue  # `encode` refuses or counts it, by its place.
-            if conversation:
-                contents[index] = _canonical(conversation)
-        return contents
+                conversation = None  # `encode` refuses or counts it, by its place.
+            yield conversation.messages if conversation else []
 
     def _samples(
         self, record: dict[str, Any], conversation: Conversation, note: Note
@@ -346,7 +361,16 @@ class ChatEncoding(Encoding):
         )
 
 
-def _canonical(conversation: Conversation) -> bytes:
+def _texts(message: Message) -> list[str]:
+    arguments = [call["function"].get("arguments") for call in message.get("tool_calls", ())]
+    values = [
+        v for some in arguments for v in (some.values() if isinstance(some, dict) else [some])
+    ]
+    found = [text_of(message), message.get("reasoning_content"), *values]
+    return [text for text in found if isinstance(text, str)]
+
+
+def _canonical(messages: list[Message]) -> bytes:
     """Without what only some shapes have: ids of calls, lists of text, and names for reasoning."""
     said = [
         [
@@ -355,7 +379,7 @@ def _canonical(conversation: Conversation) -> bytes:
             message.get("reasoning_content") or "",
             [call["function"] for call in message.get("tool_calls", ())],
         ]
-        for message in conversation.messages
+        for message in messages
     ]
     return json.dumps(said, sort_keys=True, default=str).encode()
 

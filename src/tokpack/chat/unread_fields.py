@@ -58,7 +58,7 @@ def count_unread(records: Records, found: dict[int, Unread]) -> None:
         names[COLUMNS].update(dict.fromkeys(columns, count))
     for unread in found.values():
         for phrase, name in unread:
-            if phrase != COLUMNS or name not in records.filtered_by:
+            if phrase != COLUMNS or name not in records.paths:
                 names[phrase][name] += 1
     for phrase, counts in names.items():
         records.count_unread(phrase, counts)

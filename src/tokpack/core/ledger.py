@@ -23,6 +23,8 @@ _TALLIES = {
 }
 _DETAILS = ("parts", "most_matched")
 _MOST_NAMES = 40
+# An example whose name starts with this opens the warning.
+URGENT = "!"
 _DROP_REMEDIES = {
     "short_rows": f"at the ends of windows or units ({named('short_rows', 'pad')} keeps them)",
     "overflow": f"of documents longer than a row (see {named('seq_len')} and {named('overflow')})",
@@ -53,6 +55,8 @@ class Ledger:
     # Names in the input that nothing read, with the records that have each, under the phrase that
     # warns of them. They are the user's own text, so they are never published either.
     unread: dict[str, dict[str, int]] = field(default_factory=dict, compare=False)
+    # The first documents that quote evaluation data, for `stats`.
+    contaminated: list[dict[str, Any]] = field(default_factory=list, compare=False)
 
     @classmethod
     def total(cls, ledgers: Iterable["Ledger"]) -> Self:
@@ -67,6 +71,7 @@ class Ledger:
         for name in (*_TALLIES, "counts", "details"):
             getattr(self, name).update(getattr(other, name))
         self.examples = other.examples | self.examples
+        self.contaminated += other.contaminated
         for phrase, names in other.unread.items():
             self.count_unread(phrase, names)
         if self.exact_lengths is not None:
@@ -81,6 +86,11 @@ class Ledger:
         _, exponents = np.frexp(lengths[lengths > 0] - 1)
         for exponent, documents in enumerate(np.bincount(exponents).tolist()):
             self.lengths[str(2**exponent)] += documents
+
+    def count_text_bytes(self, sizes: np.ndarray) -> None:
+        """Documents that are not text have none, and give the ledger no such key."""
+        if total := int(sizes.sum(dtype=np.int64)):
+            self.counts["text_bytes"] += total
 
     @property
     def document_tokens(self) -> int:
@@ -110,7 +120,9 @@ class Ledger:
 
     def losses(self) -> list[str]:
         """A phrase for each kind of input that did not reach the rows as it was."""
-        phrases = [
+        urgent = {name for name in self.examples if name.startswith(URGENT)}
+        phrases = [str(self.examples[name]) for name in sorted(urgent)]
+        phrases += [
             f"dropped {counted(tokens, 'token')} {_DROP_REMEDIES[reason]}"
             for reason, tokens in sorted((+self.dropped).items())
         ]
@@ -121,7 +133,7 @@ class Ledger:
                 f"skipped {documents:,} of {counted(self.documents, 'document')}: "
                 f"{reason}{self._first(reason)}"
             )
-        for name in sorted(self.examples.keys() - self.skipped.keys()):
+        for name in sorted(self.examples.keys() - self.skipped.keys() - urgent):
             count = self.counts[name]  # What differs between workers is noted, but not counted.
             phrases.append(
                 f"counted {count:,} {name}{self._first(name)}"

@@ -20,8 +20,8 @@ SEQ_LEN = 2**24
 # The documents of a mix, repeats included. Planning holds up to 40 bytes for each.
 MIXED_DOCUMENTS = 4_000_000_000
 REPEATS = 10_000
-# The evaluation data of `decontaminate`, which takes about 40 bytes a token.
-EVALUATION_TOKENS = 200_000_000
+# The files of `decontaminate`, and their text, of which a byte takes about ten in memory.
+EVALUATION_BYTES = 512 * MIB
 RECIPE_FILE_BYTES = 16 * MIB
 
 # Not a limit: the text that is read at a time. Much more would fall out of a core's cache.

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+import numpy as np
+
 from tokpack.core.ledger import Ledger
 from tokpack.packing.documents import Documents
 from tokpack.sources.columns import Columns
@@ -12,6 +14,7 @@ from tokpack.tokenizing.options import TokenizerOptions
 
 class Encoding(TokenizerOptions, ABC):
     HAS_LABELS: ClassVar[bool] = False
+    PROMPT: ClassVar[str | None] = None  # The value of `validation_by` that stands for `prompts`.
 
     @property
     @abstractmethod
@@ -29,6 +32,17 @@ class Encoding(TokenizerOptions, ABC):
     @abstractmethod
     def contents(self, records: Records) -> list[bytes]:
         """What each live record says, whatever the tokenizer. `validation_fraction` hashes it."""
+
+    @abstractmethod
+    def texts(self, records: Records) -> list[list[str]]:
+        """The texts of each live record, in which decontamination looks."""
+
+    def prompts(self, records: Records) -> list[Any]:
+        return [None] * len(records)
+
+    def text_bytes(self, records: Records) -> np.ndarray:
+        """The size in UTF-8 of each record that is one text, and 0 for any other."""
+        return np.zeros(len(records), np.int64)
 
     def settings(self) -> list[Any]:
         """All that its documents depend on, beside the records. The token cache goes by it."""

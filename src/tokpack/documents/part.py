@@ -2,22 +2,25 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, printable
+from tokpack.core.errors import TokpackError, named, printable
 from tokpack.core.ledger import Ledger
+from tokpack.core.ragged import Ragged
 from tokpack.documents.encoding import Encoding
-from tokpack.documents.pretokenized import id_bytes, token_documents
+from tokpack.documents.pretokenized import decoded, id_bytes, token_documents
 from tokpack.identity.user_code import keeps_state
 from tokpack.packing.documents import Documents
 from tokpack.sources.columns import Columns
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.reading import InputUnit, checksum_unit, read_unit
-from tokpack.sources.records import Records
+from tokpack.sources.records import Records, is_null
 from tokpack.sources.source import Source
 from tokpack.sources.token_files import IDS
 
@@ -38,11 +41,14 @@ class Part:
     input: InputOptions
     encoding: Encoding
     name: str | None = None  # In a mix.
+    split_by: str | None = None  # What keeps records together in one split.
 
     @functools.cached_property
     def columns(self) -> Columns:
         eos_id = self.encoding.loaded_tokenizer.role_ids.get("eos")
-        return dataclasses.replace(self.encoding.columns, takes_tokens=True, eos_id=eos_id)
+        columns = dataclasses.replace(self.encoding.columns, takes_tokens=True, eos_id=eos_id)
+        is_column = self.split_by and self.split_by != self.encoding.PROMPT
+        return columns.with_paths([str(self.split_by)]) if is_column else columns
 
     @property
     def splits(self) -> list[str]:
@@ -84,12 +90,33 @@ class Part:
             return id_bytes(records.columns[IDS])
         return self.encoding.contents(records)
 
+    def texts(self, records: Records) -> list[list[str]]:
+        """What each live record says, as one text or as a text for each turn."""
+        if IDS in records.columns:
+            return decoded(self.encoding.loaded_tokenizer, Ragged.from_arrow(records.columns[IDS]))
+        return self.encoding.texts(records)
+
+    def groups(self, records: Records) -> list[bytes]:
+        """Each record's value of `split_by`, which is the same in every format."""
+        assert self.split_by
+        is_prompt = self.split_by == self.encoding.PROMPT and IDS not in records.columns
+        values = self.encoding.prompts(records) if is_prompt else records.nested(self.split_by)
+        lacking = np.flatnonzero([is_null(value) or value == "" for value in values] & records.live)
+        if len(lacking):
+            raise TokpackError(
+                f"{records.place(int(lacking[0]))} has no {self.split_by!r}, so its split cannot be "
+                f"told. Check {named('validation_by')}, or skip such records with {named('filters')}."
+            )
+        return list(map(_as_text, values))
+
     def documents(
         self, unit: InputUnit, ledger: Ledger, origins: bool = False
     ) -> Iterator[Documents]:
         names = [source.name for source in self.input.inputs.splits[unit.origin]] if origins else []
         for records in self.records(unit, ledger):
             found = self.encode(records, ledger)
+            if unit.split != "train":
+                ledger.count_text_bytes(self.encoding.text_bytes(records)[records.live])
             if origins:
                 sources, numbers = (
                     records.sources[found.of_records],
@@ -109,3 +136,12 @@ class Part:
         if self.name:
             columns["doc_part"] = pa.repeat(self.name, len(records))
         return pa.table(columns)
+
+
+def _as_text(value: Any) -> bytes:
+    """CSV has only text, and pandas makes floats of whole numbers."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, dict | list):
+        value = json.dumps(value, sort_keys=True, default=str)
+    return value if isinstance(value, bytes) else str(value).encode(errors="surrogatepass")

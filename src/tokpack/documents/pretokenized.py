@@ -10,13 +10,14 @@ import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, named, warn
 from tokpack.core.ledger import Ledger
-from tokpack.core.ragged import Ragged, holds_integer_lists
+from tokpack.core.ragged import Ragged, holds_integer_lists, offsets_of
 from tokpack.formats.built_folder import stored_tokenizer
 from tokpack.packing.documents import Documents
 from tokpack.sources.inputs import Inputs
 from tokpack.sources.records import Records
 from tokpack.sources.token_files import IDS, MASK, TokenFile, TokenStream
 from tokpack.tokenizing.options import TokenizerOptions
+from tokpack.tokenizing.token_bytes import byte_level_table
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 
@@ -85,6 +86,22 @@ def id_bytes(column: pa.Array) -> list[bytes]:
     with np.errstate(invalid="ignore"):  # A null id comes as NaN, and its record is never used.
         data = ids.values.astype("<i4", copy=False).tobytes()
     return [data[start:stop] for start, stop in pairwise((4 * ids.offsets).tolist())]
+
+
+def decoded(tokenizer: Tokenizer, ids: Ragged) -> list[list[str]]:
+    """The texts that lie between each sequence's special tokens, such as a chat's turns."""
+    is_text = (ids.values >= 0) & (ids.values < tokenizer.size)
+    is_text &= ~np.isin(ids.values, tokenizer.special_ids)
+    edges = np.union1d(ids.offsets, np.flatnonzero(~is_text))
+    runs = Ragged(ids.values[is_text].astype(np.int64), offsets_of(is_text)[edges])
+    if (table := byte_level_table(tokenizer)) is not None:
+        spelled = table.take(runs.values)
+        texts = [
+            str(run.data, "utf-8", "ignore") for run in spelled.cut(spelled.offsets[runs.offsets])
+        ]
+    else:
+        texts = tokenizer.reference().decode_batch(runs.to_arrow().to_pylist())
+    return [texts[start:stop] for start, stop in pairwise(edges.searchsorted(ids.offsets).tolist())]
 
 
 def are_below(ids: np.ndarray, size: int) -> bool:

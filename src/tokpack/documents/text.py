@@ -14,7 +14,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.core.options import option
 from tokpack.core.ragged import Ragged, is_list
 from tokpack.documents.encoding import Encoding
-from tokpack.documents.pretokenized import are_below, id_bytes, id_lists
+from tokpack.documents.pretokenized import are_below, decoded, id_bytes, id_lists
 from tokpack.packing.documents import Documents, delimit
 from tokpack.sources.columns import LAYOUT, NOT_DOCUMENTS, Columns
 from tokpack.sources.filters import Condition
@@ -57,6 +57,30 @@ class TextEncoding(Encoding):
         if (lists := id_lists(column)) is not None:
             return id_bytes(lists)
         return list(map(_as_bytes, records.values(self.text_column)))
+
+    def texts(self, records: Records) -> list[list[str]]:
+        def texts_of(value: Any) -> list[str]:
+            if isinstance(value, str | bytes):
+                return [value if isinstance(value, str) else value.decode(errors="ignore")]
+            ids = _as_ids(value)
+            return (
+                []
+                if ids is None
+                else decoded(self.loaded_tokenizer, Ragged.from_lengths(ids, len(ids)))[0]
+            )
+
+        if (lists := id_lists(records.columns.get(self.text_column))) is not None:
+            return decoded(self.loaded_tokenizer, Ragged.from_arrow(lists))
+        values = zip(records.values(self.text_column), records.live, strict=True)
+        return [texts_of(value) if is_live else [] for value, is_live in values]
+
+    def text_bytes(self, records: Records) -> np.ndarray:
+        column = records.columns.get(self.text_column)
+        if isinstance(column, pa.Array) and column.type in (pa.string(), pa.large_string()):
+            return pc.binary_length(column).fill_null(0).to_numpy()
+        if column is None or (isinstance(column, pa.Array) and is_list(column.type)):
+            return super().text_bytes(records)
+        return np.array(list(map(_text_bytes, records.values(self.text_column))), np.int64)
 
     def _refuse_rows(self, records: Records) -> None:
         """Ids with `seq_lengths`, or with a zero in their mask, are a row and not a document."""
@@ -242,6 +266,12 @@ def _as_bytes(value: Any) -> bytes:
         return value
     ids = _as_ids(value)
     return b"" if ids is None else ids.astype("<i4").tobytes()
+
+
+def _text_bytes(value: Any) -> int:
+    if isinstance(value, str) and value.isascii():
+        return len(value)
+    return len(_as_bytes(value)) if isinstance(value, str | bytes) else 0
 
 
 def _are_lists(column: list[Any] | pa.Array) -> np.ndarray:

@@ -21,10 +21,12 @@ _BATCH_TOKENS = 2**19
 
 def fetch_unit(index: Index, origins: bool, unit: SampledUnit, ledger: Ledger) -> Runs:
     ledger.add(unit.ledger)
-    return [fetch(index, origins, unit.documents, ledger)]
+    return [fetch(index, origins, unit.split, unit.documents, ledger)]
 
 
-def fetch(index: Index, origins: bool, numbers: np.ndarray, ledger: Ledger) -> Iterator[Documents]:
+def fetch(
+    index: Index, origins: bool, split: str, numbers: np.ndarray, ledger: Ledger
+) -> Iterator[Documents]:
     """Batches of these documents, in this order. They are read an entry at a time."""
     if not len(numbers):
         return
@@ -45,6 +47,8 @@ def fetch(index: Index, origins: bool, numbers: np.ndarray, ledger: Ledger) -> I
     ledger.special_tokens += int(added.sum())
     ledger.text_tokens += int((lengths - added).sum())
     ledger.count_lengths(lengths - added)
+    if split != "train":
+        ledger.count_text_bytes(rows["text_bytes"][back])
     for start, stop in pairwise(batch_edges(lengths, _BATCH_TOKENS)):
         which = back[start:stop]
         yield dataclasses.replace(

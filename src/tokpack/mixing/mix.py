@@ -8,7 +8,7 @@ from tokpack.documents.arrangement import Arrangement, Plan
 from tokpack.engines.engine import Engine
 from tokpack.mixing.cache.fill import fill
 from tokpack.mixing.cache.store import TokenCache
-from tokpack.mixing.decontamination import find_matches, skip_contaminated
+from tokpack.mixing.decontamination.contaminated import find_matches, skip_contaminated
 from tokpack.mixing.dedup import skip_duplicates
 from tokpack.mixing.fetch import fetch_unit
 from tokpack.mixing.index import Index

@@ -1,7 +1,6 @@
 """The options of `packed_text` and `packed_chat` that say which documents are used, and in what order."""
 
 import dataclasses
-import functools
 import json
 import os
 from collections.abc import Mapping
@@ -22,13 +21,16 @@ from tokpack.core.errors import (
     suggestion,
     warn,
 )
-from tokpack.core.options import Options, count_of, option
+from tokpack.core.options import Options, count_of, option, strings
 from tokpack.documents.part import Part, in_part
+from tokpack.mixing.decontamination.evaluation import Evaluation
+from tokpack.mixing.decontamination.evaluation_files import READING
 from tokpack.packing.documents import ORIGINS
-from tokpack.sources.inputs import InputOptions
+from tokpack.sources.inputs import InputOptions, check_split_name
 from tokpack.tokenizing.options import TokenizerOptions
 
 _SOURCE = ("data_files", "dataset", "dataset_config", "dataset_revision")
+_OF_PARTS = ("share", "max_repeats", "validation_fraction", "validation_by")
 # All parts go into the same rows, so they share these.
 _OF_THE_WHOLE = {*TokenizerOptions.declared(), "chat_template", "keep_columns", "unit_bytes"} - {
     "token"
@@ -59,27 +61,20 @@ def _paths(value: Any) -> tuple[str, ...]:
     return tuple(map(os.fspath, items))
 
 
-class PartOptions(Options):
-    """Those that may differ by part."""
-
-    share: float | None = option(None, "The share of a part that names none.", minimum=0)
-    max_repeats: float = option(
-        1.0, "How often the input may be gone through.", minimum=0, maximum=limits.REPEATS
-    )
-
-    def check(self) -> None:
-        for name in ("share", "max_repeats"):
-            if getattr(self, name) == 0:
-                refuse(f"{named(name)} must be above 0. To use none of a part, leave it out.", name)
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MixPart(Part):
-    options: PartOptions
+    options: "MixOptions"  # With its own values in place of the whole's.
 
-    def describe(self) -> dict[str, Any]:
+    def split_name(self, name: str) -> str:
+        """What one of its splits is called in the rows."""
+        is_own = name == "validation" and self.options.validation_per_part
+        return f"validation_{self.name}" if is_own else name
+
+    def describe(self, whole: "MixOptions") -> dict[str, Any]:
         """As the provenance holds it."""
+        own = {name: getattr(self.options, name) for name in _OF_PARTS[2:]}
         options = self.input.changed() | self.encoding.changed()
+        options |= {name: value for name, value in own.items() if value != getattr(whole, name)}
         options.pop("splits", None)  # What it chose shows in the sources, however it was said.
         return {
             "name": self.name,
@@ -100,7 +95,10 @@ class MixOptions(Options):
         cli="text",
         recorded=False,
     )
-    of_parts: PartOptions
+    share: float | None = option(None, "The share of a part that names none.", minimum=0)
+    max_repeats: float = option(
+        1.0, "How often the input may be gone through.", minimum=0, maximum=limits.REPEATS
+    )
     total_tokens: int | None = option(
         None,
         "The size of train, such as 500M. Default: the most that the shares allow.",
@@ -121,11 +119,18 @@ class MixOptions(Options):
         recorded=False,
     )
     decontaminate_ngram: int = option(
-        13, "How many consecutive tokens make a quotation.", minimum=1, maximum=256
+        13, "How many consecutive words make a quotation.", minimum=1, maximum=256
+    )
+    decontaminate_columns: tuple[str, ...] = option(
+        (), "A field of the evaluation data to use. Default: all.", convert=strings, cli="repeated"
     )
     validation_fraction: float | None = option(
         None, "The share of documents that go to validation, by a hash.", minimum=0, maximum=0.999
     )
+    validation_by: str | None = option(
+        None, "What is hashed for that: a column, or for chat `prompt`. Default: the document."
+    )
+    validation_per_part: bool = option(False, "Give each part a split validation_PART of its own.")
     origins: bool = option(False, "Add columns that lead from each piece to its record.")
     token_cache: str | None = option(
         None,
@@ -134,26 +139,34 @@ class MixOptions(Options):
         holds="paths",
         recorded=False,
     )
-    token: Any = option(None, "A Hub token.", cli="none", recorded=False)
-    storage_options: Any = option(None, "Options for fsspec.", cli="none", recorded=False)
-    evaluation: Any = None
+    evaluation: Evaluation | None = None  # A recipe sets it, once it has read those files.
 
     def check(self) -> None:
-        if self.of_parts.share and not self.mix:
+        for name in ("share", "max_repeats"):
+            if getattr(self, name) == 0:
+                refuse(f"{named(name)} must be above 0. To use none of a part, leave it out.", name)
+        if self.share and not self.mix:
             refuse(
                 f"{named('share')} is for the parts of a mix. For a sample, set "
                 f"{named('total_tokens')}.",
                 "share",
             )
-        if "decontaminate_ngram" in self.changed() and not self.decontaminate:
+        for name in ("decontaminate_ngram", "decontaminate_columns"):
+            if name in self.changed() and not self.decontaminate:
+                refuse(f"{named(name)} needs files. Set {named('decontaminate')}.", name)
+        if self.validation_per_part and not self.mix:
             refuse(
-                f"{named('decontaminate_ngram')} needs files. Set {named('decontaminate')}.",
-                "decontaminate_ngram",
+                f"{named('validation_per_part')} needs parts. Set {named('mix')}.",
+                "validation_per_part",
             )
 
     @property
     def is_shuffled(self) -> bool:
         return bool(self.mix or self.total_tokens) if self.shuffle is None else self.shuffle
+
+    @property
+    def split_by(self) -> str | None:
+        return self.validation_by if self.validation_fraction else None
 
     @property
     def draws(self) -> bool:
@@ -166,24 +179,15 @@ class MixOptions(Options):
         fields = list(ORIGINS)[: None if self.mix else -1] if self.origins else []
         return [field.with_type(pa.list_(field.type)) for field in fields]
 
-    @functools.cached_property
-    def evaluation_files(self) -> InputOptions | None:
-        if not self.decontaminate:
-            return None
-        access = {"token": self.token, "storage_options": self.storage_options}
-        files = InputOptions(data_files=self.decontaminate, **access)
-        with blaming("decontaminate"):
-            _ = files.inputs
-        return files
-
     def splits(self, parts: list[MixPart]) -> list[str]:
-        held_out = ["validation"] if self.validation_fraction else []
-        return list(dict.fromkeys([*(name for part in parts for name in part.splits), *held_out]))
+        own = [part.split_name(name) for part in parts for name in part.splits]
+        by_hash = [p.split_name("validation") for p in parts if p.options.validation_fraction]
+        return list(dict.fromkeys(own + by_hash))
 
     def parts(self, whole: Part) -> list[MixPart]:
         """`whole` has the options that were given outside `mix`."""
         parts = [self._part(whole, name, given) for name, given in (self.mix or {}).items()]
-        parts = parts or [MixPart(whole.input, whole.encoding, options=self.of_parts)]
+        parts = parts or [MixPart(whole.input, whole.encoding, None, self.split_by, options=self)]
         is_unused = self.mix and all(given.keys() & _SOURCE[:2] for given in self.mix.values())
         if is_unused and (whole.input.data_files or whole.input.dataset is not None):
             refuse(
@@ -201,30 +205,53 @@ class MixOptions(Options):
                 "Set either.",
                 "max_repeats",
             )
-        if self.validation_fraction and any(part.input.validation_docs for part in parts):
-            refuse(
-                f"Give {named('validation_fraction')} or {named('validation_docs')}, not both.",
-                "validation_fraction",
-            )
+        self._check_validation(parts)
         return parts
 
-    def check_train(self, parts: list[MixPart]) -> None:
+    def _check_validation(self, parts: list[MixPart]) -> None:
+        fraction = named("validation_fraction")
+        for part in parts:
+            if part.options.validation_fraction and part.input.validation_docs:
+                problem = f"Give {fraction} or {named('validation_docs')}, not both."
+                refuse(problem, *self.keys_of(part, "validation_fraction"))
+            keys = self.keys_of(part, "validation_by")
+            has_effect = any(p.split_by for p in ([part] if keys[0] == "mix" else parts))
+            if part.options.validation_by and not has_effect:
+                refuse(
+                    f"{named('validation_by')} has no effect without {fraction}. Set that.", *keys
+                )
+
+    def keys_of(self, part: MixPart, name: str) -> tuple[str, ...]:
+        """The way to the option that a part goes by, for the line of a recipe file."""
+        return ("mix", part.name, name) if part.name and name in self.mix[part.name] else (name,)
+
+    def check_splits(self, parts: list[MixPart]) -> None:
+        """Unlike the other checks, it needs the input."""
         splits = dict.fromkeys(name for part in parts for name in part.splits)
-        has_shares = any(part.options.share for part in parts)
-        needs_train = self.total_tokens or self.validation_fraction or self.decontaminate
-        if (needs_train or has_shares) and "train" not in splits:
+        of_train = [p.options.share or p.options.validation_fraction for p in parts]
+        if (self.total_tokens or self.decontaminate or any(of_train)) and "train" not in splits:
             raise TokpackError(
                 "Only train is sampled, parted and decontaminated, and the input has "
                 f"{listing(splits)}. Choose one with {named('splits', {'train': 'NAME'})}."
             )
+        if not self.validation_per_part:
+            return
+        held = [p for p in parts if p.options.validation_fraction or "validation" in p.splits]
+        if not held:
+            problem = f"No part has validation documents. Set {named('validation_fraction')}."
+            refuse(problem, "validation_per_part")
+        for part in held:
+            with blaming("mix", str(part.name)), part.in_errors():
+                check_split_name(part.split_name("validation"))
 
     def warn_of_idle(self, keywords: Mapping[str, Any]) -> None:
         for name, value in sorted(keywords.items()) if self.mix else ():
-            if value is not None and all(name in given for given in self.mix.values()):
+            is_used = value is None or (name in READING and self.decontaminate)
+            if not is_used and all(name in given for given in self.mix.values()):
                 warn(f"{named(name)} changed nothing, since every part sets its own.")
 
     def _part(self, whole: Part, name: str, given: Mapping[str, Any]) -> MixPart:
-        known = {*InputOptions.declared(), *whole.encoding.declared(), *PartOptions.declared()}
+        known = {*InputOptions.declared(), *whole.encoding.declared(), *_OF_PARTS}
         with blaming("mix", name), in_part(name), as_keys(known - _OF_THE_WHOLE):
             for key in given:
                 if key in _OF_THE_WHOLE:
@@ -241,6 +268,6 @@ class MixOptions(Options):
                     f"The part {name!r} has no input. Set {named('data_files')} or "
                     f"{named('dataset')}."
                 )
-            options = dataclasses.replace(self.of_parts, **PartOptions.among(given))
+            options = dataclasses.replace(self, **{k: given[k] for k in _OF_PARTS if k in given})
             encoding = dataclasses.replace(whole.encoding, **whole.encoding.among(given))
-        return MixPart(input, encoding, name, options=options)
+        return MixPart(input, encoding, name, options.split_by, options=options)

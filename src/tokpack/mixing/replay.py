@@ -19,6 +19,7 @@ from tokpack.mixing.cache.store import TokenCache
 from tokpack.mixing.fetch import fetch
 from tokpack.mixing.index import Index
 from tokpack.mixing.options import MixPart
+from tokpack.mixing.splits import leaks
 from tokpack.packing.documents import Documents
 from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import InputUnit
@@ -49,17 +50,18 @@ class Replay(Arrangement):
 
     def _read(self, index: Index, unit: ReplayedUnit, ledger: Ledger) -> Runs:
         ledger.add(unit.ledger)
-        return [self._batches(index, unit.documents, ledger)]
+        return [self._batches(index, unit, ledger)]
 
-    def _batches(self, index: Index, documents: range, ledger: Ledger) -> Iterator[Documents]:
+    def _batches(self, index: Index, unit: ReplayedUnit, ledger: Ledger) -> Iterator[Documents]:
         """A file that cannot be cut is one unit, so its documents may be too many to hold."""
+        documents = unit.documents
         first, last = index.entry_of(np.array([documents.start, documents.stop - 1])).tolist()
         for number in range(first, last + 1) if documents else ():
             own = index.in_entry(number)
             numbers = np.arange(max(documents.start, own.start), min(documents.stop, own.stop))
             lengths = index.entries[number].rows()["length"][numbers - own.start]
             for start, stop in pairwise(batch_edges(lengths, _CHUNK_TOKENS)):
-                yield from fetch(index, self.origins, numbers[start:stop], ledger)
+                yield from fetch(index, self.origins, unit.split, numbers[start:stop], ledger)
 
 
 def _replayed(index: Index, split: str, units: list[InputUnit]) -> list[ReplayedUnit]:
@@ -96,6 +98,8 @@ def _replayed(index: Index, split: str, units: list[InputUnit]) -> list[Replayed
         ledgers[first].add(
             Ledger(counts=+unplaced.counts, examples=examples, unread=unplaced.unread)
         )
+    if split != "train" and ledgers:
+        ledgers[0].examples |= _leak_warning(index, split)
     edges = pairwise((index.starts[min(entries, default=0)] + offsets_of(counts)).tolist())
     return [
         ReplayedUnit(
@@ -103,3 +107,15 @@ def _replayed(index: Index, split: str, units: list[InputUnit]) -> list[Replayed
         )
         for unit, (a, b), own in zip(units, edges, ledgers, strict=True)
     ]
+
+
+def _leak_warning(index: Index, split: str) -> dict[str, str]:
+    """It is kept out of the figures, which are the same without the cache."""
+
+    def is_in(name: str) -> np.ndarray:
+        return np.repeat(
+            [entry.unit.split == name for entry in index.entries], np.diff(index.starts)
+        )
+
+    found = leaks(index, np.flatnonzero(is_in(split)), is_in("train"))
+    return dict(zip(found.counts, found.losses(), strict=True))

@@ -17,6 +17,7 @@ from tokpack.mixing.index import check_count
 from tokpack.mixing.options import MixOptions
 from tokpack.mixing.quotas import BYTES_A_DRAW, Pool, documents_drawn, misses, quotas_of
 from tokpack.mixing.selection import Selection
+from tokpack.mixing.splits import leaks
 from tokpack.packing.packing import Packing
 from tokpack.packing.shuffle import scrambled, shuffled
 
@@ -39,12 +40,17 @@ def sample(
     for number, entry in enumerate(index.entries):
         rows = entry.rows()
         tokens[index.in_entry(number)] = packing.kept_tokens(rows["length"], rows["first_label"])
-    units = {}
-    for split in selection.split_names:
+    units, is_trained = {}, np.zeros(len(index), bool)
+    for split in sorted(selection.split_names, key=lambda name: name != "train"):
         draws, ledger = _draw_split(selection, split, tokens, options)
+        if split == "train":
+            for draw in draws:
+                is_trained[draw] = True
+        elif not options.dedup:
+            ledger.add(leaks(index, np.concatenate(draws), is_trained & (tokens > 0)))
         has_repeats = ledger.counts["repeated_documents"] > 0 and packing.sorts_by_length
         units[split] = _units(split, draws, tokens, ledger, options, unit_bytes, has_repeats)
-    return units
+    return {split: units[split] for split in selection.split_names}
 
 
 def _draw_split(
@@ -71,6 +77,7 @@ def _draw_split(
         whole.details["parts"] = {
             pool.part.name: _figures(ledger, pool.tokens, took, sum(drawn))
             for pool, ledger, took in zip(pools, ledgers, drawn, strict=True)
+            if split == "train" or ledger.documents or not options.validation_per_part
         }
     return draws, whole
 

@@ -37,7 +37,10 @@ class Selection:
 
     def pool(self, split: str, part: int) -> tuple[np.ndarray, Ledger]:
         """A part's usable documents in a split, and the ledger of all that it has there."""
-        entries = (e for e in self.index.entries if (e.unit.part, e.unit.split) == (part, split))
+        name_of = self.index.parts[part].split_name
+        entries = (
+            e for e in self.index.entries if (e.unit.part, name_of(e.unit.split)) == (part, split)
+        )
         ledger, own = Ledger.total(entry.ledger() for entry in entries), self.index.in_part(part)
         is_here = self.splits[own] == self.split_names.index(split)
         skips = self.skips[own][is_here]

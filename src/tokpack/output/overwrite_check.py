@@ -63,6 +63,10 @@ def check_room(folder: Folder, recipe: Recipe, *, owns_card: bool, is_shared: bo
 
 def check_same(folder: Folder, previous: Provenance, recipe: Recipe) -> None:
     if previous["fingerprint"] != recipe.identity.fingerprint:
+        if correction := recipe.correction_since(previous["fingerprint"]):
+            raise TokpackError(
+                f"An earlier release built {folder.label}, and {correction}. {_REMEDY}"
+            )
         before, now = previous["recipe"], recipe.record["recipe"]
         changed = [name for name in now if name in before and before[name] != now[name]]
         what = ", ".join(map(named, changed)) or "the builder, its code, the tokenizer or the input"

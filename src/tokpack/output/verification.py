@@ -78,6 +78,11 @@ def _check_recipe(built: Built) -> None:
 
 def compare_units(recipe: Recipe, built: Built, sample: int | None) -> None:
     """Rebuild `sample` evenly spaced units, or with None all."""
+    if correction := recipe.correction_since(built.provenance["fingerprint"]):
+        raise TokpackError(
+            f"{built.folder.label} is intact, but cannot be compared with its input: an earlier release "
+            f"built it, and {correction}. Build it again."
+        )
     recipe = recipe.on(Engine())
     units = recipe.units
     planned = {(unit.split, unit.index) for unit in units}

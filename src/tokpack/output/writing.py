@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import chain, compress
 from typing import Any
 
-from tokpack.core.errors import TokpackError, counted, log, named, worded
+from tokpack.core.errors import TokpackError, counted, log, named, refuse, worded
 from tokpack.core.ledger import Ledger
 from tokpack.engines.local import exit_if_rerunning_script
 from tokpack.engines.unit import Unit
@@ -30,6 +30,12 @@ def write_folder(recipe: Recipe, options: OutputOptions) -> Provenance | None:
     _ = recipe.shape  # A mistake in the processors is refused before anything is made.
     folder = Folder.at(options.out, options.storage_options)
     if not recipe.identity.fingerprint.startswith(options.fingerprint or ""):
+        if correction := recipe.correction_since(str(options.fingerprint)):
+            refuse(
+                f"An earlier release built the rows with this fingerprint, and {correction}. Leave "
+                f"out {named('fingerprint')} to build the corrected rows.",
+                "fingerprint",
+            )
         raise TokpackError(
             f"This is not the recipe with the fingerprint {options.fingerprint}: a file's name or "
             "size, the tokenizer, the script or an option differs. Compare them with that "

@@ -92,7 +92,7 @@ class PackedChatRecipe(MixableRecipe):
         # A template that is missing or broken is refused at once.
         encoding = dataclasses.replace(self.encoding, tokenizer=self.loaded_tokenizer)
         _ = encoding.finders
-        return {"chat_template_sha256": encoding.template_digest}
+        return super().further_record() | {"chat_template_sha256": encoding.template_digest}
 
     def stand_ins(self) -> dict[str, Any]:
         values = super().stand_ins()

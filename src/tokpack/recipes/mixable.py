@@ -7,18 +7,24 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from tokpack.core.errors import blaming, named
 from tokpack.documents.arrangement import Arrangement, InputOrder
 from tokpack.documents.part import Part
 from tokpack.engines.engine import Engine
+from tokpack.identity.hashing import digest
 from tokpack.mixing.cache.fill import filled_cache
 from tokpack.mixing.cache.store import TokenCache
-from tokpack.mixing.decontamination import Evaluation
+from tokpack.mixing.decontamination.evaluation import Evaluation
+from tokpack.mixing.decontamination.evaluation_files import find_files, read_files
 from tokpack.mixing.mix import Mix, prepare
 from tokpack.mixing.options import MixOptions, MixPart
 from tokpack.mixing.replay import Replay
 from tokpack.recipes.composed import ComposedRecipe
 from tokpack.recipes.keywords import part_keywords
-from tokpack.sources.inputs import Inputs
+from tokpack.sources.inputs import InputOptions, Inputs
+
+# A record without it was decontaminated by an earlier release's rule, of shared tokens.
+_RULE = "decontaminated_by"
 
 
 class MixableRecipe(ComposedRecipe):
@@ -39,7 +45,7 @@ class MixableRecipe(ComposedRecipe):
     def arrange(self) -> Arrangement:
         options, parts = self.ordering, self.settled(self.given_parts)
         if options.draws:
-            options.check_train(parts)
+            options.check_splits(parts)
             cache = TokenCache.at(options.token_cache)
             return Mix(parts, self._options, self.packer, cache, self.input.unit_bytes)
         (part,) = parts
@@ -56,11 +62,21 @@ class MixableRecipe(ComposedRecipe):
 
     @property
     def _options(self) -> MixOptions:
-        if not (files := self.ordering.evaluation_files):
+        """The evaluation data is read first, so that a mistake shows before hours of tokenizing."""
+        if not (files := self._evaluation_files):
             return self.ordering
-        evaluation = Evaluation(files, self.loaded_tokenizer, self.ordering.decontaminate_ngram)
-        _ = evaluation.ids  # A mistake shows before hours of tokenizing.
-        return dataclasses.replace(self.ordering, evaluation=evaluation)
+        options = self.ordering
+        with blaming("decontaminate"):
+            found = read_files(files, self.input, options.decontaminate_columns)
+            return dataclasses.replace(
+                options, evaluation=Evaluation(found, options.decontaminate_ngram)
+            )
+
+    @functools.cached_property
+    def _evaluation_files(self) -> InputOptions | None:
+        with blaming("decontaminate"):
+            patterns = self.ordering.decontaminate
+            return find_files(patterns, self.input) if patterns else None
 
     @property
     def splits(self) -> list[str]:
@@ -68,7 +84,7 @@ class MixableRecipe(ComposedRecipe):
 
     @property
     def other_inputs(self) -> Inputs:
-        files = self.ordering.evaluation_files
+        files = self._evaluation_files
         return files.inputs if files else Inputs({})
 
     @property
@@ -81,8 +97,23 @@ class MixableRecipe(ComposedRecipe):
         own = {"mix": mix, "decontaminate": self.other_inputs.sources}
         return super().locations() | {name: value for name, value in own.items() if value}
 
+    def further_record(self) -> dict[str, Any]:
+        return {_RULE: "words"} if self.ordering.decontaminate else {}
+
+    @classmethod
+    def fingerprinted(cls, record: Mapping[str, Any]) -> Any:
+        return super().fingerprinted(record) | {
+            name: record[name] for name in [_RULE] if name in record
+        }
+
+    def correction_since(self, fingerprint: str) -> str | None:
+        before = {name: value for name, value in self.record.items() if name != _RULE}
+        if _RULE in self.record and digest(self.fingerprinted(before)).startswith(fingerprint):
+            return f"{named('decontaminate')} went by tokens then. That rule was corrected to words"
+        return None
+
     def further_options(self) -> dict[str, Any]:
         # A list, since the parts' order counts.
-        mix = [part.describe() for part in self.given_parts if part.name]
+        mix = [part.describe(self.ordering) for part in self.given_parts if part.name]
         files = [{"name": source.name, "size": source.size} for source in self.other_inputs.sources]
         return {name: value for name, value in [("mix", mix), ("decontaminate", files)] if value}

@@ -149,6 +149,10 @@ class Recipe(Options, ABC):
         """What the fingerprint is the hash of. `record` may be the provenance of any release."""
         return components_of(record, cls.declared())
 
+    def correction_since(self, fingerprint: str) -> str | None:
+        """If an earlier release gave this recipe that fingerprint, why its rows differ now."""
+        return None
+
     @property
     def all_sources(self) -> list[Source]:
         return [*self.inputs.sources, *self.other_inputs.sources]

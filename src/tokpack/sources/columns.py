@@ -29,16 +29,18 @@ class Columns:
     eos_id: int | None = None  # Where those end, in a file that does not say.
     takes_all: bool = False  # Every column, whatever its name.
     warns_of_others: bool = False
+    paths: tuple[str, ...] = ()  # Those that options other than the encoding's name.
 
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.content + self.extra + self.optional))
 
     def with_paths(self, paths: Sequence[str]) -> "Columns":
-        """Also read what filters name. A dot may belong to a name, or lead into a nested column."""
+        """Also read these, as filters name them. A dot may belong to a name, or lead into a nested column."""
         plain = [path for path in paths if "." not in path]
         dotted = [name for path in paths if "." in path for name in (path, path.split(".")[0])]
-        return replace(self, extra=(*self.extra, *plain), optional=(*self.optional, *dotted))
+        extra, optional = (*self.extra, *plain), (*self.optional, *dotted)
+        return replace(self, extra=extra, optional=optional, paths=(*self.paths, *plain, *dotted))
 
     def unread(self, keys: Sequence[str], found: dict[str, str]) -> tuple[str, ...]:
         """The keys that are passed over, where a builder warns of those."""

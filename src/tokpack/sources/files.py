@@ -7,7 +7,7 @@ import io
 import lzma
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, Self, TextIO
 
 import numpy as np
@@ -93,6 +93,9 @@ class FileSource(Source):
     def is_plain_utf8(self) -> bool:
         """If so, offsets in the file are offsets in its text."""
         return not self.compression and self.settings.encoding == "utf-8"
+
+    def read_as(self, **changes: Any) -> Self:
+        return self.with_settings(replace(self.settings, **changes), {})
 
     def with_settings(self, settings: FileSettings, changes: Mapping[str, Any]) -> Self:
         """`changes` make the same bytes give other records, so no earlier rows may be reused."""

@@ -54,7 +54,7 @@ class Records:
         shifts = np.array([block.first for block in blocks]) - self._starts
         self.numbers = np.arange(size) + np.repeat(shifts, sizes)
         self.live = np.ones(size, bool)
-        self.filtered_by: set[str] = set()
+        self.paths = wanted.paths
         # All that was counted, for the token cache: whether as skipped, its name, and which records.
         self.events: list[tuple[bool, str, Any]] = []
         self._counted: set[tuple[str, int]] = set()
@@ -105,8 +105,7 @@ class Records:
 
     def filter(self, filters: Filters) -> None:
         """Skip the records that meet no group of conditions."""
-        values = {c.column: self._nested(c.column) for group in filters for c in group}
-        self.filtered_by = {path if path in self.columns else path.split(".")[0] for path in values}
+        values = {c.column: self.nested(c.column) for group in filters for c in group}
         fails = np.zeros(len(self), bool)
         for index in np.flatnonzero(self.live).tolist():
             try:
@@ -120,7 +119,7 @@ class Records:
 
     def has(self, path: str) -> bool:
         """Whether there is such a column, or some record has such a nested field."""
-        return path in self.columns or any(value is not None for value in self._nested(path))
+        return path in self.columns or any(value is not None for value in self.nested(path))
 
     def reject(self, index: int, problem: str) -> None:
         """Refuse or skip a bad record. `problem` continues a sentence that starts with its place."""
@@ -191,7 +190,7 @@ class Records:
         names = {name for found in matches.values() for name in found}
         return {name: [record.get(name) for record in parsed] for name in names}
 
-    def _nested(self, path: str) -> list[Any]:
+    def nested(self, path: str) -> list[Any]:
         """A column, or where none has this name, the field that its dots lead to."""
         name, *keys = [path] if path in self.columns else path.split(".")
         values = self.values(name)

@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TextIO
@@ -103,6 +104,22 @@ class CsvFile(FileSource):
             for block in in_blocks(rows, f"{self.label}, line"):
                 # Any row up to the block's last may have shown the quotes to be real.
                 yield replace(block, parse=functools.partial(parse, quotes.are_real), unread=unread)
+
+    def rows(self) -> Iterator[tuple[list[str], int, int]]:
+        """Each row's cells, size and line, for a file whose first row may be no header."""
+        with self.open_text() as text:
+            start = text.read(2**16)
+
+        def evenness(delimiter: str) -> int:
+            widths = Counter(map(len, csv.reader(io.StringIO(start), delimiter=delimiter)))
+            return max((count for width, count in widths.items() if width > 1), default=0)
+
+        csv.field_size_limit(max(csv.field_size_limit(), limits.DOCUMENT_BYTES))
+        delimiter = self.settings.delimiter or max(self.DELIMITERS, key=evenness)
+        with self.open_text() as text:
+            rows = self.read_as(delimiter=delimiter)._rows(text, Columns((), ""), _Quotes())
+            for row, size, line in rows:
+                yield row[0] if isinstance(row, tuple) else row, size, line
 
     def _rows(
         self, text: TextIO, columns: Columns, quotes: "_Quotes"

@@ -38,6 +38,8 @@ INDEX = np.dtype(
         ("ids_hash", "<u8", 2),
         ("labels_hash", "<u4"),
         ("content_hash", "<u8"),  # Of what its record says, whatever the tokenizer.
+        ("split_hash", "<u8"),  # The same, or of what `validation_by` names.
+        ("text_bytes", "<u4"),
         ("check", "<u8"),
     ]
 )
@@ -198,10 +200,13 @@ def _write(part: Part, unit: EntryUnit, file: BinaryIO) -> None:
         documents = part.encode(records, ledger)
         assert documents.of_records is not None
         live = np.flatnonzero(documents.lengths)
-        owners, contents = documents.of_records[live], part.contents(records)
+        owners = documents.of_records[live]
         rows = placed(INDEX, places[owners])
-        hashes = [xxhash.xxh3_64_intdigest(contents[i]) for i in owners.tolist()]
-        rows["content_hash"] = np.array(hashes, np.uint64)
+        rows["content_hash"] = _hashes(part.contents(records))[owners]
+        rows["split_hash"] = (
+            _hashes(part.groups(records))[owners] if part.split_by else rows["content_hash"]
+        )
+        rows["text_bytes"] = part.encoding.text_bytes(records)[owners]
         rows["added"] = np.broadcast_to(documents.added, len(documents))[live]
         rows["start"] = tokens + documents.offsets[live]
         filled = documents.cut(np.unique(documents.offsets))
@@ -250,6 +255,10 @@ def _stored(documents: Documents, kind: np.dtype, rows: np.ndarray) -> np.ndarra
     return stored
 
 
+def _hashes(contents: list[bytes]) -> np.ndarray:
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, contents), np.uint64, len(contents))
+
+
 def _each(values: np.ndarray, offsets: np.ndarray) -> Iterator[Any]:
     view = values.data
     return (view[start:stop] for start, stop in pairwise(offsets.tolist()))
@@ -258,5 +267,6 @@ def _each(values: np.ndarray, offsets: np.ndarray) -> Iterator[Any]:
 def _checks(stored: Iterable[Any], rows: np.ndarray) -> np.ndarray:
     """Seeded by the rest of what a worker takes from the index, so that covers it too."""
     seeds = (rows["record"] * 4 + rows["added"]) ^ (rows["source"].astype(np.int64) << 42)
+    seeds ^= rows["text_bytes"].astype(np.int64) << 20
     checks = map(xxhash.xxh3_64_intdigest, stored, seeds.astype(np.uint64).tolist())
     return np.fromiter(checks, np.uint64, len(rows))

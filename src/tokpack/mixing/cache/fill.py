@@ -144,7 +144,16 @@ def _entry_units(parts: Sequence[Part]) -> list[EntryUnit]:
 def _settings(part: Part) -> str:
     """A hash of all that makes a part's documents of its files."""
     reading = {k: v for k, v in part.input.recorded().items() if k not in _NOT_IN_KEYS}
-    return digest([LAYOUT, ROWS_VERSION, version_of("tokpack"), reading, part.encoding.settings()])
+    return digest(
+        [
+            LAYOUT,
+            ROWS_VERSION,
+            version_of("tokpack"),
+            reading,
+            part.split_by,
+            part.encoding.settings(),
+        ]
+    )
 
 
 def _note(parts: Sequence[Part]) -> str:

@@ -1,0 +1,1 @@
+"""Decontamination: skip the training documents that quote evaluation data."""

@@ -1,0 +1,146 @@
+"""The runs of words that a training document must not hold.
+
+    record    {"question": "a b c d", "choices": ["e f", "g"]}
+    strings   a b c d | e f | g          each gives its runs, and so do all of them joined
+
+A string gives its runs of `ngram` words. One that is shorter, but has at least 8 words, is one run.
+A run counts only if it has at least half as many distinct words that are not numbers as it has words.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from tokpack.core.errors import TokpackError, counted, named
+from tokpack.core.ledger import Ledger
+from tokpack.core.ragged import batch_edges, offsets_of
+from tokpack.identity.hashing import sha256
+from tokpack.mixing.decontamination.evaluation_files import EvaluationFile
+from tokpack.mixing.decontamination.ngram_index import NgramIndex, count_distinct
+from tokpack.mixing.decontamination.words import BREAK, WORD, Words
+
+_FEWEST_WORDS = 8
+_BATCH_CHARACTERS = 2**20
+
+
+class Evaluation:
+    """Records are numbered through all the files, and so are their words."""
+
+    def __init__(self, files: list[EvaluationFile], ngram: int) -> None:
+        self._files = files
+        self._records = [record for file in files for record in file.records]
+        self._file_edges = offsets_of([len(file.records) for file in files])
+        runs = [_Runs.of(records, ngram, is_whole) for records, is_whole in _batches(files)]
+        shifts = offsets_of([len(some.words) for some in runs])[:-1].tolist()
+        self._words = np.concatenate([some.words for some in runs])
+        self._starts = np.concatenate([r.starts + s for r, s in zip(runs, shifts, strict=True)])
+        self._lengths = np.concatenate([some.lengths for some in runs])
+        self._record_edges = offsets_of(np.concatenate([some.record_sizes for some in runs]))
+        self._short_strings = sum(some.short_strings for some in runs)
+        # All that the matches depend on.
+        self.key = [sha256(array.data) for array in (self._words, self._starts, self._lengths)]
+        owners = self._record_of(self._starts)
+        self._is_checked = np.zeros(len(self._records), bool)
+        self._is_checked[owners[self._starts + self._lengths <= self._record_edges[owners + 1]]] = (
+            True
+        )
+        for file, count in zip(files, np.diff(owners.searchsorted(self._file_edges)), strict=True):
+            if not count:
+                raise TokpackError(
+                    f"{file.source.label} has no text of {counted(min(ngram, _FEWEST_WORDS), 'word')}"
+                    f", so nothing in it would be checked. Check it and {named('decontaminate_columns')}"
+                    f", lower {named('decontaminate_ngram')}, or leave it out."
+                )
+
+    @functools.cached_property
+    def index(self) -> NgramIndex:
+        return NgramIndex(self._words, self._starts, self._lengths)
+
+    def records_of(self, runs: np.ndarray) -> np.ndarray:
+        """Those in which they start."""
+        return self._record_of(self._starts[runs])
+
+    def place(self, record: int) -> dict[str, str | int]:
+        number = int(self._file_edges.searchsorted(record, "right")) - 1
+        own = record - int(self._file_edges[number])
+        return {"source": self._files[number].source.name, "record": own}
+
+    def quotation(self, run: int) -> str:
+        start, stop = self._starts[run], self._starts[run] + self._lengths[run]
+        first, last = self._record_of(np.array([start, stop - 1])).tolist()
+        words = Words.of([" ".join(s for r in self._records[first : last + 1] for s in r)])
+        return " ".join(words.spelled()[start - self._record_edges[first] :][: stop - start])
+
+    def doubts(self) -> Ledger:
+        """What could not be checked."""
+        ledger, notes = Ledger(), []
+        for file, (start, stop) in zip(self._files, pairwise(self._file_edges), strict=True):
+            if count := int((~self._is_checked[start:stop]).sum()):
+                ledger.counts["unchecked_evaluation_records"] += count
+                notes.append(
+                    f"{count:,} of {counted(stop - start, 'record')} in {file.source.name}"
+                )
+        ledger.counts["short_evaluation_strings"] = self._short_strings
+        if notes:
+            cause = "which are too short, repetitive or unreadable"
+            ledger.examples["unchecked"] = (
+                f"decontamination cannot check {', '.join(notes)}, {cause}"
+            )
+        return ledger
+
+    def _record_of(self, words: np.ndarray) -> np.ndarray:
+        return self._record_edges.searchsorted(words, "right") - 1
+
+
+@dataclass(frozen=True)
+class _Runs:
+    words: np.ndarray  # Their hashes.
+    starts: np.ndarray  # In order.
+    lengths: np.ndarray
+    record_sizes: np.ndarray
+    short_strings: int
+
+    @classmethod
+    def of(cls, records: Sequence[list[str]], ngram: int, is_whole: bool) -> "_Runs":
+        """With `is_whole`, all the records joined are one more."""
+        found = Words.of([text for record in records for text in record])
+        hashes = found.hashes()
+        is_word = hashes != BREAK
+        words, weights = hashes[is_word], offsets_of(found.weights()[is_word])
+        breaks = np.flatnonzero(~is_word)
+        strings = np.append(0, breaks - np.arange(len(breaks)))
+        joined = strings[offsets_of(list(map(len, records)))]
+        widest = joined[[0, -1]] if is_whole else joined
+        # A string's runs of full length are among those of its record.
+        starts, stops = np.arange(len(words)), weights.searchsorted(weights[:-1] + ngram * WORD)
+        is_inside = stops <= np.repeat(widest[1:], np.diff(widest))
+        runs = [np.stack([starts, stops])[:, is_inside]]
+        for edges in (strings, joined, widest):
+            sizes = np.diff(weights[edges])
+            is_one = (sizes >= _FEWEST_WORDS * WORD) & (sizes < ngram * WORD)
+            runs.append(np.stack([edges[:-1], edges[1:]])[:, is_one])
+        starts, stops = np.concatenate(runs, 1)
+        distinct = count_distinct(words, ~found.are_numbers()[is_word], starts, stops - starts)
+        kept = np.flatnonzero(
+            2 * WORD * distinct.astype(np.int64) >= weights[stops] - weights[starts]
+        )
+        kept = kept[np.argsort(starts[kept], kind="stable")]
+        short = int((np.diff(weights[strings]) < min(ngram, _FEWEST_WORDS) * WORD).sum())
+        return cls(
+            words, starts[kept], (stops - starts)[kept].astype(np.uint16), np.diff(joined), short
+        )
+
+
+def _batches(files: list[EvaluationFile]) -> list[tuple[list[list[str]], bool]]:
+    batches = []
+    for file in files:
+        is_whole = file.is_one_text
+        sizes = np.array([sum(map(len, record)) + 1 for record in file.records], np.int64)
+        edges = (
+            [0, len(sizes)] if is_whole or not len(sizes) else batch_edges(sizes, _BATCH_CHARACTERS)
+        )
+        batches += [(file.records[start:stop], is_whole) for start, stop in pairwise(edges)]
+    return batches

@@ -1,0 +1,184 @@
+"""The records of evaluation files, as benchmarks ship them, each as its strings in order."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from tokpack.core import limits
+from tokpack.core.errors import TokpackError, listing, named
+from tokpack.core.ledger import Ledger
+from tokpack.sources.columns import Columns
+from tokpack.sources.files import NOT_UTF8, FileSource
+from tokpack.sources.inputs import InputOptions
+from tokpack.sources.json_files import JsonFile
+from tokpack.sources.reading import reading
+from tokpack.sources.records import Records
+from tokpack.sources.source import BadRecord, Block, in_blocks
+from tokpack.sources.text_files import CsvFile, TextFile
+
+# The options that an error in a file may advise.
+READING = ("input_format", "encoding", "delimiter", "csv_quotes", "on_bad_record")
+_LFS_POINTER = b"version https://git-lfs"
+_UNDECODED = re.compile("[\udc80-\udcff\0]")
+_EVERYTHING = Columns(("text",), named("decontaminate"), takes_all=True)
+
+
+@dataclasses.dataclass
+class EvaluationFile:
+    source: FileSource
+    records: list[list[str]]
+    is_one_text: bool  # Whether all its records joined are one more.
+
+    @property
+    def size(self) -> int:
+        return sum(len(text) for record in self.records for text in record)
+
+
+def find_files(patterns: tuple[str, ...], given: InputOptions) -> InputOptions:
+    """The corpus's options need not fit these files, so they are used only where the defaults fail."""
+    access = {"token": given.token, "storage_options": given.storage_options}
+    with suppress(TokpackError):
+        if (files := InputOptions(data_files=patterns, **access)).inputs:
+            return files
+    files = InputOptions(data_files=patterns, input_format=given.input_format, **access)
+    _ = files.inputs
+    return files
+
+
+def read_files(
+    files: InputOptions, given: InputOptions, columns: Collection[str]
+) -> list[EvaluationFile]:
+    sources = [source for source in files.inputs.sources if isinstance(source, FileSource)]
+    _check_size(sum(source.size for source in sources))
+    advised = {name: value for name, value in given.changed().items() if name in READING}
+    found, room, seen = [], limits.EVALUATION_BYTES, set[str]()
+    for source in sources:
+        try:
+            file = _read(source, columns, seen, room, skips_bad=False)
+        except TokpackError:
+            if not advised:
+                raise
+            again = dataclasses.replace(files, data_files=source.url, **advised)
+            (other,) = again.inputs.sources
+            file = _read(other, columns, seen, room, again.on_bad_record == "skip")
+        found.append(dataclasses.replace(file, source=source))
+        room -= file.size
+    if unseen := [name for name in columns if name not in seen]:
+        raise TokpackError(
+            f"No evaluation file has the field {listing(unseen)}. Check "
+            f"{named('decontaminate_columns')}."
+        )
+    return found
+
+
+def _read(
+    source: Any, columns: Collection[str], seen: set[str], room: int, skips_bad: bool
+) -> EvaluationFile:
+    records: list[list[str]] = []
+    for record in _records(source, columns, skips_bad):
+        records.append(list(_strings_in(record, columns, seen)))
+        room -= sum(map(len, records[-1])) + 16  # Empty records take room too.
+        _check_size(limits.EVALUATION_BYTES - room)
+    if isinstance(source, JsonFile) and len(records) == 1:
+        inner = (list(_strings_in(each, columns, seen)) for each in _records_in(record))
+        return EvaluationFile(source, list(filter(None, inner)), is_one_text=True)
+    return EvaluationFile(source, records, isinstance(source, TextFile))
+
+
+def _records(source: FileSource, columns: Collection[str], skips_bad: bool) -> Iterator[Any]:
+    """A bad one that is skipped is None."""
+    with reading(source):
+        with source.open_stored() as stored:
+            if stored.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise TokpackError(
+                    f"{source.label} is a Git LFS pointer, and not the file itself. Run `git lfs "
+                    "pull`, or download the file."
+                )
+        for block in _blocks(source, columns):
+            for number, item in enumerate(block.items):
+                try:
+                    yield block.parse(item)
+                except BadRecord as error:
+                    if not skips_bad:
+                        raise TokpackError(
+                            f"{block.place(number)} {error}\nTo skip and count such records, set "
+                            f"{named('on_bad_record', 'skip')}."
+                        ) from None
+                    yield None
+
+
+def _records_in(value: Any) -> list[Any]:
+    """A JSON file of one object holds its records in a list, or by their ids. Each keeps its keys."""
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        return value if len(value) > 1 else _records_in(value[0])
+    if not isinstance(value, dict):
+        return [value]
+    if len(value) > 1 and all(isinstance(item, dict) for item in value.values()):
+        return [{key: item} for key, item in value.items()]
+    inner = [{key: record} for key, item in value.items() for record in _records_in(item)]
+    return inner if len(inner) > len(value) else [value]
+
+
+def _blocks(source: FileSource, columns: Collection[str]) -> Iterator[Block]:
+    """Unlike a corpus's, a record may be any JSON value, a line of text or a CSV file's first line."""
+    if isinstance(source, TextFile):
+        for block in source.read_as(doc_separator="\n").read(0, source.size, _EVERYTHING):
+            yield dataclasses.replace(block, parse=_decoded)
+    elif isinstance(source, CsvFile):
+        header = [cell.strip() for cell in next(source.rows(), ([], 0, 0))[0]]
+
+        def parse(cells: list[str]) -> Any:
+            cells = list(map(_decoded, cells))
+            return (
+                [{name: cell} for name, cell in zip(header, cells, strict=False)]
+                if columns
+                else cells
+            )
+
+        yield from in_blocks(source.rows(), f"{source.label}, line", parse)
+    else:
+        for segment in source.segments(source.size + 1):
+            for block in source.read(segment.start, segment.stop, _EVERYTHING):
+                if not isinstance(block.items, list):
+                    table = Records([block], _EVERYTHING, Ledger(), skip_bad=False)
+                    rows = zip(*map(table.values, table.columns), strict=True)
+                    items = [dict(zip(table.columns, row, strict=True)) for row in rows]
+                    block = dataclasses.replace(block, items=items)
+                yield block
+
+
+def _decoded(text: str) -> str:
+    if _UNDECODED.search(text):
+        raise BadRecord(NOT_UTF8)
+    return text
+
+
+def _strings_in(record: Any, columns: Collection[str], seen: set[str]) -> Iterator[str]:
+    """Those under a key in `columns`, at any depth. A line of text has no keys, and counts whole."""
+    waiting = [(record, not columns or isinstance(record, str))]
+    while waiting:
+        value, is_wanted = waiting.pop()
+        if isinstance(value, bytes):
+            with suppress(UnicodeError):  # Or else it is an image, or the like.
+                value = value.decode()
+        if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value)
+        if isinstance(value, Mapping):
+            seen.update(key for key in columns if key in value)
+            waiting += [(item, is_wanted or key in columns) for key, item in value.items()][::-1]
+        elif isinstance(value, list | tuple):
+            waiting += [(item, is_wanted) for item in reversed(value)]
+        elif isinstance(value, str) and value and is_wanted:
+            yield value
+
+
+def _check_size(size: int) -> None:
+    if size > limits.EVALUATION_BYTES:
+        raise TokpackError(
+            f"The files of {named('decontaminate')} hold over "
+            f"{limits.EVALUATION_BYTES // limits.MIB} MiB. Give only their test splits."
+        )

@@ -1,0 +1,127 @@
+"""Find the places at which a long sequence of numbers holds one of many short runs.
+
+    sequence   . . . a b c d e f g h . . .      the shortest run has 8
+    probes     |- - - - -|   |- - - - -|        5 numbers, at every fourth place
+                       |- - - - -|
+
+Every run holds one whole probe, so only probes are looked up, in a table of bits. The few that pass
+have the runs around them looked up by their hashes, and what is found is compared number by number.
+"""
+
+import numpy as np
+
+_ODD, _HALF = np.uint64(0xBF58476D1CE4E5B9), np.uint64(32)
+_STEP = 2**16  # Runs that are hashed at a time, which stay in the processor's cache.
+
+
+class NgramIndex:
+    """The runs lie in `values`, at `starts`. Of equal runs, the first is the one that is found."""
+
+    def __init__(self, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> None:
+        self._values, self._starts, self._lengths = values, starts, lengths
+        self._sizes = np.flatnonzero(np.bincount(lengths)).tolist()
+        self._stride = max(1, self._sizes[0] // 2)
+        self._probe = self._sizes[0] - self._stride + 1
+        is_probe = np.zeros(len(values), bool)
+        for shift in range(self._stride):
+            is_probe[starts + shift] = True
+        self._probes = _Sieve(_hashes(values, np.flatnonzero(is_probe), self._probe))
+        hashes = np.empty(len(starts), np.uint64)
+        for size in self._sizes:
+            hashes[lengths == size] = _hashes(values, starts[lengths == size], size)
+        self._runs = _Sieve(hashes)
+        # With its run's number in its low bits, a hash needs only NumPy's fastest sort.
+        self._low = np.uint64(2 ** len(starts).bit_length() - 1)
+        self._keys = np.sort(hashes & ~self._low | np.arange(len(starts), dtype=np.uint64))
+
+    def find(self, sequence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The places in order, and the number of the run at each."""
+        probes = np.arange(0, len(sequence) - self._probe + 1, self._stride)
+        probes = probes[self._probes.may_hold(_hashes(sequence, probes, self._probe))]
+        places = (probes[:, None] - np.arange(self._stride)[::-1]).ravel()
+        places = places[places >= 0]
+        hashes, found = np.zeros(len(places), np.uint64), []
+        for size in range(1, self._sizes[-1] + 1):
+            _absorb(hashes, sequence.take(places + (size - 1), mode="clip"))
+            if size in self._sizes:
+                likely = self._runs.may_hold(hashes) & (places <= len(sequence) - size)
+                found += self._confirmed(sequence, places[likely], hashes[likely], size)
+        pairs = np.concatenate([np.empty((2, 0), np.int64), *found], 1)
+        places, runs = pairs[:, np.lexsort(pairs[::-1])]
+        return places, runs
+
+    def _confirmed(
+        self, sequence: np.ndarray, places: np.ndarray, hashes: np.ndarray, size: int
+    ) -> list[np.ndarray]:
+        found, slots = [], self._keys.searchsorted(hashes & ~self._low)
+        while len(places):  # It goes round again only for another run whose hash starts alike.
+            keys = self._keys.take(slots, mode="clip")
+            is_alike = (keys ^ hashes <= self._low) & (slots < len(self._keys))
+            places, hashes, slots = places[is_alike], hashes[is_alike], slots[is_alike]
+            runs = (keys[is_alike] & self._low).view(np.int64)
+            is_same, starts = self._lengths[runs] == size, self._starts[runs]
+            for shift in range(size):
+                is_same &= sequence[places + shift] == self._values.take(
+                    starts + shift, mode="clip"
+                )
+            found.append(np.stack([places[is_same], runs[is_same]]))
+            places, hashes, slots = places[~is_same], hashes[~is_same], slots[~is_same] + 1
+        return found
+
+
+class _Sieve:
+    """A set of hashes as a table of bits. About one in 30 of all other hashes passes too."""
+
+    def __init__(self, hashes: np.ndarray) -> None:
+        bits = max(len(hashes) * 20, 64).bit_length()
+        self._shift, self._bytes = np.uint64(64 - bits), np.zeros(2**bits // 8, np.uint8)
+        for first in range(0, len(hashes), _STEP):
+            slots, masks = self._slots(hashes[first : first + _STEP])
+            # Of two writes to a byte one is lost. Trying again is faster than `np.bitwise_or.at`.
+            while len(slots):
+                self._bytes[slots] = self._bytes.take(slots) | masks
+                lost = np.flatnonzero(self._bytes.take(slots) & masks == 0)
+                slots, masks = slots[lost], masks[lost]
+
+    def may_hold(self, hashes: np.ndarray) -> np.ndarray:
+        slots, masks = self._slots(hashes)
+        return self._bytes.take(slots) & masks != 0
+
+    def _slots(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        places = (hashes >> self._shift).view(np.int64)
+        return places >> 3, np.uint8(1) << (places.astype(np.uint8) & 7)
+
+
+def count_distinct(
+    values: np.ndarray, counts: np.ndarray, starts: np.ndarray, lengths: np.ndarray
+) -> np.ndarray:
+    """How many distinct values each run has, of those where `counts` is True."""
+    # How far back each value was last seen, as far as that matters.
+    longest = int(lengths.max(initial=0))
+    back = np.where(counts, longest, 0).astype(np.uint16)
+    for distance in range(longest - 1, 0, -1):
+        np.copyto(
+            back[distance:],
+            distance,
+            where=counts[distance:] & (values[distance:] == values[:-distance]),
+        )
+    distinct = np.zeros(len(starts), np.uint16)
+    for shift in range(longest):
+        distinct += (back.take(starts + shift, mode="clip") > shift) & (lengths > shift)
+    return distinct
+
+
+def _hashes(values: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray:
+    hashes = np.zeros(len(starts), np.uint64)
+    for first in range(0, len(starts), _STEP):
+        for shift in range(size):
+            _absorb(
+                hashes[first : first + _STEP], values[shift:].take(starts[first : first + _STEP])
+            )
+    return hashes
+
+
+def _absorb(hashes: np.ndarray, numbers: np.ndarray) -> None:
+    hashes += numbers
+    hashes ^= hashes >> _HALF
+    hashes *= _ODD

@@ -1,0 +1,128 @@
+"""Evaluation files as benchmarks ship them."""
+
+import gzip
+import json
+import re
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import tokpack
+from tokpack import TokpackError
+
+from support import write_jsonl
+
+FIRST = "Is |a| + |b| + |c| the longest side of our café's new table, in feet"
+SECOND, CHOICES = "Name the largest planet", ["hot Venus", "red Mars", "old Jupiter"]
+TEXTS = ["Nothing to see.", FIRST, f"{SECOND}: {', '.join(CHOICES)}?", f"{CHOICES[0]} {SECOND}"]
+RECORDS = [
+    {"question": FIRST, "choices": [], "id": 1},
+    {"question": SECOND, "choices": CHOICES, "id": 2},
+]
+ROWS = f'"{FIRST}",,,\n{SECOND},{",".join(CHOICES)}\n'
+FILES = {
+    "a.jsonl": "".join(json.dumps(record) + "\n" for record in RECORDS),
+    "lists.jsonl": f"{json.dumps(FIRST)}\n{json.dumps([SECOND, CHOICES])}\n",
+    "escaped.jsonl": "".join(json.dumps({"item": json.dumps(record)}) + "\n" for record in RECORDS),
+    "array.json": json.dumps(RECORDS),
+    "nested.json": json.dumps({"version": 1, "data": [{"qas": RECORDS}]}, indent=1),
+    "by_id.json": json.dumps({"b": RECORDS[0], "a": RECORDS[1]}),
+    "header.csv": f"question,choices,choices,choices\n{ROWS}",
+    "bare.csv": ROWS,
+    "bars.csv": f"{FIRST.replace(',', '')},,,\n" + ROWS,
+    "excel.csv": "\ufeff" + f"{FIRST};;;\r\n{SECOND};{';'.join(CHOICES)}\r\n",
+    "bare.tsv": f"{FIRST}\n" + "\t".join([SECOND, *CHOICES]),
+    "lines.txt": f"{FIRST}\r\n\r\n{SECOND} {' '.join(CHOICES)}\r\n",
+}
+
+
+def skipped(files, texts=TEXTS, **options):
+    options = {"data_files": write_jsonl("corpus.jsonl", texts), "workers": 1} | options
+    train = tokpack.stats("packed_text", decontaminate=files, **options)["train"]
+    return [place["record"] for place in train.get("contaminated", [])]
+
+
+@pytest.mark.parametrize("name", [*FILES, "a.jsonl.gz", "a.parquet"])
+def test_a_file_works_as_it_is_with_its_strings_joined_in_their_order(name):
+    if name in FILES:
+        Path(name).write_bytes(FILES[name].encode())
+    Path("a.jsonl.gz").write_bytes(gzip.compress(FILES["a.jsonl"].encode()))
+    pq.write_table(pa.Table.from_pylist(RECORDS), "a.parquet")
+    assert skipped(name) == [1, 2]
+
+
+def test_a_wrapped_text_file_counts_whole_too():
+    Path("a.txt").write_text(re.sub(r"((?:\S+ ){3})", "\\1\n", FIRST))
+    assert skipped("a.txt") == [1]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "escaped.jsonl", "nested.json", "header.csv"])
+def test_only_the_named_fields_are_used(name):
+    Path(name).write_text(FILES[name])
+    assert 2 not in (found := skipped(name, decontaminate_columns="question")) and 1 in found
+    with pytest.raises(TokpackError, match="No evaluation file has the field 'questoin'"):
+        skipped(name, decontaminate_columns=["question", "questoin"])
+
+
+def test_what_cannot_be_checked_is_told_file_by_file(caplog):
+    write_jsonl("evals/a.jsonl", [FIRST, "Too short", "la " * 30])
+    write_jsonl("evals/b.jsonl", [FIRST])
+    Path("evals/c.txt").write_text(f"Why?\n{FIRST}\n")
+    skipped("evals")
+    assert "cannot check 2 of 3 records in a.jsonl, 1 of 2 records in c.txt, which" in caplog.text
+    for empty in ("", '{"text": "Too short"}'):
+        Path("evals/d.jsonl").write_text(empty)
+        with pytest.raises(TokpackError, match="d.jsonl has no text of 8 words"):
+            skipped("evals")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.csv", "a.txt", "a.jsonl.gz"])
+def test_a_git_lfs_pointer_is_named(name):
+    Path(name).write_text(
+        f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 9\n"
+    )
+    with pytest.raises(TokpackError, match=f"{name} is a Git LFS pointer"):
+        skipped(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "options"),
+    [
+        ("a.csv", ROWS.encode("cp1252"), {"encoding": "cp1252"}),
+        ("a.txt", FILES["lines.txt"].encode("utf-16"), {"encoding": "utf-16"}),
+        (
+            "a.jsonl",
+            json.dumps(RECORDS[0], ensure_ascii=False).encode("cp1252"),
+            {"encoding": "cp1252"},
+        ),
+        ("a.tsv", f'"Oh" no\t{FIRST}\n'.encode(), {"csv_quotes": False}),
+        ("a.jsonl", b"{oops\n" + FILES["a.jsonl"].encode(), {"on_bad_record": "skip"}),
+        ("a.data", FILES["a.jsonl"].encode(), {"input_format": "jsonl"}),
+    ],
+)
+def test_the_option_that_an_error_advises_reaches_the_file(caplog, name, data, options):
+    Path(name).write_bytes(data)
+    own = {"encoding": "utf-8", "data_files": "corpus.jsonl"}
+    mix = {"data_files": None, "mix": {"a": own}}
+    with pytest.raises(TokpackError, match=f"(?s){name}.*{min(options)}"):
+        skipped(name, **mix)
+    assert 1 in skipped(name, **mix, **options) and "changed nothing" not in caplog.text
+
+
+def test_the_options_of_the_corpus_do_not_spoil_a_sound_file():
+    Path("a.jsonl").write_text(json.dumps(RECORDS[0], ensure_ascii=False))
+    Path("corpus.py").write_bytes(FIRST.encode("cp1252"))
+    assert skipped("a.jsonl", data_files="corpus.py", encoding="cp1252", input_format="text") == [0]
+
+
+def test_too_much_evaluation_data_is_refused_before_it_is_read_whole(monkeypatch):
+    with Path("huge.jsonl").open("wb") as file:
+        file.truncate(2**29 + 1)
+    with pytest.raises(TokpackError, match="hold over 512 MiB"):
+        skipped("huge.jsonl")
+    monkeypatch.setattr("tokpack.core.limits.EVALUATION_BYTES", 2**20)
+    Path("a.jsonl.gz").write_bytes(gzip.compress(FILES["a.jsonl"].encode() * 40_000 + b"{oops"))
+    with pytest.raises(TokpackError, match="hold over 1 MiB"):
+        skipped("a.jsonl.gz")
