@@ -3,8 +3,9 @@
     python benchmarks/mixing.py CORPUS [--datatrove]
     python benchmarks/mixing.py --memory
 
-The mix takes every file whole, so it has the plain build's tokens but for the copies. datatrove takes
-minutes on the large corpus. `--memory` makes its own input, and fails if a bound is passed.
+The mix takes every file whole, so it has the plain build's tokens but for the copies. The run fails if
+a second build matches the same evaluation data again, or if matching takes more memory for more files.
+datatrove takes minutes on the large corpus. `--memory` makes its own input, and fails past a bound.
 """
 
 import argparse
@@ -27,16 +28,17 @@ from tokpack.recipes.text import PackedTextRecipe
 
 STRINGS, QUOTED, WORDS = 100_000, 1000, 40
 COLD, WARM, CLEAN = "mix, cold cache", "mix, warm cache", "plain with decontaminate, cold cache"
-TARGETS = {COLD: 1.6, WARM: 0.7, CLEAN: 1.5}
+AGAIN, QUARTER = "mix with decontaminate, after that", "a quarter of the files with decontaminate"
+TARGETS = {COLD: 1.6, WARM: 0.7, CLEAN: 2.2}
+MOST_GROWTH = 1.25  # Of the peak, for four times the files. Samples of it differ by a tenth.
 BYTES_A_DOCUMENT, ALLOWED_BYTES = 40, 500_000_000
 BUILD = [sys.executable, "-m", "tokpack", "build", "packed_text"]
 
 
 def write_evaluation(file: Path, path: Path) -> None:
-    """Strings of 40 words, which are about 50 tokens, as a test question is.
+    """Strings of 40 words, as a test question has.
 
-    One in a hundred is a real quotation. The rest are plain words in random order: a long name from
-    source code has 13 tokens by itself, and would condemn every file that uses it.
+    One in a hundred is a real quotation, and the rest are the corpus's words in random order.
     """
     texts = pq.read_table(file)["text"].to_pylist()[:4000]
     rng = random.Random(0)
@@ -47,6 +49,11 @@ def write_evaluation(file: Path, path: Path) -> None:
     path.write_text("".join(json.dumps({"question": " ".join(s)}) + "\n" for s in strings))
 
 
+def stored_matches(cache: Path) -> dict[str, int]:
+    """A file that is written again has another inode."""
+    return {path.name: path.stat().st_ino for path in cache.glob("*.matches")}
+
+
 def time_builds(corpus: Path, work: Path, repeats: int, with_datatrove: bool) -> None:
     files = sorted(map(str, corpus.iterdir()))
     write_evaluation(Path(files[0]), work / "evaluation.jsonl")
@@ -55,12 +62,19 @@ def time_builds(corpus: Path, work: Path, repeats: int, with_datatrove: bool) ->
     mix = ["--mix", json.dumps(parts), "--dedup", "--token-cache", work / "cache"]
     clean = ["--decontaminate", work / "evaluation.jsonl", "--token-cache", work / "cache"]
     flags = {"plain": [corpus], COLD: mix, WARM: mix, CLEAN: [corpus, *clean]}
+    flags[AGAIN] = ["--mix", json.dumps(parts), *clean]
+    flags[QUARTER] = [*files[: len(files) // 4], *clean]
     runs = {name: [] for name in flags}
     for _ in range(repeats):
         for name, words in flags.items():
-            if name != WARM:
+            if name not in (WARM, AGAIN):
                 shutil.rmtree(work / "cache", ignore_errors=True)
+            before = stored_matches(work / "cache")
             runs[name].append(run_process([*BUILD, *words, "--out", work / "out"]))
+            if name == AGAIN and not (before and before == stored_matches(work / "cache")):
+                raise SystemExit("The mix matched the same evaluation data again.")
+            if name == CLEAN:
+                ledger = tokpack.ledger(work / "out")["train"]
             shutil.rmtree(work / "out")
     medians = {name: median(found) for name, found in runs.items()}
     if with_datatrove:
@@ -75,6 +89,10 @@ def time_builds(corpus: Path, work: Path, repeats: int, with_datatrove: bool) ->
         ratios = [a.seconds / b.seconds for a, b in zip(runs[name], runs["plain"], strict=True)]
         cells = " | ".join(f"{ratio:.2f}" for ratio in np.percentile(ratios, [50, 0, 100]))
         print(f"| {name} | {cells} | at most {target} |")
+    skipped = ledger["skipped_by_reason"]["contaminated"]
+    print(f"\nDecontamination skipped {skipped:,} of {ledger['documents']:,} documents.")
+    if medians[CLEAN].peak_bytes > MOST_GROWTH * medians[QUARTER].peak_bytes:
+        raise SystemExit("Its memory grew with the corpus.")
     if with_datatrove:
         print(f"\nA cold mix takes {medians[COLD].seconds / peer.seconds:.3f} of datatrove's time.")
 

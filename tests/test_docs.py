@@ -4,7 +4,9 @@ import contextlib
 import doctest
 import importlib
 import io
+import json
 import logging
+import math
 import os
 import re
 import shlex
@@ -14,15 +16,17 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
+from xxhash import xxh3_64_intdigest
 
 import tokpack
 from tokpack.cli import app
 from tokpack.core.errors import log
 
-from support import ROOT, run_python, write_jsonl
+from support import GPT2, ROOT, run_python, write_jsonl
 
 README = ROOT / "README.md"
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
+PRETRAINING = ROOT / "docs/guides/pretraining.md"
 REFERENCE = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [README, *GUIDES, *REFERENCE]
 # A `console` block shows a command that sets up, tests or benchmarks the project, and is not run.
@@ -103,14 +107,46 @@ def run_page(page, run_commands):
             run_doctest(code, page.name, names)
         elif language == "python":
             exec(code, names)
+    return names
 
 
-@pytest.mark.parametrize("page", [README, *GUIDES], ids=lambda page: page.name)
-def test_a_guide_can_be_followed_and_shows_what_its_commands_print(page, monkeypatch):
+def follow(page, monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     Path("examples").symlink_to(ROOT / "examples")
-    run_page(page, check_output)
+    return run_page(page, check_output)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in (README, *GUIDES) if page != PRETRAINING], ids=lambda page: page.name
+)
+def test_a_guide_can_be_followed_and_shows_what_its_commands_print(page, monkeypatch):
+    follow(page, monkeypatch)
+
+
+def test_the_pretraining_guide_ends_with_the_bits_per_byte_of_each_parts_own_text(monkeypatch):
+    names = follow(PRETRAINING, monkeypatch)
+    torch, model = names["torch"], names["model"]
+    tokenizer = names["transformers"].AutoTokenizer.from_pretrained(GPT2)
+    pages = [line for p in Path("samples/web").iterdir() for line in p.read_text().splitlines()]
+    sums = Path("samples/sums.csv").read_text().splitlines()[1:]
+    parts = {
+        "web": {json.loads(line)["text"] for line in pages},
+        "code": {path.read_text() for path in Path("samples/code").iterdir()},
+        "sums": {line.split(",")[1] for line in sums},
+    }
+    for part, texts in parts.items():
+        held_out = [text for text in texts if xxh3_64_intdigest(text.encode()) < 0.02 * 2**64]
+        losses = []
+        for text in held_out:
+            ids = [tokenizer.bos_token_id, *tokenizer.encode(text), tokenizer.eos_token_id]
+            for piece in torch.tensor(ids).split(512):
+                logits = model(piece[None]).logits[0, :-1].detach()
+                losses += torch.nn.functional.cross_entropy(
+                    logits, piece[1:], reduction="none"
+                ).tolist()
+        bits = sum(losses) / math.log(2) / len("".join(held_out).encode())
+        assert names["scores"][part] == pytest.approx((sum(losses) / len(losses), bits), rel=1e-5)
 
 
 @pytest.mark.parametrize("page", REFERENCE, ids=lambda page: page.name)

@@ -1,16 +1,18 @@
 """`decontaminate` against a plain loop of its rule, and what it tells."""
 
+import gzip
 import json
+import runpy
 import unicodedata
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mixing.decontamination import rule
 
 import tokpack
 from tokpack import TokpackError
@@ -19,8 +21,9 @@ from tokpack.mixing.decontamination.ngram_index import NgramIndex
 from tokpack.mixing.decontamination.words import Words
 
 from pins import pinned_2
-from support import GPT2, SMOL, auto_tokenizer, folder_rows, prose, write_jsonl
+from support import GPT2, ROOT, SMOL, auto_tokenizer, folder_rows, prose, write_jsonl
 
+script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/check_decontamination.py")))
 QUESTION = (
     "Which planet of our own solar system has the longest day, and how many hours does it last?"
 )
@@ -41,7 +44,7 @@ DISGUISES = [
 
 @given(st.lists(st.text(st.characters(max_codepoint=0x3100) | st.sampled_from("<e ́̈\u0338ﷺ😀𠀀\0"))))
 def test_words_equal_a_plain_loop(texts):
-    expected = [w for text in texts for w in [*rule.words_of(text), "|"]]
+    expected = [w for text in texts for w in [*script.words_of(text), "|"]]
     found = Words.of(texts)
     spelled = found.spelled()
     # Whether a few marks of Han count as Han is no part of the rule.
@@ -121,7 +124,7 @@ def test_the_documents_that_are_skipped_are_those_of_a_plain_loop(kind, random, 
             auto_tokenizer(GPT2)(texts)["input_ids"] if kind == "ids" else texts,
             **options,
         )
-    assert found == rule.contaminated(records, documents, ngram)
+    assert found == script.contaminated(records, documents, ngram)
 
 
 def test_the_tokenizer_does_not_matter(tiny):
@@ -248,3 +251,15 @@ def test_a_folder_of_the_old_rule_says_that_the_rule_was_corrected():
         != tokpack.build(file, out="again", fingerprint=None)["fingerprint"]
     )
     tokpack.verify("again", against="again/recipe.yaml", sample=None)
+
+
+@pytest.mark.parametrize("is_blind", [False, True])
+def test_the_check_on_benchmarks_counts_what_tokpack_misses(monkeypatch, capsys, is_blind):
+    records = [{"task_id": "0", "prompt": text} for text in (QUESTION, "Too short.")]
+    Path("code.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, records)).encode()))
+    if is_blind:
+        monkeypatch.setattr(NgramIndex, "find", lambda *_: np.empty((2, 0), np.int64))
+    assert script.main(["--humaneval", "code.jsonl.gz", "--tokenizers", GPT2]) == is_blind
+    assert capsys.readouterr().out.endswith(
+        "2 | 0 | 0 | 1 |\n" if is_blind else "2 | 1 | 0 | 0 |\n"
+    )
