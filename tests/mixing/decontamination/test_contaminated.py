@@ -42,6 +42,12 @@ DISGUISES = [
 ]
 
 
+def test_every_character_is_composed_from_its_parts():
+    whole = [c for c in map(chr, range(0x20000)) if not unicodedata.is_normalized("NFKD", c)]
+    text = "я".join(unicodedata.normalize("NFKD", c) + c for c in whole)
+    assert "".join(Words.of([text]).spelled()) == "".join(script.words_of(text)) + "|"
+
+
 @given(st.lists(st.text(st.characters(max_codepoint=0x3100) | st.sampled_from("<e ́̈\u0338ﷺ😀𠀀\0"))))
 def test_words_equal_a_plain_loop(texts):
     expected = [w for text in texts for w in [*script.words_of(text), "|"]]

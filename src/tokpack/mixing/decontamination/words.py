@@ -4,11 +4,12 @@
     "有3个 apples"            有 | 3 | 个 | apples
 
 Text is put in NFKC and case-folded, and keeps only letters, digits, marks and white space. A batch is
-one buffer throughout. Only what is not ASCII goes through Python's Unicode tables, in one call.
+one buffer throughout. Only what is not ASCII is decoded, and only what NFKC may change is normalized.
 """
 
+import sys
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,29 +29,51 @@ _WEIGHTS = {
 }  # fmt: skip
 # UTF-8 never holds these bytes. One is a word between texts, and one ends a run that is not ASCII.
 BREAK, _END = 0xFE, 0xFF
+_ESCAPED = 0xDC00  # Decoding adds it to those bytes. Such a surrogate is in no text.
+# What becomes of a character, and how many it then takes: one that is a word alone gets two spaces.
+_GONE, _BLANK, _KEPT, _ALONE = range(4)
+_WIDTHS = np.array([0, 1, 1, 3])
 _SPACE = ord(" ")
 _ASCII = [chr(code) for code in range(128)]
 _FOLDED = "".join(" " if c.isspace() else c.lower() for c in _ASCII).encode() + bytes(
     range(128, 256)
 )
-_DELETED = bytes([*(ord(c) for c in _ASCII if not (c.isalnum() or c.isspace())), _END])
+_DELETED = bytes(ord(c) for c in _ASCII if not (c.isalnum() or c.isspace()))
 _FIRST_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 _ODD, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
 
 
-class _Characters(dict[int, str]):
-    """What `str.translate` makes of each, worked out when it is first met."""
+class _Table:
+    """A small number for each character, worked out when that is first met."""
 
-    def __missing__(self, code: int) -> str:
-        character = chr(code)
-        if unicodedata.category(character)[0] not in "LMN":
-            character = " " * character.isspace()
-        elif any(low <= code <= high for ranges in _WEIGHTS.values() for low, high in ranges):
-            character = f" {character} "
-        return self.setdefault(code, character)
+    def __init__(self, value_of: Callable[[str], int]) -> None:
+        self._value_of, self._values = value_of, np.zeros(sys.maxunicode + 1, np.uint8)
+
+    def __call__(self, codes: np.ndarray) -> np.ndarray:
+        if not (values := self._values.take(codes)).all():
+            for code in np.unique(codes[values == 0]).tolist():
+                self._values[code] = self._value_of(chr(code)) + 1
+            values = self._values.take(codes)
+        return values - 1
 
 
-_CHARACTERS = _Characters({0xDC00 + byte: chr(0xDC00 + byte) for byte in (BREAK, _END)})
+@_Table
+def _may_change(character: str) -> bool:
+    """In NFKC, by itself or with what comes before it, as a mark or a part of a Hangul syllable may."""
+    may_combine = unicodedata.category(character) in ("Mn", "Mc", "Lm")
+    is_normal = unicodedata.is_normalized("NFKC", character)
+    return may_combine or "\u1160" <= character <= "\u11ff" or not is_normal
+
+
+@_Table
+def _fate(character: str) -> int:
+    code = ord(character)
+    if code - _ESCAPED in (BREAK, _END):
+        return _KEPT
+    if unicodedata.category(character)[0] not in "LMN":
+        return _BLANK if character.isspace() else _GONE
+    is_word = any(low <= code <= high for ranges in _WEIGHTS.values() for low, high in ranges)
+    return _ALONE if is_word else _KEPT
 
 
 @dataclass(frozen=True)
@@ -66,7 +89,8 @@ class Words:
         encoded = [text.encode(errors="ignore") for text in texts]
         # Spaces before and after let every word be read eight bytes at a time.
         joined = b" " + bytes([_SPACE, BREAK, _SPACE]).join([*encoded, b" " * 8])
-        folded = _with_unicode_folded(np.frombuffer(joined, np.uint8)).tobytes()
+        data = np.frombuffer(joined, np.uint8)
+        folded = _with_runs_changed(data, data >= 0x80, _folded, _END).tobytes()
         data = np.frombuffer(folded.translate(_FOLDED, _DELETED), np.uint8)
         edges = _edges(data != _SPACE)
         return cls(data, edges[0::2], edges[1::2] - edges[0::2])
@@ -109,18 +133,45 @@ def stirred(numbers: np.ndarray) -> np.ndarray:
     return numbers ^ numbers >> _HALF
 
 
-def _with_unicode_folded(data: np.ndarray) -> np.ndarray:
-    is_unicode = data >= 0x80
-    is_unicode[1:-1] |= is_unicode[2:].copy()  # An accent combines with the letter before it.
-    runs = Ragged(data, np.concatenate([[0], _edges(is_unicode), [len(data)]]))
+def _with_runs_changed(
+    values: np.ndarray, mask: np.ndarray, change: Callable[[np.ndarray], np.ndarray], end: int
+) -> np.ndarray:
+    """`change` gets all the runs at once, each followed by `end`, which it keeps."""
+    mask[:-1] |= mask[1:].copy()  # An accent combines with the letter before it.
+    edges = _edges(np.concatenate([[False], mask, [False]])) - 1
+    runs = Ragged(values, np.concatenate([[0], edges, [len(values)]]))
     odd = np.arange(1, len(runs), 2)
-    text = runs.take(odd).extend(0, 0, 1, _END).values.tobytes().decode(errors="surrogateescape")
-    text = unicodedata.normalize("NFKC", text).casefold().translate(_CHARACTERS)
-    folded = np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)
+    changed = change(runs.take(odd).extend(0, 0, 1, end).values)
+    is_end = changed == end
+    ends = np.append(0, np.flatnonzero(is_end) - np.arange(len(odd)))
     order = np.arange(len(runs))
     order[odd] = len(runs) + np.arange(len(odd))
-    ends = np.append(0, np.flatnonzero(folded == _END) + 1)
-    return Ragged.concat([runs, Ragged(folded, ends)]).take(order).values
+    return Ragged.concat([runs, Ragged(changed[~is_end], ends)]).take(order).values
+
+
+def _folded(data: np.ndarray) -> np.ndarray:
+    codes = _codes(data.tobytes().decode(errors="surrogateescape"))
+    codes = _with_runs_changed(codes, _may_change(codes) > 0, _normalized, _ESCAPED)
+    codes = _codes(_text(codes).casefold())
+    fates = _fate(codes)
+    stops = np.cumsum(_WIDTHS.take(fates))
+    kept = np.flatnonzero(fates >= _KEPT)
+    spaced = np.full(stops.max(initial=0), _SPACE, np.uint32)
+    spaced[stops[kept] - 1 - (fates[kept] == _ALONE)] = codes[kept]
+    return np.frombuffer(_text(spaced).encode(errors="surrogateescape"), np.uint8)
+
+
+def _normalized(codes: np.ndarray) -> np.ndarray:
+    return _codes(unicodedata.normalize("NFKC", _text(codes)))
+
+
+def _codes(text: str) -> np.ndarray:
+    """The UTF-32 codec would call its error handler for each surrogate."""
+    return np.array([text]).view(np.uint32)[: len(text)]
+
+
+def _text(codes: np.ndarray) -> str:
+    return codes.view(f"U{len(codes)}").item() if len(codes) else ""
 
 
 def _edges(mask: np.ndarray) -> np.ndarray:
