@@ -269,3 +269,11 @@ def test_the_check_on_benchmarks_counts_what_tokpack_misses(monkeypatch, capsys,
     assert capsys.readouterr().out.endswith(
         "2 | 0 | 0 | 1 |\n" if is_blind else "2 | 1 | 0 | 0 |\n"
     )
+
+
+def test_the_warning_quotes_a_script_without_spaces_as_it_is_written(caplog):
+    text = "广茂铁路 K9 号是中国一条起自广州市西站的线"
+    tokpack.stats(
+        "packed_text", write_jsonl("a.jsonl", [text]), decontaminate=write_jsonl("e.jsonl", [text])
+    )
+    assert "'广茂铁路 k9 号是中国一条起自广州市西站的'" in caplog.text

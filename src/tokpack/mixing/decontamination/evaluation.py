@@ -72,7 +72,10 @@ class Evaluation:
         start, stop = self._starts[run], self._starts[run] + self._lengths[run]
         first, last = self._record_of(np.array([start, stop - 1])).tolist()
         words = Words.of([" ".join(s for r in self._records[first : last + 1] for s in r)])
-        return " ".join(words.spelled()[start - self._record_edges[first] :][: stop - start])
+        own = slice(start - self._record_edges[first], stop - self._record_edges[first])
+        pairs = zip(words.spelled()[own], words.weights()[own].tolist(), strict=True)
+        spaced = (f" {word} " if weight == WORD else word for word, weight in pairs)
+        return " ".join("".join(spaced).split())
 
     def doubts(self) -> Ledger:
         """What could not be checked."""
