@@ -25,7 +25,7 @@ RELEASES = [1, 2]
 CHECKPOINTS = "checkpoints-3" if datasets.__version__[:2] == "3." else "checkpoints-5"
 # The keys that a ledger may have gained since it was pinned, at any depth. A pinned key is compared
 # even if it is listed here.
-NEW_LEDGER_KEYS = {"text_bytes", "documents_also_in_train"}
+NEW_LEDGER_KEYS = {"text_bytes", "documents_also_in_train", "supervised_tokens", "supervised_share"}
 
 
 def stored(name, release=1):

@@ -14,9 +14,9 @@ from click.testing import CliRunner
 import tokpack
 from tokpack import TokpackError
 from tokpack.api import building
-from tokpack.api.recipes import opened, with_recipe_file
 from tokpack.cli import app
 from tokpack.core.options import Options
+from tokpack.hf.recipes import opened, with_recipe_file
 from tokpack.output.options import OutputOptions
 from tokpack.processors.flags import ProcessorFlags, flag_values, with_processors
 from tokpack.recipes.registry import RECIPES
@@ -318,11 +318,11 @@ def test_a_file_flags_and_keywords_give_one_recipe(builder, monkeypatch):
         keywords = {k: value for k, (value, _, _) in draws.items()}
         lines = "\n".join(f"{k}: {text}" for k, (_, _, text) in draws.items())
         # Even where the options contradict each other, each has its value.
-        monkeypatch.setattr("tokpack.api.recipes.with_processors", dict)
+        monkeypatch.setattr("tokpack.hf.recipes.with_processors", dict)
         found = read(lines, builder)
         for key, value in keywords.items():
             assert options[key].convert or found[key] == value, lines
-        monkeypatch.setattr("tokpack.api.recipes.with_processors", with_processors)
+        monkeypatch.setattr("tokpack.hf.recipes.with_processors", with_processors)
         try:
             expected = outcome(builder, with_processors(keywords))
             words = [word for _, flag, _ in draws.values() for word in flag]

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from tokpack.api.recipes import opened, separate_options
+from tokpack.hf.recipes import opened, separate_options
 from tokpack.output.options import OutputOptions
 from tokpack.output.writing import write_folder
 from tokpack.recipes.export import Export

@@ -7,12 +7,12 @@ from typing import Any
 
 import datasets
 
-from tokpack.api.recipes import with_recipe_file
 from tokpack.builders import BY_NAME
 from tokpack.core.errors import TokpackError, suggestion
 from tokpack.core.options import Options
 from tokpack.formats.provenance import read_provenance
 from tokpack.hf.builder import RowBuilder, stored_ledgers
+from tokpack.hf.recipes import with_recipe_file
 from tokpack.hf.scripts import find_script
 from tokpack.hub.locating import open_dataset
 from tokpack.identity.hashing import sha256

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from tokpack.api.recipes import Builder, opened
 from tokpack.core.errors import TokpackError
 from tokpack.core.ledger import Ledger
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
+from tokpack.hf.recipes import Builder, opened
 from tokpack.recipes.recipe import Recipe
 
 

@@ -6,16 +6,17 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any
 
-from tokpack.api.recipes import opened
 from tokpack.chat.encoding import NO_TEMPLATE
 from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import Options, number
 from tokpack.formats.built_folder import Built, stored_tokenizer
 from tokpack.formats.provenance import Provenance
+from tokpack.hf.recipes import opened
 from tokpack.hub.locating import open_dataset
-from tokpack.output.verification import compare_units, verify_folder
+from tokpack.output.verification import verify_folder
 from tokpack.processors.reduce_vocab import ReduceVocab
 from tokpack.processors.scaffold.processor import SCHEMA_FILE
+from tokpack.recipes.comparison import compare_units
 from tokpack.recipes.export import Export
 from tokpack.recipes.files import RECIPE_FILE, is_recipe_file
 from tokpack.recipes.keywords import hub_keywords, keywords_of, needs_file

@@ -46,6 +46,7 @@ from tokpack.packing.documents import Documents, delimit
 from tokpack.sources.records import Records
 from tokpack.sources.source import BadRecord
 from tokpack.tokenizing.token_bytes import Spans, span_mask
+from tokpack.tokenizing.tokenizer import Tokenizer
 
 _SKIP_REASONS = ("null", "undesirable", "empty")
 _NOTHING: list[tuple[str, Spans]] = [("", ())]
@@ -186,6 +187,12 @@ class ChatEncoding(Encoding):
     def settings(self) -> list[Any]:
         rewrite = self.rewrite and self.rewrite.settings
         return [*super().settings(), self.template_digest, rewrite, str(self.kept)]
+
+    @functools.cached_property
+    def loaded_tokenizer(self) -> Tokenizer:
+        """A part of a text mix may have a template that the mix's tokenizer lacks."""
+        tokenizer, own = super().loaded_tokenizer, self.tokenizer_changes()["chat_template"]
+        return replace(tokenizer, chat_templates={"default": own}) if own else tokenizer
 
     @property
     def template_digest(self) -> str:

@@ -68,7 +68,7 @@ class _Builders(click.Group):
             return _with_builder(cmd_name, self._run, self._action, self._printing)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        from tokpack.api.recipes import find_recipe
+        from tokpack.hf.recipes import find_recipe
         from tokpack.recipes.registry import RECIPES
 
         with formatter.section("Builders"):
@@ -81,7 +81,7 @@ class _Builders(click.Group):
 def _with_builder(
     builder: str, run: type[Options], action: Action, printing: dict[str, Option]
 ) -> Command:
-    from tokpack.api.recipes import find_recipe, with_recipe_file
+    from tokpack.hf.recipes import find_recipe, with_recipe_file
     from tokpack.mixing.options import MixOptions
     from tokpack.processors.flags import ProcessorFlags, with_processors
     from tokpack.recipes.files import RecipeFile, is_recipe_file

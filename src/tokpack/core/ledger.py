@@ -208,18 +208,25 @@ def figure_table(ledgers: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
     return [[name, *(f"{column.get(name, 0):,}" for column in columns)] for name in names]
 
 
+_PART_COLUMNS = {
+    "documents": ("documents", ","),
+    "available_tokens": ("available tokens", ","),
+    "available_tokens_seen_before": ("seen before", ","),
+    "tokens": ("tokens", ","),
+    "tokens_seen_before": ("seen again", ","),
+    "share": ("share", ".2%"),
+    "repeats": ("repeats", ".2f"),
+    "supervised_tokens": ("supervised", ","),
+    "supervised_share": ("of the loss", ".2%"),
+}
+
+
 def part_table(stored: Mapping[str, Any]) -> list[list[str]]:
     """A stored ledger's parts, under a line of heads. It is empty without a mix."""
+    parts = stored.get("parts", {})
+    shown = {k: v for k, v in _PART_COLUMNS.items() if all(k in part for part in parts.values())}
     lines = [
-        [
-            name,
-            *(f"{part[key]:,}" for key in ("documents", "available_tokens", "tokens")),
-            f"{part['share']:.2%}",
-            f"{part['repeats']:.2f}",
-        ]
-        for name, part in stored.get("parts", {}).items()
+        [name, *(format(part[key], style) for key, (_, style) in shown.items())]
+        for name, part in parts.items()
     ]
-    return lines and [
-        ["part", "documents", "available tokens", "tokens", "share", "repeats"],
-        *lines,
-    ]
+    return lines and [["part", *(head for head, _ in shown.values())], *lines]

@@ -12,7 +12,7 @@ from tokpack.core.errors import TokpackError, named, warn
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import Ragged, holds_integer_lists, offsets_of
 from tokpack.formats.built_folder import stored_tokenizer
-from tokpack.packing.documents import Documents
+from tokpack.packing.documents import Documents, with_labels
 from tokpack.sources.inputs import Inputs
 from tokpack.sources.records import Records
 from tokpack.sources.token_files import IDS, MASK, TokenFile, TokenStream
@@ -136,9 +136,7 @@ def token_documents(
         records.add(
             "cut_documents", filled[is_cut].tolist(), "does not end with EOS, and gets none"
         )
-        if has_labels:
-            mask = ids.with_values(np.ones(len(ids.values), bool))
-            mask.values[ids.offsets[filled]] = False  # Nothing predicts a first token.
     ledger.text_tokens += len(ids.values)
     ledger.count_lengths(ids.lengths)
-    return Documents(ids.with_values(ids.values.astype(np.int32, copy=False)), mask)
+    found = Documents(ids.with_values(ids.values.astype(np.int32, copy=False)), mask)
+    return with_labels(found) if has_labels else found

@@ -1,1 +1,1 @@
-"""All that subclasses `datasets` or is handed its objects. A build from files never comes here."""
+"""Builders as `datasets` knows them. Of these modules, a build from files imports only `recipes`."""

@@ -16,6 +16,7 @@ from tokpack.core.ragged import regroup
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
 from tokpack.hf.checkpoints import MarkedShards
+from tokpack.hf.recipes import open_recipe
 from tokpack.hf.tables import TableBuilder
 from tokpack.identity.hashing import digest, sha256
 from tokpack.identity.user_code import CodeHash, hash_code
@@ -59,7 +60,9 @@ class RowBuilder(TableBuilder):
             if stock[name] is not None and (name == "data_files" or name in self.RECIPE.declared()):
                 arguments[name] = stock[name]
         also_known = ["split", "streaming", "num_proc", "cache_dir"]
-        self.recipe = self.RECIPE.from_keywords(arguments, also_known, **self._extensions())
+        self.recipe = self.RECIPE.from_keywords(
+            arguments, also_known, open_recipe=open_recipe, **self._extensions()
+        )
         self._streamed: dict[str, tuple[set[int], Ledger]] = {}
         super().__init__(
             cache_dir=stock["cache_dir"], dataset_name=self.RECIPE.BUILDER, hash=self._key

@@ -14,18 +14,20 @@ from tokpack.documents.arrangement import Runs
 from tokpack.mixing.cache.entries import INDEX, Read, TokenLayout
 from tokpack.mixing.index import Index
 from tokpack.mixing.sampling import SampledUnit
-from tokpack.packing.documents import Documents
+from tokpack.packing.documents import Documents, with_labels
 
 _BATCH_TOKENS = 2**19
 
 
-def fetch_unit(index: Index, origins: bool, unit: SampledUnit, ledger: Ledger) -> Runs:
+def fetch_unit(
+    index: Index, origins: bool, has_labels: bool, unit: SampledUnit, ledger: Ledger
+) -> Runs:
     ledger.add(unit.ledger)
-    return [fetch(index, origins, unit.split, unit.documents, ledger)]
+    return [fetch(index, origins, has_labels, unit.split, unit.documents, ledger)]
 
 
 def fetch(
-    index: Index, origins: bool, split: str, numbers: np.ndarray, ledger: Ledger
+    index: Index, origins: bool, has_labels: bool, split: str, numbers: np.ndarray, ledger: Ledger
 ) -> Iterator[Documents]:
     """Batches of these documents, in this order. They are read an entry at a time."""
     if not len(numbers):
@@ -52,7 +54,7 @@ def fetch(
     for start, stop in pairwise(batch_edges(lengths, _BATCH_TOKENS)):
         which = back[start:stop]
         yield dataclasses.replace(
-            _decoded(layouts, kinds[which], stored, which, lengths[start:stop]),
+            _decoded(layouts, kinds[which], stored, which, lengths[start:stop], has_labels),
             extra_columns=columns and columns.take(which),
             place=functools.partial(_place, index, numbers[start:stop]),
         )
@@ -64,17 +66,20 @@ def _decoded(
     stored: list[bytes],
     which: np.ndarray,
     lengths: np.ndarray,
+    has_labels: bool,
 ) -> Documents:
-    """Parts may store their tokens in different layouts. Each is decoded in one go."""
+    """Text and chats are stored in different layouts. Each is decoded in one go."""
+    own = {kind: kinds == kind for kind in np.unique(kinds).tolist()}
     batches = [
-        layouts[kind].decode(
-            map(stored.__getitem__, which[kinds == kind].tolist()), lengths[kinds == kind]
-        )
-        for kind in np.unique(kinds).tolist()
+        layouts[kind].decode(map(stored.__getitem__, which[mask].tolist()), lengths[mask])
+        for kind, mask in own.items()
     ]
-    if len(batches) == 1:
+    if len(set(layouts)) == 1 and layouts[0].has_labels == has_labels:
         return batches[0]
-    return Documents.taker(batches)(np.argsort(np.argsort(kinds, kind="stable")))
+    found = Documents.taker(list(map(with_labels, batches)))(
+        np.argsort(np.argsort(kinds, kind="stable"))
+    )
+    return dataclasses.replace(found, is_text=~np.array([own.has_labels for own in layouts])[kinds])
 
 
 def _with_origins(index: Index, number: int, read: Read) -> pa.Table:

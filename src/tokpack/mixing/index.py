@@ -9,7 +9,7 @@ from tokpack.core import limits
 from tokpack.core.errors import TokpackError
 from tokpack.core.ragged import offsets_of
 from tokpack.mixing.cache.entries import INDEX, Entry
-from tokpack.mixing.options import MixPart
+from tokpack.mixing.parts import MixPart
 
 
 @dataclass(frozen=True, eq=False)

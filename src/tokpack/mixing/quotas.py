@@ -1,6 +1,7 @@
 """How many tokens each part is to give, and what to say where it cannot."""
 
 import math
+from bisect import bisect_left
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted, named, refusal
 from tokpack.core.ledger import Ledger
-from tokpack.mixing.options import MixPart
+from tokpack.mixing.parts import MixPart
 
 # A drawn document holds its number, its tokens, and their running sum, with a copy on the way.
 BYTES_A_DRAW = 20
@@ -20,31 +21,53 @@ class Pool(NamedTuple):
 
     part: MixPart
     documents: np.ndarray
-    tokens: int  # Those that would reach a row.
+    seen: np.ndarray | None  # With earlier stages, how often they saw each document of the index.
+    by_seen: list[int]  # Its tokens that would reach a row: those never seen, those seen once, ...
     ledger: Ledger  # Of all that the part has in the split.
     elsewhere: int  # Its documents in other splits.
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.by_seen)
+
+    def left(self, max_repeats: float) -> int:
+        """The most tokens that it may give."""
+        passes, rest = divmod(Fraction(str(max_repeats)), 1)
+        whole = sum(tokens * (passes - n) for n, tokens in enumerate(self.by_seen[:passes]))
+        return whole + max(0, math.floor(self.tokens * rest) - sum(self.by_seen[passes + 1 :]))
 
 
 def quotas_of(pools: list[Pool], total: int | None) -> list[int]:
     """For train. Any other split takes every part whole."""
-    if not (total or any(pool.part.options.share for pool in pools)):
-        return [pool.tokens for pool in pools]
+    most = [pool.left(pool.part.options.max_repeats) for pool in pools]
     for pool in pools:
-        if not pool.tokens and (pool.part.options.share or not any(p.tokens for p in pools)):
+        is_due = pool.part.options.share or pool.part.options.repeats
+        if not pool.tokens and (is_due or (total and not any(p.tokens for p in pools))):
             raise _emptied(pool)
+    if not (total or any(pool.part.options.share for pool in pools)):
+        return [_own_quota(pool, limit) for pool, limit in zip(pools, most, strict=True)]
     # As decimals, so that 0.7 and 0.3 give what 70 and 30 do.
     weights = [Fraction(str(pool.part.options.share or pool.tokens)) for pool in pools]
     shares = [weight / sum(weights) for weight in weights]
-    most = [
-        math.floor(pool.tokens * Fraction(str(pool.part.options.max_repeats))) for pool in pools
-    ]
     possible = math.floor(
         min(limit / share for limit, share in zip(most, shares, strict=True) if share)
     )
     quotas = [math.ceil((total or possible) * share) for share in shares]
+    for pool, limit in zip(pools, most, strict=True):
+        if not (total or limit) and pool.seen is not None:
+            raise _used_up(pool)
     if short := [n for n, quota in enumerate(quotas) if quota > most[n]]:
         raise _too_small(pools, quotas, short, possible)
     return quotas
+
+
+def _own_quota(pool: Pool, left: int) -> int:
+    """Without shares, a part is taken as often as it says. That is once, less what was seen before."""
+    if repeats := pool.part.options.repeats:
+        return math.ceil(pool.tokens * Fraction(str(repeats)))
+    if pool.tokens and not left:
+        raise _used_up(pool)
+    return min(pool.tokens, left)
 
 
 def documents_drawn(pools: list[Pool], quotas: list[int]) -> float:
@@ -71,7 +94,7 @@ def _too_small(
     pools: list[Pool], quotas: list[int], short: list[int], possible: int
 ) -> TokpackError:
     """It gives only remedies that work."""
-    needs = {n: math.ceil(Fraction(100 * quotas[n], pools[n].tokens)) / 100 for n in short}
+    needs = {n: _repeats_for(pools[n], quotas[n]) for n in short}
     worst, remedies = max(needs, key=needs.__getitem__), []
     allowed = min(limits.MIXED_DOCUMENTS, limits.memory() / BYTES_A_DRAW)
     if documents_drawn(pools, quotas) <= allowed and needs[worst] <= limits.REPEATS:
@@ -81,8 +104,23 @@ def _too_small(
     if possible:
         remedies.append(f"{named('total_tokens')} to at most {possible:,}")
     remedy = f"Set {', or '.join(remedies)}" if remedies else "Give it more input"
-    problem = f"has {counted(pools[worst].tokens, 'token')}, and is to give {quotas[worst]:,}"
-    return _refusal(pools[worst].part, f"{problem}. {remedy}.")
+    pool = pools[worst]
+    has = counted(pool.tokens, "token")
+    if pool.seen is not None:
+        has = f"{pool.left(pool.part.options.max_repeats):,} of its {has} left after the earlier stages"
+    return _refusal(pool.part, f"has {has}, and is to give {quotas[worst]:,}. {remedy}.")
+
+
+def _used_up(pool: Pool) -> TokpackError:
+    has, need = counted(pool.tokens, "token"), _repeats_for(pool, pool.tokens)
+    remedy = f"To go through it once more, set {named('max_repeats')} to {need:g}"
+    return _refusal(pool.part, f"has 0 of its {has} left after the earlier stages. {remedy}.")
+
+
+def _repeats_for(pool: Pool, quota: int) -> float:
+    """The least `max_repeats` that would do, in hundredths, or one past the limit."""
+    hundredths = range(100 * limits.REPEATS + 1)
+    return bisect_left(hundredths, quota, key=lambda number: pool.left(number / 100)) / 100
 
 
 def _emptied(pool: Pool) -> TokpackError:

@@ -18,7 +18,7 @@ from tokpack.mixing.cache.fill import fill
 from tokpack.mixing.cache.store import TokenCache
 from tokpack.mixing.fetch import fetch
 from tokpack.mixing.index import Index
-from tokpack.mixing.options import MixPart
+from tokpack.mixing.parts import MixPart
 from tokpack.mixing.splits import leaks
 from tokpack.packing.documents import Documents
 from tokpack.sources.plan import plan_units
@@ -61,7 +61,14 @@ class Replay(Arrangement):
             numbers = np.arange(max(documents.start, own.start), min(documents.stop, own.stop))
             lengths = index.entries[number].rows()["length"][numbers - own.start]
             for start, stop in pairwise(batch_edges(lengths, _CHUNK_TOKENS)):
-                yield from fetch(index, self.origins, unit.split, numbers[start:stop], ledger)
+                yield from fetch(
+                    index,
+                    self.origins,
+                    self.part.encoding.HAS_LABELS,
+                    unit.split,
+                    numbers[start:stop],
+                    ledger,
+                )
 
 
 def _replayed(index: Index, split: str, units: list[InputUnit]) -> list[ReplayedUnit]:

@@ -7,16 +7,16 @@ import numpy as np
 from tokpack.core.errors import named
 from tokpack.core.ledger import Ledger
 from tokpack.mixing.index import Index, check_count
-from tokpack.mixing.options import MixOptions
+from tokpack.mixing.parts import split_names
 from tokpack.mixing.selection import Selection
 
 _BYTES_A_DOCUMENT = 20  # The least that selecting and sampling hold.
 
 
-def assign_splits(index: Index, options: MixOptions) -> Selection:
+def assign_splits(index: Index) -> Selection:
     """That of its input, or validation by a hash."""
     check_count(len(index), _BYTES_A_DOCUMENT)
-    names = options.splits(index.parts)
+    names = split_names(index.parts)
     splits = np.empty(len(index), np.min_scalar_type(len(names)))
     for number, entry in enumerate(index.entries):
         own, part = splits[index.in_entry(number)], index.parts[entry.unit.part]

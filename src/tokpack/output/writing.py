@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import chain, compress
+from pathlib import Path
 from typing import Any
 
 from tokpack.core.errors import TokpackError, counted, log, named, refuse, worded
@@ -41,6 +42,9 @@ def write_folder(recipe: Recipe, options: OutputOptions) -> Provenance | None:
             "size, the tokenizer, the script or an option differs. Compare them with that "
             f"dataset's {PROVENANCE}, or leave out {named('fingerprint')} to build other rows."
         )
+    if folder.is_local and Path(folder.url).resolve() in recipe.stage_folders:
+        problem = f"{folder.label} holds an earlier stage. Set {named('out')} to another folder."
+        refuse(problem, "out")
     with folder.writing("Mend that and run the same command again: finished units are kept."):
         # A finished folder needs no lock, so it may be read-only.
         if not options.overwrite and folder.exists(PROVENANCE) and not folder.exists(STAGING):

@@ -28,35 +28,43 @@ _WINDOW_DOCUMENTS = 2**16
 _GATHER_TOKENS = 2**20
 
 
-def fit(
-    documents: Documents,
-    seq_len: int,
-    overflow: Literal["split", "truncate", "drop", "error"],
-    ledger: Ledger,
-) -> Documents:
+# What becomes of a document that is longer than a row: one word, or one for each document.
+Overflow = Literal["split", "truncate", "drop", "error"] | np.ndarray
+
+
+def kept_lengths(lengths: np.ndarray, seq_len: int, overflow: Overflow) -> np.ndarray:
+    left = np.where(overflow == "split", lengths, seq_len * (overflow == "truncate"))
+    return np.where(lengths > seq_len, left, lengths)
+
+
+def fit(documents: Documents, seq_len: int, overflow: Overflow, ledger: Ledger) -> Documents:
     """Pieces of 1 to `seq_len` tokens."""
-    lengths, starts = documents.lengths, documents.offsets[:-1]
+    lengths, starts, is_text = documents.lengths, documents.offsets[:-1], documents.is_text
     is_long = lengths > seq_len
-    if overflow == "error" and is_long.any():
-        index = int(is_long.argmax())
+    if (is_refused := is_long & (overflow == "error")).any():
+        index = int(is_refused.argmax())
         raise TokpackError(
             f"{documents.place(index)} has {lengths[index]:,} tokens, and a row holds {seq_len:,}. "
             f"Raise {named('seq_len')}, or choose another {named('overflow')}."
         )
     ledger.counts["overflow_documents"] += int(is_long.sum())
-    if overflow == "split" or not is_long.any():
-        origins, firsts, _ = cut_runs(lengths, seq_len)
-        return documents.cut(np.append(starts[origins] + firsts, documents.tokens))
-    kept = np.where(is_long, seq_len if overflow == "truncate" else 0, lengths)
-    if overflow == "truncate" and documents.loss_mask is not None:
-        # What is left of a sample that lost all its answers would train nothing.
-        supervised = offsets_of(documents.loss_mask.values)
-        kept[supervised[starts + kept] == supervised[starts]] = 0
-    ledger.dropped["overflow"] += int((lengths - kept).sum())
-    heads_and_tails = documents.cut(
-        np.append(np.stack([starts, starts + kept], 1), documents.tokens)
-    )
-    return heads_and_tails.take(2 * np.flatnonzero(kept))
+    if is_text is not None:
+        ledger.counts["chats"] += int((~is_text).sum())
+        ledger.counts["overflow_chats"] += int((is_long & ~is_text).sum())
+    kept = kept_lengths(lengths, seq_len, overflow)
+    if (is_cut := kept < lengths).any():
+        if documents.loss_mask is not None:
+            # What is left of a sample that lost all its answers would train nothing.
+            supervised = offsets_of(documents.loss_mask.values)
+            kept[is_cut & (supervised[starts + kept] == supervised[starts])] = 0
+        ledger.dropped["overflow"] += int((lengths - kept).sum())
+        edges = np.append(np.stack([starts, starts + kept], 1), documents.tokens)
+        documents = documents.cut(edges).take(2 * np.flatnonzero(kept))
+    origins, firsts, _ = cut_runs(documents.lengths, seq_len)
+    pieces = documents.cut(np.append(documents.offsets[origins] + firsts, documents.tokens))
+    if pieces.loss_mask is not None and is_text is not None:
+        pieces.loss_mask.values[pieces.offsets[:-1]] = False  # Nothing predicts a first token.
+    return pieces
 
 
 def one_a_row(pieces: Documents) -> Rows:

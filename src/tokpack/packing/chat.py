@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
-import pyarrow as pa
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted, named
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import number, option
-from tokpack.packing.best_fit import best_fit, fit, one_a_row
-from tokpack.packing.documents import IGNORED, Documents, Rows
+from tokpack.packing.best_fit import Overflow, best_fit, fit, one_a_row
+from tokpack.packing.documents import Documents, Rows
 from tokpack.packing.packing import Packing, SpecialIds
 
 
@@ -21,8 +20,7 @@ def _length(value: Any) -> int:
 
 
 class ChatPacking(Packing):
-    SCHEMA = Packing.SCHEMA.insert(1, pa.field("labels", pa.list_(pa.int64())))
-
+    has_labels: bool = True
     seq_len: int | None = option(  # type: ignore[assignment]
         1024, "Tokens a row, or none for no limit.", convert=_length, is_length=True
     )
@@ -48,7 +46,7 @@ class ChatPacking(Packing):
             raise TokpackError(
                 f"{named('short_rows', 'pad')} needs a length to pad to. Set {named('seq_len')}."
             )
-        if self._room == 0:
+        if self.room == 0:
             raise TokpackError(
                 f"{named('align', self.align)} is more than {named('seq_len', self.seq_len)}. Lower "
                 "it."
@@ -67,44 +65,44 @@ class ChatPacking(Packing):
         packed = (
             map(one_a_row, samples)
             if self.packing == "none"
-            else best_fit(samples, self._room, self.has_repeats)
+            else best_fit(samples, self.room, self.has_repeats)
         )
         for rows in packed:
             if self.seq_len and self.short_rows == "pad":
                 rows = rows.padded(self.seq_len, ids.pad_id, ledger)
             yield rows
 
-    def columns(self, rows: Rows, ledger: Ledger) -> list[pa.Array]:
-        ids, mask = rows.content.ids, rows.content.loss_mask
-        assert mask is not None
-        ledger.counts["supervised_tokens"] += int(np.count_nonzero(mask.values))
-        labels = ids.with_values(np.where(mask.values, ids.values, np.int64(IGNORED)))
-        return [ids.to_arrow(), labels.to_arrow(), rows.seq_lengths.to_arrow()]
-
-    def kept_tokens(self, lengths: np.ndarray, first_labels: np.ndarray) -> np.ndarray:
-        is_truncated = (self.overflow == "truncate") & (first_labels < self._room)
-        return np.where(lengths > self._room, is_truncated * self._room, lengths)
+    def overflow_of(self, is_text: np.ndarray | bool) -> Overflow:
+        return np.where(is_text, "split", self.overflow or "drop")
 
     def review(self, split: str, ledger: Ledger) -> None:
         samples, too_long = ledger.lengths.total(), ledger.counts["overflow_documents"]
+        if "chats" in ledger.counts:  # The others are text.
+            samples, too_long = ledger.counts["chats"], ledger.counts["overflow_chats"]
         if self.overflow is None and too_long > samples / 10:
             by_length = sorted((int(length), count) for length, count in ledger.lengths.items())
             held = np.cumsum([count for _, count in by_length])
-            enough = by_length[int(held.searchsorted(0.99 * samples))][0]
+            enough = by_length[int(held.searchsorted(0.99 * held[-1]))][0]
+            them = "all documents" if "chats" in ledger.counts else "them"
             raise TokpackError(
                 f"{too_long:,} of the {counted(samples, 'sample')} of {split} "
                 f"{'is' if too_long == 1 else 'are'} longer than a row. Set "
                 f"{named('seq_len', enough + -enough % (self.align or 1))}, which holds 99% of "
-                f'them, or choose {named("overflow", "drop")} or "truncate".'
+                f'{them}, or choose {named("overflow", "drop")} or "truncate".'
             )
 
     @property
-    def _room(self) -> int:
+    def room(self) -> int:
         """The longest sample that fits a row once it is aligned."""
         return 2**30 if self.seq_len is None else self.seq_len - self.seq_len % (self.align or 1)
 
     def _fitted(self, samples: Documents, ids: SpecialIds, ledger: Ledger) -> Documents:
-        samples = fit(samples, self._room, self.overflow or "drop", ledger)
+        samples = fit(
+            samples,
+            self.room,
+            self.overflow_of(False if samples.is_text is None else samples.is_text),
+            ledger,
+        )
         if not self.align:
             return samples
         padding = -samples.lengths % self.align

@@ -40,6 +40,7 @@ class Documents:
     place: Callable[[int], object] = lambda index: "A document"  # Names one in an error.
     added: np.ndarray | int = 0  # How many of each one's tokens are an added BOS or EOS.
     of_records: np.ndarray | None = None  # Each one's record, unless every record gave one.
+    is_text: np.ndarray | None = None  # In a mix of text and chats.
 
     @staticmethod
     def concat(batches: Sequence["Documents"]) -> "Documents":
@@ -155,6 +156,15 @@ class Rows:
         return Rows(
             self.content.extend(0, 0, padding, pad_id), self.seq_lengths, self.extra_columns
         )
+
+
+def with_labels(documents: Documents) -> Documents:
+    """Text is supervised but for its first token, which nothing predicts."""
+    if documents.loss_mask is not None:
+        return documents
+    mask = np.ones(documents.tokens, bool)
+    mask[documents.offsets[:-1][documents.lengths > 0]] = False
+    return replace(documents, loss_mask=documents.ids.with_values(mask))
 
 
 def delimit(

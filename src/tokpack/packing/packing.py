@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +10,8 @@ import pyarrow as pa
 from tokpack.core import limits
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import Options, option
-from tokpack.packing.best_fit import one_a_row
-from tokpack.packing.documents import Documents, Rows
+from tokpack.packing.best_fit import Overflow, kept_lengths, one_a_row
+from tokpack.packing.documents import IGNORED, Documents, Rows
 
 
 class SpecialIds(Protocol):
@@ -24,13 +24,10 @@ class SpecialIds(Protocol):
 
 
 class Packing(Options, ABC):
-    SCHEMA: ClassVar[pa.Schema] = pa.schema(
-        {"input_ids": pa.list_(pa.int32()), "seq_lengths": pa.list_(pa.int32())}
-    )
-
     seq_len: int = option(1024, "Tokens a row.", minimum=3, maximum=limits.SEQ_LEN, is_length=True)
 
     has_repeats: bool = False  # Whether documents come more than once, as a mix may ask.
+    has_labels: bool = False
 
     @property
     def sorts_by_length(self) -> bool:
@@ -44,13 +41,43 @@ class Packing(Options, ABC):
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:
         """The rows must not depend on where the batches end."""
 
-    def columns(self, rows: Rows, ledger: Ledger) -> list[pa.Array]:
-        """Those of `SCHEMA`."""
-        return [rows.content.ids.to_arrow(), rows.seq_lengths.to_arrow()]
+    @property
+    def schema(self) -> pa.Schema:
+        ids, labels = pa.list_(pa.int32()), {"labels": pa.list_(pa.int64())}
+        return pa.schema(
+            {"input_ids": ids, **(labels if self.has_labels else {}), "seq_lengths": ids}
+        )
 
-    def kept_tokens(self, lengths: np.ndarray, first_labels: np.ndarray) -> np.ndarray:
-        """How many tokens of each document reach a row. A mix counts its shares in these."""
-        return lengths
+    def columns(self, rows: Rows, ledger: Ledger) -> list[pa.Array]:
+        """Those of `schema`."""
+        ids, mask = rows.content.ids, rows.content.loss_mask
+        if mask is None:
+            return [ids.to_arrow(), rows.seq_lengths.to_arrow()]
+        ledger.counts["supervised_tokens"] += int(np.count_nonzero(mask.values))
+        labels = ids.with_values(np.where(mask.values, ids.values, np.int64(IGNORED)))
+        return [ids.to_arrow(), labels.to_arrow(), rows.seq_lengths.to_arrow()]
+
+    @property
+    def room(self) -> int | None:
+        """The most tokens of a piece, where documents are fitted into rows and not joined."""
+        return None
+
+    def overflow_of(self, is_text: np.ndarray | bool) -> Overflow:
+        return "split"
+
+    def kept_tokens(
+        self, lengths: np.ndarray, first_labels: np.ndarray, is_text: bool
+    ) -> np.ndarray:
+        """How many tokens of each document reach a row."""
+        if self.room is None:
+            return lengths
+        return kept_lengths(lengths, self.room, self.overflow_of(is_text)) * (
+            first_labels < self.room
+        )
+
+    def pieces(self, kept: np.ndarray) -> np.ndarray:
+        """For each text, the tokens that start a piece and so have no label."""
+        return (kept + (self.room - 1)) // self.room if self.room else kept > 0
 
     def review(self, split: str, ledger: Ledger) -> None:
         """Refuse a finished split that lost too much."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from tokpack.identity.hashing import digest
 
-_STEP = 2**20
+_STEP = 2**16
 
 
 def permutation(count: int, *seed: int) -> np.ndarray:
@@ -13,16 +13,16 @@ def permutation(count: int, *seed: int) -> np.ndarray:
 
 
 def scrambled(count: int, *seed: object) -> np.ndarray:
-    """`count` distinct random numbers: SplitMix64's, from a state that is a hash of `seed`."""
-    state, numbers = np.uint64(int(digest(seed)[:16], 16)), np.arange(count, dtype=np.uint64)
-    for start in range(0, count, _STEP):  # In steps, so that no second array of this size is made.
+    """`count` distinct random numbers, so that their order does not depend on how NumPy sorts."""
+    return scramble(np.arange(count, dtype=np.uint64), *seed)
+
+
+def scramble(numbers: np.ndarray, *seed: object) -> np.ndarray:
+    """In place: SplitMix64's outputs at these steps, from a state that is a hash of `seed`."""
+    state = np.uint64(int(digest(seed)[:16], 16))
+    for start in range(0, len(numbers), _STEP):  # So no second array of this size is made.
         z = numbers[start : start + _STEP] * np.uint64(0x9E3779B97F4A7C15) + state
         z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
         z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
         numbers[start : start + _STEP] = z ^ (z >> np.uint64(31))
     return numbers
-
-
-def shuffled(values: np.ndarray, *seed: object) -> np.ndarray:
-    """The order of a mix. With no ties, it does not depend on how NumPy sorts."""
-    return values[np.argsort(scrambled(len(values), *seed))]

@@ -12,7 +12,7 @@ from tokpack.core.errors import TokpackError, named, warn
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option
 from tokpack.core.ragged import Ragged
-from tokpack.packing.best_fit import best_fit, fit, one_a_row
+from tokpack.packing.best_fit import Overflow, best_fit, fit, one_a_row
 from tokpack.packing.concat import concatenate
 from tokpack.packing.documents import Documents, Rows, delimit
 from tokpack.packing.packing import Packing, SpecialIds
@@ -62,7 +62,7 @@ class TextPacking(Packing):
         if self.packing == "concat":
             packed = concatenate(batches, width, ledger, drop_short_row=drops)
         else:
-            pieces = (fit(batch, width, self.overflow, ledger) for batch in batches)
+            pieces = (self._fitted(batch, width, ledger) for batch in batches)
             packed = (
                 map(one_a_row, pieces)
                 if self.packing == "none"
@@ -71,17 +71,21 @@ class TextPacking(Packing):
         for rows in packed:
             yield rows.padded(width, ids.pad_id, ledger) if self.short_rows == "pad" else rows
 
-    def kept_tokens(self, lengths: np.ndarray, first_labels: np.ndarray) -> np.ndarray:
-        assert self.seq_len
-        left = {"truncate": self.seq_len, "drop": 0}.get(self.overflow, lengths)
-        return np.where(lengths > self.seq_len, left, lengths)
+    @property
+    def room(self) -> int | None:
+        return None if self.packing == "concat" else self.seq_len
+
+    def overflow_of(self, is_text: np.ndarray | bool) -> Overflow:
+        """A chat is never cut."""
+        return np.where(is_text, self.overflow, "error" if self.overflow == "error" else "drop")
+
+    def _fitted(self, batch: Documents, width: int, ledger: Ledger) -> Documents:
+        return fit(
+            batch, width, self.overflow_of(True if batch.is_text is None else batch.is_text), ledger
+        )
 
 
 class FramedPacking(Packing):
-    SCHEMA = pa.schema(
-        {"input_ids": pa.list_(pa.int32()), "attention_mask": pa.list_(pa.float32())}
-    )
-
     short_rows: Literal["drop", "pad"] = option("drop", "What becomes of a window's remainder.")
     frame: bool = option(True, "Start each row with BOS and end it with EOS.")
 
@@ -107,6 +111,12 @@ class FramedPacking(Packing):
             rows = one_a_row(content)
             is_short = content.tokens < self.seq_len  # A remainder comes alone.
             yield rows.padded(self.seq_len, ids.pad_id, ledger) if is_short else rows
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema(
+            {"input_ids": pa.list_(pa.int32()), "attention_mask": pa.list_(pa.float32())}
+        )
 
     def columns(self, rows: Rows, ledger: Ledger) -> list[pa.Array]:
         real = rows.seq_lengths.values

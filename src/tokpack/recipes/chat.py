@@ -11,7 +11,7 @@ import pyarrow as pa
 from tokpack.chat.conversations import Note
 from tokpack.chat.encoding import ChatEncoding, Rewrite
 from tokpack.chat.kept_columns import kept_schema
-from tokpack.core.errors import TokpackError, counted, named, shorten, warn
+from tokpack.core.errors import TokpackError, counted, named, refuse, shorten, warn
 from tokpack.core.ledger import Ledger
 from tokpack.documents.encoding import Encoding
 from tokpack.documents.part import Part
@@ -61,16 +61,26 @@ class PackedChatRecipe(MixableRecipe):
                 f"schema. Set {named('overflow', 'drop')}, or {named('on_invalid', 'blocks')} to "
                 "give those plain blocks."
             )
+        for part in (
+            part for part in self.given_parts if part.builder and (kept or scaffold.schema)
+        ):
+            refuse(
+                f"The part {part.name!r} is text, which has no {'columns to keep' if kept else 'answers'}. "
+                f"Leave out the part or {named('keep_columns' if kept else 'schema')}.",
+                *part.keys("builder"),
+            )
         if kept and packing.packing != "none":
             raise TokpackError(
                 f"{named('keep_columns')} needs a sample a row. Set {named('packing', 'none')}."
             )
-        if taken := {*packing.SCHEMA.names, *ORIGINS.names} & set(kept):
+        if taken := {*packing.schema.names, *ORIGINS.names} & set(kept):
             raise TokpackError(
                 f"{named('keep_columns')} names {min(taken)!r}, which the rows have themselves."
             )
 
     def settled_encoding(self, encoding: Encoding) -> Encoding:
+        if not encoding.HAS_LABELS:
+            return super().settled_encoding(encoding)
         rewrite = None
         if schema := self.scaffold.schema:
             change = functools.partial(_normalized, self._scaffold)
@@ -87,12 +97,6 @@ class PackedChatRecipe(MixableRecipe):
     @property
     def steps(self) -> tuple[Processor, ...]:
         return (self._scaffold, *self.processors) if self.scaffold.schema else self.processors
-
-    def further_record(self) -> dict[str, Any]:
-        # A template that is missing or broken is refused at once.
-        encoding = dataclasses.replace(self.encoding, tokenizer=self.loaded_tokenizer)
-        _ = encoding.finders
-        return super().further_record() | {"chat_template_sha256": encoding.template_digest}
 
     def stand_ins(self) -> dict[str, Any]:
         values = super().stand_ins()

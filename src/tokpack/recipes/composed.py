@@ -84,6 +84,7 @@ class ComposedRecipe(Recipe):
 
     @functools.cached_property
     def arrangement(self) -> Arrangement:
+        _ = self.record  # With that, all that the recipe names has been loaded and checked.
         self.packer.check_ids(self._special_ids)
         return self.arrange()
 
@@ -128,7 +129,7 @@ class ComposedRecipe(Recipe):
 
     @functools.cached_property
     def packed_schema(self) -> pa.Schema:
-        return pa.schema([*self.packing.SCHEMA, *self.extra_columns])
+        return pa.schema([*self.packing.schema, *self.extra_columns])
 
     @property
     def extra_columns(self) -> list[pa.Field]:

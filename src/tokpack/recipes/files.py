@@ -24,6 +24,7 @@ import yaml
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, blaming, first_line, named, refuse, shorten, warn
 from tokpack.core.options import SWITCH_WORDS, Option, from_text, kinds_of
+from tokpack.recipes.mixable import ENCODINGS
 from tokpack.recipes.registry import RECIPES
 from tokpack.sources.filters import Filters, is_condition
 
@@ -225,8 +226,10 @@ class FileValues:
 
     def _part(self, name: str, node: yaml.Node, declared: Mapping[str, Option]) -> dict[str, Any]:
         nodes = self.by_key(node) if isinstance(node, yaml.MappingNode) else {"data_files": node}
+        # It may name another builder, and take that one's options.
+        others = {k: v for kind in ENCODINGS.values() for k, v in kind.declared().items()}
         with blaming(name):
-            return self.keywords(nodes, declared)
+            return self.keywords(nodes, others | dict(declared))
 
     def _unlocated(self, name: str, node: yaml.Node, option: Option) -> Any:
         kind = option.annotation

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tokpack.core.options import Option, off_defaults
-from tokpack.mixing.options import MixPart
+from tokpack.mixing.parts import MixPart
 from tokpack.processors.flags import flag_values
 from tokpack.processors.processor import name_of
 from tokpack.recipes.recipe import Recipe

@@ -3,52 +3,82 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
+from itertools import chain
+from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 
+from tokpack.chat.encoding import ChatEncoding
 from tokpack.core.errors import blaming, named
 from tokpack.documents.arrangement import Arrangement, InputOrder
+from tokpack.documents.encoding import Encoding
 from tokpack.documents.part import Part
+from tokpack.documents.text import PlainEncoding
 from tokpack.engines.engine import Engine
 from tokpack.identity.hashing import digest
 from tokpack.mixing.cache.fill import filled_cache
 from tokpack.mixing.cache.store import TokenCache
 from tokpack.mixing.decontamination.evaluation import Evaluation
 from tokpack.mixing.decontamination.evaluation_files import find_files, read_files
+from tokpack.mixing.decontamination.token_rule import token_runs
+from tokpack.mixing.history import History
 from tokpack.mixing.mix import Mix, prepare
-from tokpack.mixing.options import MixOptions, MixPart
+from tokpack.mixing.options import MixOptions
+from tokpack.mixing.parts import MixPart, check_splits, parts_of, split_names, warn_of_idle
 from tokpack.mixing.replay import Replay
 from tokpack.recipes.composed import ComposedRecipe
 from tokpack.recipes.keywords import part_keywords
+from tokpack.recipes.stages import DECONTAMINATED_BY, Stage, open_stages
 from tokpack.sources.inputs import InputOptions, Inputs
+from tokpack.sources.source import Source
 
-# A record without it was decontaminated by an earlier release's rule, of shared tokens.
-_RULE = "decontaminated_by"
+ENCODINGS: dict[str, type[Encoding]] = {"packed_text": PlainEncoding, "packed_chat": ChatEncoding}
 
 
 class MixableRecipe(ComposedRecipe):
     ordering: MixOptions
+    open_recipe: Any = None  # An `OpenRecipe`, for the stages of `after`.
 
     @classmethod
     def from_keywords(
         cls, keywords: Mapping[str, Any], also_known: Iterable[str] = (), **fields: Any
     ) -> Self:
         recipe = super().from_keywords(keywords, also_known, **fields)
-        recipe.ordering.warn_of_idle(keywords)
+        warn_of_idle(recipe.ordering, keywords)
         return recipe
+
+    def check(self) -> None:
+        super().check()
+        if self.chat_parts:
+            self.set("packing", dataclasses.replace(self.packing, has_labels=True))
 
     @functools.cached_property
     def given_parts(self) -> list[MixPart]:
-        return self.ordering.parts(Part(self.input, self.encoding))
+        return parts_of(self.ordering, Part(self.input, self.encoding), ENCODINGS)
+
+    @property
+    def chat_parts(self) -> list[MixPart]:
+        return [part for part in self.given_parts if part.encoding.HAS_LABELS]
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        """All the earlier ones."""
+        if not self.ordering.after:
+            return []
+        given = {"token": self.input.token, "storage_options": self.input.storage_options}
+        given["token_cache"] = self.ordering.token_cache
+        given = {name: value for name, value in given.items() if value is not None}
+        return open_stages(self.ordering.after, given, self.loaded_tokenizer, self.open_recipe)
+
+    @property
+    def stage_folders(self) -> list[Path]:
+        return [Path(stage.built.folder.url).resolve() for stage in self.stages if stage.built]
 
     def arrange(self) -> Arrangement:
-        options, parts = self.ordering, self.settled(self.given_parts)
-        if options.draws:
-            options.check_splits(parts)
-            cache = TokenCache.at(options.token_cache)
-            return Mix(parts, self._options, self.packer, cache, self.input.unit_bytes)
-        (part,) = parts
+        if (options := self.ordering).draws:
+            return self.mix(self.runs_on)
+        (part,) = self.settled(self.given_parts)
         if options.token_cache is not None or self.fills_cache:
             return Replay(part, options.origins, TokenCache.at(options.token_cache))
         # Other machines would not see this one's cache.
@@ -56,21 +86,46 @@ class MixableRecipe(ComposedRecipe):
             return Replay(part, options.origins, filled)
         return InputOrder(part, options.origins)
 
-    def tokenize(self, engine: Engine) -> None:
-        cache = TokenCache.at(self.ordering.token_cache)
-        prepare(self.settled(self.given_parts), self._options, cache, engine)
+    def mix(self, engine: Engine, by_token_rule: bool = False) -> Mix:
+        """A later stage plans even a plain build this way, which has the same documents."""
+        parts, options = self.settled(self.given_parts), self._with_evaluation(by_token_rule)
+        check_splits(options, parts)
+        if self.stages:
+            history = History.total([stage.history(engine) for stage in self.stages])
+            options = dataclasses.replace(options, history=history)
+        cache = TokenCache.at(options.token_cache)
+        return Mix(parts, options, self.packer, cache, self.input.unit_bytes)
 
-    @property
-    def _options(self) -> MixOptions:
-        """The evaluation data is read first, so that a mistake shows before hours of tokenizing."""
-        if not (files := self._evaluation_files):
-            return self.ordering
-        options = self.ordering
-        with blaming("decontaminate"):
-            found = read_files(files, self.input, options.decontaminate_columns)
-            return dataclasses.replace(
-                options, evaluation=Evaluation(found, options.decontaminate_ngram)
+    def tokenize(self, engine: Engine) -> None:
+        for recipe, by_token_rule in [
+            *((s.recipe, s.by_token_rule) for s in self.stages),
+            (self, False),
+        ]:
+            options = recipe._with_evaluation(by_token_rule)
+            prepare(
+                recipe.settled(recipe.given_parts),
+                options,
+                TokenCache.at(options.token_cache),
+                engine,
             )
+
+    def for_workers(self) -> Self:
+        other = super().for_workers()
+        other.set("stages", [])
+        return other
+
+    def _with_evaluation(self, by_token_rule: bool) -> MixOptions:
+        """It is read first, so that a mistake shows before hours of tokenizing."""
+        options, ngram = self.ordering, self.ordering.decontaminate_ngram
+        if not (files := self._evaluation_files):
+            return options
+        with blaming("decontaminate"):
+            if by_token_rule:
+                return dataclasses.replace(
+                    options, token_runs=token_runs(files, self.loaded_tokenizer, ngram)
+                )
+            found = read_files(files, self.input, options.decontaminate_columns)
+            return dataclasses.replace(options, evaluation=Evaluation(found, ngram))
 
     @functools.cached_property
     def _evaluation_files(self) -> InputOptions | None:
@@ -80,12 +135,22 @@ class MixableRecipe(ComposedRecipe):
 
     @property
     def splits(self) -> list[str]:
-        return self.ordering.splits(self.given_parts)
+        return split_names(self.given_parts)
 
     @property
     def other_inputs(self) -> Inputs:
         files = self._evaluation_files
         return files.inputs if files else Inputs({})
+
+    @functools.cached_property
+    def stamp(self) -> str:
+        stamps = [stage.recipe.stamp for stage in self.stages]
+        return digest([super().stamp, stamps]) if stamps else super().stamp
+
+    @functools.cached_property
+    def all_sources(self) -> list[Source]:
+        earlier = [s.recipe.inputs.sources + s.recipe.other_inputs.sources for s in self.stages]
+        return [*super().all_sources, *chain(*earlier)]
 
     @property
     def extra_columns(self) -> list[pa.Field]:
@@ -94,21 +159,33 @@ class MixableRecipe(ComposedRecipe):
     def locations(self) -> dict[str, Any]:
         given = self.ordering.mix
         mix = {p.name: part_keywords(p, given[p.name]) for p in self.given_parts if p.name}
-        own = {"mix": mix, "decontaminate": self.other_inputs.sources}
+        after = [Path(location).expanduser() for location in self.ordering.after]
+        own = {"mix": mix, "decontaminate": self.other_inputs.sources, "after": after}
         return super().locations() | {name: value for name, value in own.items() if value}
 
     def further_record(self) -> dict[str, Any]:
-        return {_RULE: "words"} if self.ordering.decontaminate else {}
+        record = {DECONTAMINATED_BY: "words"} if self.ordering.decontaminate else {}
+        templates = []
+        for part in self.chat_parts:
+            with blaming(*part.keys("builder")), part.in_errors():
+                encoding: Any = super().settled_encoding(part.encoding)
+                _ = encoding.finders  # A template that is missing or broken is refused at once.
+            templates.append(encoding.template_digest)
+        if len(set(templates)) > 1:
+            templates = [digest(templates)]
+        return record | ({"chat_template_sha256": templates[0]} if templates else {})
 
     @classmethod
     def fingerprinted(cls, record: Mapping[str, Any]) -> Any:
         return super().fingerprinted(record) | {
-            name: record[name] for name in [_RULE] if name in record
+            name: record[name] for name in [DECONTAMINATED_BY] if name in record
         }
 
     def correction_since(self, fingerprint: str) -> str | None:
-        before = {name: value for name, value in self.record.items() if name != _RULE}
-        if _RULE in self.record and digest(self.fingerprinted(before)).startswith(fingerprint):
+        before = {name: value for name, value in self.record.items() if name != DECONTAMINATED_BY}
+        if DECONTAMINATED_BY in self.record and digest(self.fingerprinted(before)).startswith(
+            fingerprint
+        ):
             return f"{named('decontaminate')} went by tokens then. That rule was corrected to words"
         return None
 
@@ -116,4 +193,5 @@ class MixableRecipe(ComposedRecipe):
         # A list, since the parts' order counts.
         mix = [part.describe(self.ordering) for part in self.given_parts if part.name]
         files = [{"name": source.name, "size": source.size} for source in self.other_inputs.sources]
-        return {name: value for name, value in [("mix", mix), ("decontaminate", files)] if value}
+        own = {"mix": mix, "decontaminate": files, "after": [s.fingerprint for s in self.stages]}
+        return {name: value for name, value in own.items() if value}

@@ -6,6 +6,7 @@ import functools
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import pyarrow as pa
@@ -148,6 +149,11 @@ class Recipe(Options, ABC):
     def fingerprinted(cls, record: Mapping[str, Any]) -> Any:
         """What the fingerprint is the hash of. `record` may be the provenance of any release."""
         return components_of(record, cls.declared())
+
+    @property
+    def stage_folders(self) -> list[Path]:
+        """Those of earlier stages, which it needs and must not replace."""
+        return []
 
     def correction_since(self, fingerprint: str) -> str | None:
         """If an earlier release gave this recipe that fingerprint, why its rows differ now."""

@@ -39,6 +39,12 @@ class PackedTextRecipe(MixableRecipe):
                 "seq_len",
             )
         super().check()
+        for part in self.chat_parts if not self.file_format.holds_rows else ():
+            refuse(
+                f"The format {self.format} cannot hold the labels of the part {part.name!r}. Set "
+                f"{named('format', 'parquet')}.",
+                *part.keys("builder"),
+            )
         if "shard_tokens" in self.changed() and not self.file_format.cuts_shards:
             refuse(
                 f"{named('shard_tokens')} is for the format llmc. Set that, or use "

@@ -35,6 +35,7 @@ INDEX = np.dtype(
         ("length", "<u4"),
         ("added", "u1"),
         ("first_label", "<u4"),
+        ("supervised", "<u4"),
         ("ids_hash", "<u8", 2),
         ("labels_hash", "<u4"),
         ("content_hash", "<u8"),  # Of what its record says, whatever the tokenizer.
@@ -210,7 +211,7 @@ def _write(part: Part, unit: EntryUnit, file: BinaryIO) -> None:
         rows["added"] = np.broadcast_to(documents.added, len(documents))[live]
         rows["start"] = tokens + documents.offsets[live]
         filled = documents.cut(np.unique(documents.offsets))
-        file.write(_stored(filled, TokenLayout.of(part.encoding).kind, rows).data)
+        file.write(_stored(filled, part.encoding, rows).data)
         index.append(rows)
         kept += [] if documents.extra_columns is None else [documents.extra_columns.take(live)]
         for is_skip, name, which in records.events:
@@ -239,13 +240,17 @@ def _write(part: Part, unit: EntryUnit, file: BinaryIO) -> None:
     write_tail(file, arrays, about)
 
 
-def _stored(documents: Documents, kind: np.dtype, rows: np.ndarray) -> np.ndarray:
+def _stored(documents: Documents, encoding: Encoding, rows: np.ndarray) -> np.ndarray:
     """The tokens as they are stored. It fills in the rest of the documents' `rows`."""
-    ids = stored = documents.ids.values.astype(kind)
+    # Text and chats hash their ids at one width, so that `dedup` can compare them.
+    ids = stored = documents.ids.values.astype(
+        np.min_scalar_type(encoding.loaded_tokenizer.size - 1)
+    )
     if documents.loss_mask is not None:
-        stored = ids + ids + documents.loss_mask.values
+        stored = ids.astype(TokenLayout.of(encoding).kind) << 1 | documents.loss_mask.values
         labels, starts = np.flatnonzero(documents.loss_mask.values), documents.offsets[:-1]
         rows["first_label"] = np.append(labels, len(ids))[labels.searchsorted(starts)] - starts
+        rows["supervised"] = np.diff(labels.searchsorted(documents.offsets))
         masks = _each(documents.loss_mask.values.view(np.uint8), documents.offsets)
         rows["labels_hash"] = list(map(xxhash.xxh32_intdigest, masks))
     hashes = b"".join(map(xxhash.xxh3_128_digest, _each(ids, documents.offsets)))

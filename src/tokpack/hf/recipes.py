@@ -1,10 +1,12 @@
 """From a builder's name, a script or a recipe file, and keywords, to a recipe."""
 
 import dataclasses
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from tokpack.core.errors import TokpackError, as_keys, named, refuse, suggestion
@@ -64,6 +66,19 @@ def opened(
         yield found.make(own), options
 
 
+def open_recipe(path: Path, keywords: Mapping[str, Any]) -> Recipe:
+    """That of an earlier stage. Of `keywords`, it takes those that its builder has."""
+    if not is_recipe_file(path):
+        raise TokpackError("It is neither a built folder nor a YAML or JSON recipe file.")
+    known = {
+        *find_recipe(RecipeFile(path).builder).recipe_class.declared(),
+        *ProcessorFlags.declared(),
+    }
+    own = {name: value for name, value in keywords.items() if name in known}
+    with opened(path, None, own, Options) as (recipe, _):
+        return recipe
+
+
 def separate_options(
     keywords: Mapping[str, Any],
     run: type[Run],
@@ -79,7 +94,8 @@ def separate_options(
 
 def find_recipe(builder: Builder) -> Found:
     if recipe_class := RECIPES.get(os.fspath(builder)):
-        return Found(recipe_class, recipe_class.from_keywords, _summary(recipe_class), {})
+        by_name = functools.partial(recipe_class.from_keywords, open_recipe=open_recipe)
+        return Found(recipe_class, by_name, _summary(recipe_class), {})
     # Only a script needs `datasets`, which takes a second to import.
     from tokpack.hf.builder import RowBuilder
     from tokpack.hf.scripts import find_script, script_options

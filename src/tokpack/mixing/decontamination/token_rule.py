@@ -1,0 +1,79 @@
+"""The rule of 0.1.0, by shared tokens. It only finds out what a stage of that release trained on."""
+
+import functools
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from tokpack.core.errors import named
+from tokpack.core.ledger import Ledger
+from tokpack.core.ragged import batch_edges
+from tokpack.engines.engine import Engine
+from tokpack.identity.hashing import sha256
+from tokpack.mixing.cache.entries import Entry, TokenLayout
+from tokpack.mixing.cache.fill import scan
+from tokpack.mixing.decontamination.ngram_index import NgramIndex, count_distinct
+from tokpack.mixing.options import MixOptions
+from tokpack.mixing.selection import Selection
+from tokpack.sources.columns import Columns
+from tokpack.sources.inputs import InputOptions
+from tokpack.sources.plan import plan_units
+from tokpack.sources.reading import read_unit
+from tokpack.tokenizing.tokenizer import Tokenizer
+
+_EVERYTHING = Columns(("text",), named("decontaminate"), takes_all=True)
+_BATCH_TOKENS = 2**19
+
+
+def token_runs(files: InputOptions, tokenizer: Tokenizer, ngram: int) -> tuple[np.ndarray, ...]:
+    """The ids of every string, and the runs in them of which at least half are distinct."""
+    units = plan_units(files, _EVERYTHING)["train"]
+    batches = (batch for unit in units for batch in read_unit(files, unit, _EVERYTHING, Ledger()))
+    strings = {s for batch in batches for n in batch.columns for s in _strings_in(batch.values(n))}
+    ids = tokenizer.encode(sorted(strings), special_text=True)
+    starts = np.arange(len(ids.values))
+    starts = starts[starts + ngram <= np.repeat(ids.offsets[1:], ids.lengths)]
+    values, lengths = ids.values.astype(np.uint64), np.full(len(starts), ngram)
+    is_run = count_distinct(values, np.ones(len(values), bool), starts, lengths) >= ngram / 2
+    return values, starts[is_run], lengths[is_run]
+
+
+def skip_by_token_rule(selection: Selection, options: MixOptions, engine: Engine) -> Selection:
+    if not (found := find_quotes(selection.index.entries, options, engine)):
+        return selection
+    quotes = np.concatenate(found).view(bool)
+    return selection.skipping(quotes & selection.is_in("train"), "contaminated")
+
+
+def find_quotes(entries: list[Entry], options: MixOptions, engine: Engine) -> list[np.ndarray]:
+    if not ((runs := options.token_runs) and len(runs[1])):
+        return []
+    return scan(
+        entries,
+        [sha256(array.data) for array in runs],
+        lambda: functools.partial(_quotes, NgramIndex(*runs), options.decontaminate_ngram),
+        engine,
+        "Decontaminating",
+    )
+
+
+def _quotes(index: NgramIndex, ngram: int, entry: Entry) -> np.ndarray:
+    """Whether each document holds a run."""
+    lengths, layout = entry.rows()["length"], TokenLayout.of(entry.part.encoding)
+    quotes = np.zeros(len(lengths), bool)
+    for start, stop in pairwise(batch_edges(lengths, _BATCH_TOKENS)):
+        ids = layout.decode(entry.read(np.arange(start, stop)).stored, lengths[start:stop]).ids
+        places, _ = index.find(ids.values.astype(np.uint64))
+        owners = ids.offsets.searchsorted(places, "right") - 1
+        quotes[start + owners[places + ngram <= ids.offsets[owners + 1]]] = True
+    return quotes
+
+
+def _strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings_in(item)
+    elif isinstance(value, str):
+        yield value

@@ -1,0 +1,109 @@
+"""How much of each document reaches the rows, and a split's ledger with its table of parts."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+
+from tokpack.core.errors import counted, named
+from tokpack.core.ledger import Ledger
+from tokpack.core.ragged import batch_edges, offsets_of
+from tokpack.mixing.cache.entries import Entry, TokenLayout
+from tokpack.mixing.index import Index
+from tokpack.mixing.quotas import Pool
+from tokpack.packing.packing import Packing
+
+_BATCH_TOKENS = 2**20
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """For each document, once `overflow` has had its way. Shares count in these tokens."""
+
+    tokens: np.ndarray
+    supervised: np.ndarray | None  # Where rows have labels.
+
+    @classmethod
+    def of(cls, index: Index, packing: Packing) -> Self:
+        tokens = np.empty(len(index), np.uint32)
+        supervised = np.empty(len(index), np.uint32) if packing.has_labels else None
+        for number, entry in enumerate(index.entries):
+            rows, own, is_text = (
+                entry.rows(),
+                index.in_entry(number),
+                not entry.part.encoding.HAS_LABELS,
+            )
+            tokens[own] = kept = packing.kept_tokens(rows["length"], rows["first_label"], is_text)
+            if supervised is not None:
+                supervised[own] = (
+                    kept - packing.pieces(kept) if is_text else _supervised(entry, rows, kept)
+                )
+        return cls(tokens, supervised)
+
+    def total(self, documents: np.ndarray) -> int:
+        return int(self.tokens[documents].sum(dtype=np.int64))
+
+
+def split_ledger(pools: list[Pool], draws: list[np.ndarray], sizes: Sizes, split: str) -> Ledger:
+    whole, parts = Ledger(), {}
+    for pool, draw in zip(pools, draws, strict=True):
+        is_drawn = np.zeros(len(sizes.tokens), bool)
+        is_drawn[draw] = True
+        ledger, distinct = Ledger.total([pool.ledger]), int(is_drawn.sum())
+        ledger.skipped["not_sampled"] += len(pool.documents) - distinct
+        if len(draw) > distinct:
+            ledger.counts["repeated_documents"] += len(draw) - distinct
+        figures = _figures(pool, ledger, draw, sizes)
+        if pool.seen is not None:
+            ledger.counts["tokens_seen_before"] += (again := figures["tokens_seen_before"])
+            if again and pool.part.options.repeats:
+                whose = f"the part {pool.part.name!r}" if pool.part.name else "the input"
+                ledger.examples[f"{whose} again"] = (
+                    f"{named('repeats')} makes {whose} give {counted(again, 'token')} that earlier "
+                    "stages trained on"
+                )
+        whole.add(ledger)
+        is_foreign = (
+            pool.part.options.validation_per_part and split != "train" and not ledger.documents
+        )
+        if pool.part.name and not is_foreign:
+            parts[pool.part.name] = figures
+    for count, share in (("tokens", "share"), ("supervised_tokens", "supervised_share")):
+        total = sum(figures.get(count, 0) for figures in parts.values())
+        for figures in (figures for figures in parts.values() if count in figures):
+            figures[share] = round(figures[count] / (total or 1), 6)
+    if any(pool.part.name for pool in pools):
+        whole.details["parts"] = parts
+    return whole
+
+
+def _figures(pool: Pool, ledger: Ledger, draw: np.ndarray, sizes: Sizes) -> dict[str, Any]:
+    stored, drawn = ledger.as_dict(), sizes.total(draw)
+    figures = {
+        **{name: stored[name] for name in ("documents", "skipped_documents", "skipped_by_reason")},
+        "repeated_documents": ledger.counts["repeated_documents"],
+        "available_tokens": pool.tokens,
+        "tokens": drawn,
+        "share": None,  # It needs all the parts.
+        "repeats": round(drawn / (pool.tokens or 1), 6),
+    }
+    if pool.seen is not None:
+        figures["available_tokens_seen_before"] = sum(pool.by_seen[1:])
+        figures["tokens_seen_before"] = sizes.total(draw[pool.seen[draw] > 0])
+    if sizes.supervised is not None:
+        figures["supervised_tokens"] = int(sizes.supervised[draw].sum(dtype=np.int64))
+    return figures
+
+
+def _supervised(entry: Entry, rows: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """Of chats. Only those that are truncated need to be read."""
+    counts = rows["supervised"] * (kept > 0)
+    cut = np.flatnonzero((kept > 0) & (kept < rows["length"]))
+    for start, stop in pairwise(batch_edges(rows["length"][cut], _BATCH_TOKENS)):
+        some, layout = cut[start:stop], TokenLayout.of(entry.part.encoding)
+        mask = layout.decode(entry.read(some).stored, rows["length"][some]).loss_mask
+        assert mask is not None
+        before, starts = offsets_of(mask.values), mask.offsets[:-1]
+        counts[some] = before[starts + kept[some]] - before[starts]
+    return counts

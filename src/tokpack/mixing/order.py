@@ -1,0 +1,62 @@
+"""The random numbers that put a split's documents in order: by their places, or by their content."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokpack.mixing.index import Index
+from tokpack.packing.shuffle import scramble, scrambled
+
+
+@dataclass(frozen=True)
+class ByPlace:
+    seed: int
+    split: str
+
+    def for_pass(self, documents: np.ndarray, part: int, number: int) -> np.ndarray:
+        return scrambled(len(documents), self.seed, self.split, part, number)
+
+    def for_unit(self, documents: np.ndarray, number: int) -> np.ndarray:
+        return scrambled(len(documents), self.seed, self.split, "unit", number)
+
+
+@dataclass(frozen=True)
+class ByContent:
+    """That of `stable_sample`. No other document matters to one's number, but for its copies."""
+
+    seed: int
+    split: str
+    keys: np.ndarray  # For each document a hash of its content, and of how many copies came before.
+
+    @classmethod
+    def of(cls, seed: int, split: str, index: Index, pools: list[np.ndarray]) -> "ByContent":
+        keys = index.column("content_hash")
+        # Copies in several parts are counted from the smallest part, whatever the recipe's order.
+        traits = [
+            (len(pool), keys[pool].min(initial=2**64 - 1), part.options.share or 0)
+            for pool, part in zip(pools, index.parts, strict=True)
+        ]
+        ranks = sorted(range(len(pools)), key=traits.__getitem__)
+        documents = np.concatenate([pools[n] for n in ranks])
+        later, before = later_copies(keys[documents])
+        keys[documents[later]] += scramble(before.astype(np.uint64), "copy")
+        return cls(seed, split, keys)
+
+    def for_pass(self, documents: np.ndarray, part: int, number: int) -> np.ndarray:
+        return scramble(self.keys[documents], self.seed, self.split, number)
+
+    def for_unit(self, documents: np.ndarray, number: int) -> np.ndarray:
+        keys, (later, before) = self.keys[documents], later_copies(documents)
+        keys[later] += scramble(before.astype(np.uint64), "repeat")
+        return scramble(keys, self.seed, self.split, "unit", number)
+
+
+Order = ByPlace | ByContent
+
+
+def later_copies(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the values that came before, and how often each did."""
+    order = np.argsort(values, kind="stable")
+    values = values[order]
+    later = np.flatnonzero(values[1:] == values[:-1]) + 1
+    return order[later], later - values.searchsorted(values[later])
