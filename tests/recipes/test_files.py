@@ -94,6 +94,8 @@ def test_every_way_to_run_a_mix_gives_the_same_rows(text):
     for split, ledger in tokpack.ledger("local").items():
         assert loaded[split].to_list() == list(streamed[split]) == folder_rows("local", split)
         assert len(stats[split].pop("length_percentiles")) == 4
+        listed = stats[split].pop("contaminated", [])
+        assert bool(listed) == ("contaminated" in ledger["skipped_by_reason"])
         assert stats[split] == ledger == tokpack.ledger(loaded[split])
     assert json.loads(cli("verify", "local", "--against", recipe, "--all", "--json")) == provenance
     shown, card = cli("stats", recipe), Path("local/README.md").read_text()
