@@ -241,3 +241,11 @@ def test_text_alone_gets_labels_under_packed_chat():
     mix = {"a": {"builder": "packed_text", "data_files": write_jsonl("a.jsonl", ["So it is"])}}
     (row,) = tokpack.load_dataset("packed_chat", mix=mix, tokenizer=SMOL, split="train")
     assert row["labels"] == [-100, *row["input_ids"][1:]]
+
+
+@pytest.mark.parametrize("packing", ["best_fit", "none"])
+def test_chats_alone_are_not_cut_under_packed_text(packing):
+    mix = {"a": {"builder": "packed_chat", "data_files": write_jsonl("chats.jsonl", CHATS)}}
+    options = {"tokenizer": SMOL, "seq_len": 80, "origins": True, "split": "train"}
+    rows = tokpack.load_dataset("packed_text", mix=mix, packing=packing, **options)
+    assert sorted(record for row in rows for record in row["doc_record"]) == list(range(12))

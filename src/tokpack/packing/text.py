@@ -80,9 +80,8 @@ class TextPacking(Packing):
         return np.where(is_text, self.overflow, "error" if self.overflow == "error" else "drop")
 
     def _fitted(self, batch: Documents, width: int, ledger: Ledger) -> Documents:
-        return fit(
-            batch, width, self.overflow_of(True if batch.is_text is None else batch.is_text), ledger
-        )
+        is_text = batch.loss_mask is None if batch.is_text is None else batch.is_text
+        return fit(batch, width, self.overflow_of(is_text), ledger)
 
 
 class FramedPacking(Packing):
