@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tokpack.training.collator import Collator
     from tokpack.training.diffusion.collator import DiffusionCollator
     from tokpack.training.diffusion.loss import diffusion_loss
+    from tokpack.training.loader import Loader
     from tokpack.training.token_ids import token_id
     from tokpack.vocab.reduced_head import reduce_head
     from tokpack.vocab.reduced_model import reduce_model
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Collator",
     "DiffusionCollator",
+    "Loader",
     "TokpackError",
     "VocabMap",
     "build",
@@ -49,6 +51,7 @@ __all__ = [
 _HOMES = {
     "Collator": "training.collator",
     "DiffusionCollator": "training.diffusion.collator",
+    "Loader": "training.loader",
     "VocabMap": "tokenizing.vocab_map",
     "build": "api.building",
     "diffusion_loss": "training.diffusion.loss",

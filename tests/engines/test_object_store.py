@@ -14,6 +14,7 @@ import tokpack
 from tokpack.storage import folder as folders
 
 from support import (
+    ROOT,
     folder_files,
     folder_rows,
     prose,
@@ -96,6 +97,13 @@ def test_a_build_reads_from_s3_resumes_there_and_verifies(corpus, bucket):
     assert list(tokpack.stream("s3://bucket/out", "validation", seed=None)) == folder_rows(
         "local", "validation"
     )
+    for name in ("release-1/parquet", "release-2/mix"):
+        bucket.put(str(ROOT / "tests/pins" / name), f"bucket/{name}", recursive=True)
+        here, there = (
+            [batch["input_ids"].tolist() for batch in tokpack.Loader(folder, batch_size=2)]
+            for folder in (ROOT / "tests/pins" / name, f"s3://bucket/{name}")
+        )
+        assert here == there != []
     bucket.get("bucket/out", "fetched", recursive=True)
     assert folder_files("fetched").keys() == folder_files("local").keys()
     assert folder_files("fetched/data") == folder_files("local/data")

@@ -5,15 +5,12 @@ from typing import Any
 
 import datasets
 
-from tokpack.core.errors import TokpackError, counted, suggestion, warn
+from tokpack.core.errors import TokpackError, counted, warn
 from tokpack.core.options import number
-from tokpack.formats import FORMATS
-from tokpack.formats.built_folder import Built
-from tokpack.formats.provenance import read_provenance
 from tokpack.hf.checkpoints import MarkedShards
-from tokpack.hub.locating import open_dataset
 from tokpack.identity.hashing import digest
 from tokpack.storage.urls import Location
+from tokpack.training.row_groups import open_split
 from tokpack.training.streams import Reader
 
 
@@ -42,18 +39,8 @@ def stream(
     world_size = number("world_size", world_size)
     rank, epoch = number("rank", rank, int, 0, world_size - 1), number("epoch", epoch, int, 0)
     key = None if seed is None else (number("seed", seed, int, 0), epoch)
-    folder = open_dataset(location, config, revision, token, storage_options)
-    provenance = read_provenance(folder)
-    if not FORMATS[provenance["format"]].holds_rows:
-        raise TokpackError(
-            f"{folder.label} holds {provenance['format']} files. Only rows in Parquet stream."
-        )
-    if split not in provenance["splits"]:
-        raise TokpackError(
-            f"{folder.label} has no split {split!r}. {suggestion(str(split), provenance['splits'])}"
-        )
-    shards = provenance["splits"][split]["shards"]
-    total = sum(shard["rows"] for shard in shards)
+    groups = open_split(location, split, config, revision, token, storage_options)
+    total = groups.rows
     share, leftover = divmod(total, world_size)
     if not share:
         raise TokpackError(
@@ -65,14 +52,14 @@ def stream(
             f"{leftover:,} of the {total:,} rows of {split} {'is' if leftover == 1 else 'are'} left "
             f"over, so that {world_size:,} ranks get {share:,} each."
         )
-    reader = Reader(Built(folder, provenance), shards, key, rank * share, share)
+    reader = Reader(groups, key, rank * share, share)
     # Ranks move in step, so one rank's checkpoint serves them all.
     order = digest([split, total, world_size, key])[:16]
     digests = {
-        "the recipe": provenance["fingerprint"][:12],
-        "the stored shards": digest([shard["sha256"] for shard in shards])[:12],
+        "the recipe": groups.built.provenance["fingerprint"][:12],
+        "the stored shards": groups.checksum[:12],
     }
     sizes = [len(chunk) for chunk in reader.chunks]
     tables = MarkedShards(reader.tables, {"shards": list(range(len(sizes)))}, digests, order, sizes)
-    info = datasets.DatasetInfo(features=datasets.Features.from_arrow_schema(reader.schema))
+    info = datasets.DatasetInfo(features=datasets.Features.from_arrow_schema(groups.schema()))
     return datasets.IterableDataset(tables, info, datasets.Split(split))

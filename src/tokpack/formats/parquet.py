@@ -23,7 +23,6 @@ from tokpack.formats.provenance import PROVENANCE, Shard, describe_features
 from tokpack.storage.failures import failing
 from tokpack.storage.folder import CountedFile, Folder
 from tokpack.storage.threads import write_behind
-from tokpack.storage.urls import locate
 
 FOOTER_KEY = "tokpack"
 _SETTINGS = {
@@ -45,8 +44,12 @@ class ShardFile(pq.ParquetFile):
     A thread of Arrow's that still holds a Python file when Python exits aborts the process.
     """
 
-    def __init__(self, file: BinaryIO, check_pages: bool = False) -> None:
-        super().__init__(file, pre_buffer=False, page_checksum_verification=check_pages)
+    def __init__(
+        self, file: BinaryIO, check_pages: bool = False, footer: pq.FileMetaData | None = None
+    ) -> None:
+        super().__init__(
+            file, metadata=footer, pre_buffer=False, page_checksum_verification=check_pages
+        )
 
     def group(self, number: int, columns: Sequence[str] | None = None) -> pa.Table:
         return self.read_row_group(number, columns, use_threads=False)
@@ -141,13 +144,11 @@ class Parquet(Format):
             numbers, lambda number: bisect_right(first_rows, number) - 1
         ):
             path = shards[index]["path"]
-            filesystem, inner = locate(f"{folder.url}/{path}", folder.storage_options)
             places = [number - first_rows[index] for number in in_shard]
             what = f"Cannot read {folder.label}/{path}"
             with (
                 failing(what, "Run `tokpack verify`.", IndexError, pa.ArrowException),
-                # With no cache, a remote file is not read ahead.
-                filesystem.open(inner, "rb", cache_type="none") as file,
+                folder.open_unbuffered(path) as file,
             ):
                 yield from _rows_of(ShardFile(file), places, columns)
 

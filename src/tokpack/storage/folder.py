@@ -60,6 +60,11 @@ class Folder:
         filesystem, path = self._locate(name)
         return filesystem.open(path, "rb", block_size=8 * limits.MIB)
 
+    def open_unbuffered(self, name: str) -> BinaryIO:
+        """For a few places in a file: a remote one gives the bytes that are read, and no more."""
+        filesystem, path = self._locate(name)
+        return filesystem.open(path, "rb", cache_type="none")
+
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
             return file.read()

@@ -4,14 +4,14 @@ It is for a unit that cannot be split, such as a compressed file, and for waits 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-def read_ahead(items: Iterator[T]) -> Iterator[T]:
+def read_ahead(items: Iterator[T]) -> Generator[T, None, None]:
     """The same items. Another thread makes the next while the caller uses one."""
     with ThreadPoolExecutor(1) as background:
         # A name for the future would make a cycle with its error, and keep the reader's buffers.

@@ -10,39 +10,34 @@ out together. There is no shuffle buffer: a checkpoint is a chunk's number and a
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from tokpack.core.ragged import cut_runs, offsets_of
-from tokpack.formats.built_folder import Built
-from tokpack.formats.parquet import ShardFile
-from tokpack.formats.provenance import Shard
 from tokpack.packing.shuffle import permutation
+from tokpack.training.row_groups import RowGroups
 
 # These fix the order and what a checkpoint counts, so a change would break the stored ones.
 _SLICES_A_CHUNK = 8
 _LEAST_CHUNKS = 16
 _TABLES_A_ROW_GROUP = 8
 
+_KEPT_GROUPS = 2 * _LEAST_CHUNKS * _SLICES_A_CHUNK
+
 
 @dataclass(frozen=True)
 class Reader:
-    built: Built
-    shards: Sequence[Shard]
+    groups: RowGroups
     key: tuple[int, int] | None
     start: int  # This rank's run of the order.
     rows: int
 
     @property
-    def group_rows(self) -> int:
-        return self.built.provenance["row_group_rows"]
-
-    @property
     def slice_rows(self) -> int:
-        return min(self.group_rows, -(-self.rows // (_LEAST_CHUNKS * _SLICES_A_CHUNK)))
+        return min(self.groups.most_rows, -(-self.rows // (_LEAST_CHUNKS * _SLICES_A_CHUNK)))
 
     @functools.cached_property
     def chunks(self) -> list[range]:
@@ -51,12 +46,8 @@ class Reader:
         step = self.slice_rows * _SLICES_A_CHUNK
         return [places[first : first + step] for first in range(0, self.rows, step)]
 
-    @functools.cached_property
-    def schema(self) -> pa.Schema:
-        return self._read(0, None).schema.remove_metadata()
-
     def tables(self, shards: list[int]) -> Iterator[tuple[str, pa.Table]]:
-        step = -(-self.group_rows // _TABLES_A_ROW_GROUP)
+        step = -(-self.groups.most_rows // _TABLES_A_ROW_GROUP)
         for chunk in (self.chunks[shard] for shard in shards):
             rows, order = (
                 self._rows(chunk.start, chunk.stop),
@@ -67,36 +58,35 @@ class Reader:
 
     def _rows(self, start: int, stop: int) -> pa.Table:
         slices, edges = self._slices
-        read = functools.lru_cache(maxsize=2)(self._read)
+        read = functools.lru_cache(maxsize=2)(self._keeping.read)
         tables = []
         for index in range(edges.searchsorted(start, "right") - 1, edges.searchsorted(stop)):
-            shard, group, first = slices[index].tolist()
-            table, shift = read(shard, group), first - edges[index]
+            group, first = slices[index].tolist()
+            table, shift = read(group), first - edges[index]
+            name = int(self.groups.shard_of[group]), int(self.groups.number_in_shard[group])
             wanted = slice(max(start, edges[index]) + shift, min(stop, edges[index + 1]) + shift)
-            tables.append(table.take(self._order(len(table), 1, shard, group)[wanted]))
+            tables.append(table.take(self._order(len(table), 1, *name)[wanted]))
         return pa.concat_tables(tables).combine_chunks()
 
     @functools.cached_property
     def _slices(self) -> tuple[np.ndarray, np.ndarray]:
-        """The shard, row group and first row of each slice, and where each begins in the order."""
-        shard_of, group_starts, group_rows = cut_runs(
-            np.array([s["rows"] for s in self.shards]), self.group_rows
-        )
-        group_of, firsts, sizes = cut_runs(group_rows, self.slice_rows)
-        slices = np.stack(
-            [shard_of[group_of], group_starts[group_of] // self.group_rows, firsts], 1
-        )
+        """The row group and first row of each slice, and where each begins in the order."""
+        group_of, firsts, sizes = cut_runs(self.groups.sizes, self.slice_rows)
+        slices = np.stack([group_of, firsts], 1)
         order = self._order(len(slices), 0)
         return slices[order], offsets_of(sizes[order])
 
     def _order(self, count: int, *what: int) -> np.ndarray:
         return np.arange(count) if self.key is None else permutation(count, *what, *self.key)
 
-    def _read(self, shard: int, group: int | None) -> pa.Table:
-        """One row group, or with None the shard's columns with no rows."""
-        listed = self.shards[shard]
-        with self.built.reading(listed["path"]), self.built.folder.open(listed["path"]) as stored:
-            file = ShardFile(stored, check_pages=True)
-            is_whole = file.metadata.num_rows == listed["rows"]
-            self.built.require(is_whole, listed["path"], "does not have the listed rows")
-            return file.schema_arrow.empty_table() if group is None else file.group(group)
+    @functools.cached_property
+    def _keeping(self) -> RowGroups:
+        """The groups, with the downloaded bytes of those that will be needed again.
+
+        A slice can lie across two chunks. And where slices are less than groups, a rank comes back to a
+        group at any time, but then it has hardly more slices than its least chunks hold.
+        """
+        is_sliced = (
+            self.slice_rows < self.groups.most_rows and not self.groups.built.folder.is_local
+        )
+        return RowGroups(self.groups.built, self.groups.split, _KEPT_GROUPS if is_sliced else 1)

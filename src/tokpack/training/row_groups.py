@@ -1,0 +1,103 @@
+"""A built split as numbered row groups, which are the least that can be read of it."""
+
+import functools
+import io
+import os
+from collections.abc import Mapping
+from typing import Any, BinaryIO, Self, cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokpack.core.errors import TokpackError, suggestion
+from tokpack.core.ragged import cut_runs, offsets_of
+from tokpack.formats import FORMATS
+from tokpack.formats.built_folder import Built
+from tokpack.formats.parquet import ShardFile
+from tokpack.formats.provenance import read_provenance
+from tokpack.hub.locating import open_dataset
+from tokpack.identity.hashing import digest
+from tokpack.storage.hub_files import RangedFile
+from tokpack.storage.urls import Location
+
+_KEPT_FOOTERS = 1024
+
+
+class RowGroups:
+    """Reads exactly the bytes of each group that is asked for, and keeps those of the last `kept`."""
+
+    def __init__(self, built: Built, split: str, kept: int = 0) -> None:
+        self.built, self.split, self._kept = built, split, kept
+        self.shards, self.most_rows = built.shards(split), built.provenance["row_group_rows"]
+        rows = np.array([shard["rows"] for shard in self.shards], np.int64)
+        self.shard_of, firsts, self.sizes = cut_runs(rows, self.most_rows)
+        self.number_in_shard = firsts // self.most_rows
+        self.edges = offsets_of(self.sizes)
+        self.rows = int(rows.sum())
+        self._footer = functools.lru_cache(_KEPT_FOOTERS)(self._read_footer)
+        self._bytes = functools.lru_cache(kept)(self._read_bytes)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Built, str, int]]:
+        return type(self), (self.built, self.split, self._kept)
+
+    @functools.cached_property
+    def checksum(self) -> str:
+        return digest([shard["sha256"] for shard in self.shards])
+
+    def schema(self) -> pa.Schema:
+        return self._footer(0).schema.to_arrow_schema().remove_metadata()
+
+    def read(self, group: int) -> pa.Table:
+        shard, number = int(self.shard_of[group]), int(self.number_in_shard[group])
+        listed, footer = self.shards[shard], self._footer(shard)
+        with self.built.reading(listed["path"]):
+            start, data = self._bytes(shard, number)
+            file = RangedFile(
+                lambda a, b: data[a - start : b - start], start + len(data), cache_type="none"
+            )
+            return ShardFile(cast(BinaryIO, file), check_pages=True, footer=footer).group(number)
+
+    def _read_footer(self, shard: int) -> pq.FileMetaData:
+        path = self.shards[shard]["path"]
+        with self.built.reading(path), self.built.folder.open_unbuffered(path) as file:
+            # Left to itself, Arrow reads 64 KiB to find a footer. A file ends with the footer's size.
+            file.seek(-8, os.SEEK_END)
+            file.seek(-8 - int.from_bytes(file.read(4), "little"), os.SEEK_END)
+            footer = pq.read_metadata(io.BytesIO(file.read()))
+        sizes = [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
+        first, stop = self.shard_of.searchsorted([shard, shard + 1])
+        is_whole = sizes == self.sizes[first:stop].tolist()
+        self.built.require(is_whole, path, "does not have the listed rows")
+        return footer
+
+    def _read_bytes(self, shard: int, number: int) -> tuple[int, bytes]:
+        """Where a group starts in its file, and all its columns from one request."""
+        group = self._footer(shard).row_group(number)
+        columns = [group.column(index) for index in range(group.num_columns)]
+        start = columns[0].dictionary_page_offset or columns[0].data_page_offset
+        last = columns[-1].dictionary_page_offset or columns[-1].data_page_offset
+        with self.built.folder.open_unbuffered(self.shards[shard]["path"]) as file:
+            file.seek(start)
+            return start, file.read(last + columns[-1].total_compressed_size - start)
+
+
+def open_split(
+    location: Location,
+    split: str,
+    config: str | None,
+    revision: str | None,
+    token: str | bool | None,
+    storage_options: Mapping[str, Any] | None,
+) -> RowGroups:
+    folder = open_dataset(location, config, revision, token, storage_options)
+    provenance = read_provenance(folder)
+    if not FORMATS[provenance["format"]].holds_rows:
+        raise TokpackError(
+            f"{folder.label} holds {provenance['format']} files. Only rows in Parquet stream."
+        )
+    if split not in provenance["splits"]:
+        raise TokpackError(
+            f"{folder.label} has no split {split!r}. {suggestion(str(split), provenance['splits'])}"
+        )
+    return RowGroups(Built(folder, provenance), split)

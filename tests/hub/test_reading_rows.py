@@ -1,0 +1,38 @@
+"""`stream` and `Loader` on pushed rows."""
+
+import datasets
+import numpy as np
+import pytest
+
+import tokpack
+
+from support import ROOT, folder_files, folder_rows
+
+pytest_plugins = ["hub.client"]
+
+LOADER = """[
+    ids for rank in range(2) for batch in tokpack.Loader(
+        repo, batch_size=3, rank=rank, world_size=2, drop_last=False,
+        collate=lambda rows: [row["input_ids"].tolist() for row in rows if row["input_ids"].any()],
+    ) for ids in batch
+]"""
+
+
+@pytest.mark.parametrize("folder", ["release-1/parquet", "release-2/mix"])
+def test_a_loader_reads_folders_of_earlier_releases(hub, client, repo, folder):
+    folder = ROOT / "tests/pins" / folder
+    hub.create(repo, folder_files(folder))
+    expected = sorted(row["input_ids"] for row in folder_rows(folder))
+    assert sorted(client(LOADER, repo=repo)) == expected
+
+
+@pytest.mark.parametrize("group_rows", [3, 100], ids=["slices are groups", "slices are less"])
+def test_a_stream_downloads_its_rows_about_once(hub, client, repo, monkeypatch, group_rows):
+    monkeypatch.setattr("tokpack.formats.format.Shape.group_rows", group_rows)
+    ids = np.random.default_rng(0).integers(50_000, size=(400, 500)).tolist()
+    table = datasets.Dataset.from_dict({"input_ids": ids})
+    tokpack.export(table, out="out", unit_bytes=400_000, workers=1)
+    hub.create(repo, folder_files("out"))
+    firsts = client("[row['input_ids'][0] for row in tokpack.stream(repo)]", repo=repo)
+    assert firsts == [row["input_ids"][0] for row in tokpack.stream("out")]
+    assert 1 <= hub.bytes_out / sum(map(len, folder_files("out/data").values())) < 1.1
