@@ -21,6 +21,7 @@ TABLES = {
     "Mixes beside datatrove": ["mixing", "SMALL", "--datatrove"],
     "Tokenizers": ["backends", "LARGE", "--characters=200e6"],
     "Streams": ["streams", "LARGE"],
+    "Loader": ["loader", "LARGE"],
     "Best fit and synthetic rows": ["packing"],
     "Chat": ["chat", "SMALL"],
     "Scaffolds": ["scaffold"],

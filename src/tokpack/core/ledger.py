@@ -205,7 +205,12 @@ def figure_table(ledgers: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
     """Stored ledgers side by side: a line for each figure, with a cell for each split."""
     columns = [figures(ledger) for ledger in ledgers.values()]
     names = dict.fromkeys(name for column in sorted(columns, key=len)[::-1] for name in column)
-    return [[name, *(f"{column.get(name, 0):,}" for column in columns)] for name in names]
+
+    def cell(column: Mapping[str, int], name: str) -> str:
+        # Only held-out splits count their bytes, so there a missing figure is no zero.
+        return "" if name == "text_bytes" and name not in column else f"{column.get(name, 0):,}"
+
+    return [[name, *(cell(column, name) for column in columns)] for name in names]
 
 
 _PART_COLUMNS = {
