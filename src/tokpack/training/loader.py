@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokpack.core.errors import TokpackError, counted, shorten, warn
 from tokpack.core.options import number
@@ -183,15 +184,15 @@ class Loader:
 
 
 def _columns(table: pa.Table) -> dict[str, Callable[[int], Any]]:
-    return {name: _value_getter(table[name].combine_chunks()) for name in table.column_names}
+    return {name: _value_getter(table[name]) for name in table.column_names}
 
 
-def _value_getter(column: pa.Array) -> Callable[[int], Any]:
+def _value_getter(column: pa.ChunkedArray) -> Callable[[int], Any]:
     """A function from a row's number to its value, which is the caller's to keep or change."""
     inner = getattr(column.type, "value_type", pa.null())
     is_numbers = pa.types.is_integer(inner) or pa.types.is_floating(inner) or inner == pa.bool_()
     is_list = pa.types.is_nested(column.type)
-    if not (is_list and is_numbers) or column.null_count or column.flatten().null_count:
+    if not (is_list and is_numbers) or column.null_count or pc.list_flatten(column).null_count:
         return lambda row: column[row].as_py()
     ragged = Ragged.from_arrow(column)
     values, offsets = ragged.values, ragged.offsets.tolist()
