@@ -1,6 +1,6 @@
 """What the earlier stages of a run did with each document, which is known by a hash of its content."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -18,18 +18,23 @@ class Tally:
 
     @classmethod
     def of(cls, hashes: np.ndarray, counts: np.ndarray) -> Self:
-        order = np.argsort(hashes)
-        hashes, counts = hashes[order], counts[order]
-        del order
+        """It sorts `hashes` in place."""
+        counts = counts[np.argsort(hashes)]
+        hashes.sort()
         firsts = np.flatnonzero(np.append(len(hashes) > 0, hashes[1:] != hashes[:-1]))
-        return cls(hashes[firsts], np.add.reduceat(counts, firsts, dtype=np.uint32))
+        counts = np.add.reduceat(counts, firsts, dtype=np.uint32)
+        return cls(hashes[firsts], counts)
 
-    @classmethod
-    def total(cls, tallies: Sequence["Tally"]) -> "Tally":
-        if len(tallies) == 1:
-            return tallies[0]
-        hashes, counts = zip(*((tally.hashes, tally.counts) for tally in tallies), strict=True)
-        return cls.of(np.concatenate(hashes), np.concatenate(counts))
+    def plus(self, other: "Tally") -> "Tally":
+        if not len(self.hashes):
+            return other
+        places = self.places(other.hashes)
+        is_new, counts = places == len(self.hashes), self.counts.copy()
+        counts[places[~is_new]] += other.counts[~is_new]
+        del places
+        places = self.hashes.searchsorted(other.hashes[is_new])
+        counts = np.insert(counts, places, other.counts[is_new])
+        return Tally(np.insert(self.hashes, places, other.hashes[is_new]), counts)
 
     def places(self, hashes: np.ndarray) -> np.ndarray:
         """Where it has each of these, or else its length."""
@@ -53,13 +58,28 @@ class Tally:
 
 
 @dataclass(frozen=True)
+class Drawn:
+    """How often one stage put each of its documents into rows. Their hashes stay in the token cache."""
+
+    read_hashes: Callable[[], np.ndarray]
+    trained: np.ndarray
+    held_out: np.ndarray
+
+
+@dataclass(frozen=True)
 class History:
     trained: Tally
     held_out: Tally
 
     @classmethod
-    def total(cls, histories: Sequence["History"]) -> Self:
-        return cls(
-            Tally.total([history.trained for history in histories]),
-            Tally.total([history.held_out for history in histories]),
-        )
+    def total(cls, stages: Sequence[Drawn]) -> Self:
+        """One stage is added at a time, so that many need little more memory than one."""
+        trained = held_out = Tally(np.empty(0, np.uint64), np.empty(0, np.uint32))
+        for stage in stages:
+            trained = trained.plus(_tally(stage, stage.trained))
+            held_out = held_out.plus(_tally(stage, stage.held_out))
+        return cls(trained, held_out)
+
+
+def _tally(stage: Drawn, counts: np.ndarray) -> Tally:
+    return Tally.of(stage.read_hashes()[counts > 0], counts[counts > 0])

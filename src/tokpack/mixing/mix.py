@@ -17,7 +17,7 @@ from tokpack.mixing.dedup import skip_duplicates
 from tokpack.mixing.earlier_stages import skip_across_stages
 from tokpack.mixing.fetch import fetch_unit
 from tokpack.mixing.figures import Sizes
-from tokpack.mixing.history import History, Tally
+from tokpack.mixing.history import Drawn
 from tokpack.mixing.index import Index
 from tokpack.mixing.lengths import skip_by_length
 from tokpack.mixing.options import MixOptions
@@ -60,7 +60,7 @@ class Mix(Arrangement):
         selection = select(index, self.options, engine)
         return index, sample(selection, self.options, self.packing, self.unit_bytes)
 
-    def history(self, engine: Engine) -> tuple[History, dict[str, dict[str, Any]]]:
+    def history(self, engine: Engine) -> tuple[Drawn, dict[str, dict[str, Any]]]:
         """What it puts into rows, for later stages, and the figures that its ledgers must show."""
         index, plan = self._draw(engine)
         trained, held_out = np.zeros((2, len(index)), np.uint32)
@@ -72,11 +72,11 @@ class Mix(Arrangement):
             ledgers[split] = {name: stored[name] for name in ("documents", "skipped_by_reason")}
             tokens = sum(int(text_tokens[u.documents].sum(dtype=np.int64)) for u in units)
             ledgers[split]["text_tokens"] = tokens
-        hashes, is_kept = index.column("content_hash"), Sizes.of(index, self.packing).tokens > 0
-        tallies = (
-            Tally.of(hashes[is_kept & (n > 0)], n[is_kept & (n > 0)]) for n in (trained, held_out)
+        is_kept = Sizes.of(index, self.packing).tokens > 0
+        counts = (
+            (n * is_kept).astype(np.min_scalar_type(n.max(initial=0))) for n in (trained, held_out)
         )
-        return History(*tallies), ledgers
+        return Drawn(functools.partial(index.column, "content_hash"), *counts), ledgers
 
 
 def prepare(parts: list[MixPart], options: MixOptions, cache: TokenCache, engine: Engine) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tokpack.mixing.history import Tally
 from tokpack.mixing.index import Index
 from tokpack.packing.shuffle import scramble, scrambled
 
@@ -38,6 +39,8 @@ class ByContent:
         ]
         ranks = sorted(range(len(pools)), key=traits.__getitem__)
         documents = np.concatenate([pools[n] for n in ranks])
+        # Only copies are put in a stable order, which takes more time and memory than a plain sort.
+        documents = documents[_repeated(keys[documents]).has(keys)[documents]]
         later, before = later_copies(keys[documents])
         keys[documents[later]] += scramble(before.astype(np.uint64), "copy")
         return cls(seed, split, keys)
@@ -60,3 +63,8 @@ def later_copies(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     values = values[order]
     later = np.flatnonzero(values[1:] == values[:-1]) + 1
     return order[later], later - values.searchsorted(values[later])
+
+
+def _repeated(hashes: np.ndarray) -> Tally:
+    hashes.sort()
+    return Tally(*np.unique(hashes[1:][hashes[1:] == hashes[:-1]], return_counts=True))

@@ -16,7 +16,7 @@ from tokpack.engines.engine import Engine
 from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import read_provenance
 from tokpack.identity.hashing import digest
-from tokpack.mixing.history import History
+from tokpack.mixing.history import Drawn
 from tokpack.processors.flags import ProcessorFlags
 from tokpack.recipes.comparison import compare_units
 from tokpack.recipes.recipe import Recipe
@@ -40,7 +40,7 @@ class Stage:
     recipe: "MixableRecipe"
     fingerprint: str
     built: Built | None = None
-    _history: History | None = field(default=None, init=False)
+    _history: Drawn | None = field(default=None, init=False)
 
     @property
     def key(self) -> tuple[str, str]:
@@ -51,7 +51,7 @@ class Stage:
     def by_token_rule(self) -> bool:
         return self.built is not None and DECONTAMINATED_BY not in self.built.provenance
 
-    def history(self, engine: Engine) -> History:
+    def history(self, engine: Engine) -> Drawn:
         """Of this stage alone."""
         if self._history is None:
             with _about(self.label):
