@@ -63,21 +63,20 @@ def select_vocab(source: Any = None, **options: Any) -> VocabMap:
             f"{chosen.method} found no token for {filled:,} of the {size:,} slots. They were "
             "filled by output frequency, input frequency and lowest id. More text would use them better."
         )
-    vocab = VocabMap(np.flatnonzero(kept), selector.full)
-    vocab.coverage = measure_coverage(selector.choose, selector.other_sizes(), size, whole, held)
+    ids = np.flatnonzero(kept)
+    coverage = measure_coverage(selector.choose, selector.other_sizes(), size, whole, held)
     made_for = {
         "name": tokenizer.name,
         "size": tokenizer.size,
         "tokens_sha256": tokens_fingerprint(tokenizer, tokenizer.size),
         **{f"{role}_id": token_id for role, token_id in tokenizer.role_ids.items()},
     }
-    vocab._info = {"method": chosen.method, "tokenizer": made_for}
-    vocab._companions = {TOKENS_FILE: orjson.dumps(tokens_of(tokenizer))}
+    companions = {TOKENS_FILE: orjson.dumps(tokens_of(tokenizer))}
     if merges := selector.merges:
-        vocab.coverage["extra_tokens"] = merges.extra_tokens(vocab.ids, whole.sample())
-        files = reduced_files(tokenizer, vocab.ids)
-        vocab._companions |= {f"tokenizer/{k}": v for k, v in files.items()}
-    return vocab
+        coverage["extra_tokens"] = merges.extra_tokens(ids, whole.sample())
+        companions |= {f"tokenizer/{k}": v for k, v in reduced_files(tokenizer, ids).items()}
+    info = {"method": chosen.method, "tokenizer": made_for}
+    return VocabMap._chosen(ids, selector.full, coverage, info, companions)
 
 
 def _with_source(source: Any, options: dict[str, Any]) -> dict[str, Any]:
