@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import Counter
+from itertools import permutations
 from random import Random
 
 from hypothesis import given, settings
@@ -73,6 +74,16 @@ def test_a_stable_sample_changes_only_by_what_changed(tiny, random, repeats, pac
     # The quota's edge moves one way, by as much as the changed documents gave or took.
     moved = abs(sum(len(ids) * (first[ids] - second[ids]) for ids in changed))
     assert not (lost and gained) and lost + gained <= moved + LONGEST
+
+
+def test_the_order_of_parts_does_not_decide_which_keeps_a_duplicate(tiny):
+    large = corpus(Random(0), 1, 90)
+    small = large[:20] + corpus(Random(0), 2, 20)
+    first, second = (
+        units(tiny, dict(parts), dedup=True, total_tokens=200)
+        for parts in permutations({"a": (1, large), "b": (1, small)}.items())
+    )
+    assert first == second
 
 
 def test_copies_are_spread_out(tiny):

@@ -1,6 +1,7 @@
 """Deduplication. Documents with equal ids stay in one split, and there once for each set of labels.
 
 That split is the first one's, where a document of another split comes before all of train's.
+In a stable sample no place may matter, so the smallest part comes first, and then the least hash.
 """
 
 from collections import Counter
@@ -10,6 +11,7 @@ import numpy as np
 from tokpack.core.ledger import Ledger
 from tokpack.engines.engine import Engine
 from tokpack.mixing.options import MixOptions
+from tokpack.mixing.order import smallest_first
 from tokpack.mixing.selection import Selection
 
 # Copies are sought among a sixteenth of the hashes at a time, which keeps the sort's memory small.
@@ -18,7 +20,7 @@ _ONLY_AS_IDS = "duplicates_only_as_ids"
 
 
 def skip_duplicates(selection: Selection, options: MixOptions, engine: Engine) -> Selection:
-    if not (options.dedup and len(pairs := later_copies(selection))):
+    if not (options.dedup and len(pairs := later_copies(selection, options.is_stable))):
         return selection
     labels = selection.index.column("labels_hash")[pairs]
     may_stay = np.flatnonzero((np.ptp(labels, 1) > 0) & (np.ptp(selection.splits[pairs], 1) == 0))
@@ -35,17 +37,28 @@ def skip_duplicates(selection: Selection, options: MixOptions, engine: Engine) -
     return selection.skipping(pairs[:, 0], "duplicate")
 
 
-def later_copies(selection: Selection) -> np.ndarray:
+def later_copies(selection: Selection, is_stable: bool) -> np.ndarray:
     """Of the documents in use, each whose ids came before, paired with the first that has them."""
+    ties = _stable_ranks(selection) if is_stable else []
     hashes, is_train = selection.index.column("ids_hash"), selection.is_in("train")
     buckets, pairs = hashes[:, 1].astype(np.uint8) % _BUCKETS, []
     buckets[selection.skips > 0] = _BUCKETS
     for bucket in range(_BUCKETS):
         numbers = np.flatnonzero(buckets == bucket).astype(np.uint32)
         # The sort is stable, so equal keys stay in the order of the parts.
-        numbers = numbers[np.lexsort((is_train[numbers], *hashes[numbers].T))]
+        keys = [key[numbers] for key in (*ties, is_train)]
+        numbers = numbers[np.lexsort((*keys, *hashes[numbers].T))]
         ordered, is_first = hashes[numbers], np.ones(len(numbers), bool)
         is_first[1:] = (ordered[1:] != ordered[:-1]).any(1)
         firsts = numbers[is_first][is_first.cumsum() - 1]
         pairs.append(np.stack([numbers, firsts], 1)[~is_first])
     return np.concatenate(pairs)
+
+
+def _stable_ranks(selection: Selection) -> list[np.ndarray]:
+    """Keys to sort documents by, of which the last counts most."""
+    index, hashes = selection.index, selection.index.column("content_hash")
+    parts = [index.in_part(number) for number in range(len(index.parts))]
+    pools = [own.start + np.flatnonzero(selection.skips[own] == 0) for own in parts]
+    ranks = np.argsort(smallest_first(index, pools, hashes)).astype(np.min_scalar_type(len(parts)))
+    return [hashes.astype(np.uint32), np.repeat(ranks, [own.stop - own.start for own in parts])]

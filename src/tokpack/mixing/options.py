@@ -161,6 +161,10 @@ class MixOptions(Options):
         )
 
     @property
+    def is_stable(self) -> bool:
+        return bool(self.stable_sample or self.after)
+
+    @property
     def split_by(self) -> str | None:
         return self.validation_by if self.validation_fraction else None
 

@@ -32,13 +32,7 @@ class ByContent:
     @classmethod
     def of(cls, seed: int, split: str, index: Index, pools: list[np.ndarray]) -> "ByContent":
         keys = index.column("content_hash")
-        # Copies in several parts are counted from the smallest part, whatever the recipe's order.
-        traits = [
-            (len(pool), keys[pool].min(initial=2**64 - 1), part.options.share or 0)
-            for pool, part in zip(pools, index.parts, strict=True)
-        ]
-        ranks = sorted(range(len(pools)), key=traits.__getitem__)
-        documents = np.concatenate([pools[n] for n in ranks])
+        documents = np.concatenate([pools[n] for n in smallest_first(index, pools, keys)])
         # Only copies are put in a stable order, which takes more time and memory than a plain sort.
         documents = documents[_repeated(keys[documents]).has(keys)[documents]]
         later, before = later_copies(keys[documents])
@@ -55,6 +49,15 @@ class ByContent:
 
 
 Order = ByPlace | ByContent
+
+
+def smallest_first(index: Index, pools: list[np.ndarray], hashes: np.ndarray) -> list[int]:
+    """The parts' numbers, in an order that is not the recipe's. It says which copy is the first."""
+    traits = [
+        (len(pool), hashes[pool].min(initial=2**64 - 1), p.options.share or p.options.repeats or 0)
+        for pool, p in zip(pools, index.parts, strict=True)
+    ]
+    return sorted(range(len(pools)), key=traits.__getitem__)
 
 
 def later_copies(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

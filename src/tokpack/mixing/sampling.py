@@ -68,7 +68,7 @@ def _draw_split(
     quotas = quotas_of(pools, total) if is_train else [pool.tokens for pool in pools]
     check_count(documents_drawn(pools, quotas), BYTES_A_DRAW)
     order: Order = ByPlace(options.seed, split)
-    if options.stable_sample or options.after:
+    if options.is_stable:
         order = ByContent.of(options.seed, split, selection.index, [p.documents for p in pools])
     draws = [
         _draw(pool, number, quota, sizes, order)
