@@ -211,6 +211,49 @@ def test_what_a_stage_dropped_was_not_seen_and_copies_were(build):
     assert (1,) not in documents_in("twice")
 
 
+@pytest.mark.parametrize("form", ["folder", "column"])
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_document_is_known_as_text_and_as_ids(build, form, step):
+    text = write_part(0, [4] * 60)
+    if form == "folder":
+        build(ids := "ids", data_files=text)
+    else:
+        ids = write_jsonl("ids.jsonl", [{"text": document(0, n, 4)} for n in range(60)])
+    first, second = (text, ids)[::step]
+    build("main", data_files=first, total_tokens=160, validation_fraction=0.2)
+    splits = build("next", data_files=second, after="main", validation_fraction=0.5)["splits"]
+    trained = documents_in("main") + documents_in("next")
+    held_out = documents_in("main", "validation") | documents_in("next", "validation")
+    assert list((trained + held_out).values()) == [1] * 60
+    skipped = splits["validation"]["ledger"]["skipped_by_reason"]["trained_on_earlier"]
+    assert (
+        splits["validation"]["ledger"]["documents"] - skipped
+        == documents_in("next", "validation").total()
+    )
+
+
+def test_no_sample_of_a_conversation_is_repeated_beyond_max_repeats():
+    roles = ["user", "assistant"] * 4
+    turns = [[{"role": r, "content": f"{n} {k}"} for k, r in enumerate(roles)] for n in range(20)]
+    options = {
+        "data_files": write_jsonl("chats.jsonl", [{"messages": own} for own in turns]),
+        "tokenizer": SMOL,
+        "supervise": "each",
+        "seq_len": None,
+        "max_repeats": 2,
+        "total_tokens": 1200,
+        "workers": 1,
+    }
+    seen, stages = Counter(), []
+    with pytest.raises(TokpackError, match="left after the earlier stages"):
+        for number in range(20):
+            tokpack.build("packed_chat", out=f"{number}", after=stages[-1:], **WHOLE | options)
+            stages.append(f"{number}")
+            seen += documents_in(stages[-1])
+            assert max(seen.values()) <= 2
+    assert len(stages) > 2
+
+
 def test_repeats_takes_the_least_seen_for_its_last_pass_and_says_what_it_repeats(build, caplog):
     path = write_part(0, [4] * 100)
     build("main", data_files=path, total_tokens=400)

@@ -6,9 +6,11 @@ from tokpack.mixing.selection import Selection
 
 
 def skip_across_stages(selection: Selection, options: MixOptions, engine: Engine) -> Selection:
-    if not (history := options.history):
-        return selection
-    hashes, is_train = selection.index.column("content_hash"), selection.is_in("train")
-    selection = selection.skipping(is_train & history.held_out.has(hashes), "held_out_earlier")
-    (others,) = (~is_train).nonzero()
-    return selection.skipping(others[history.trained.has(hashes[others])], "trained_on_earlier")
+    for view in options.history.views(selection.index) if options.history else ():
+        hashes, is_train = selection.index.hashes(view.of_ids), selection.is_in("train")
+        selection = selection.skipping(is_train & view.held_out.has(hashes), "held_out_earlier")
+        (others,) = (~is_train).nonzero()
+        selection = selection.skipping(
+            others[view.trained.has(hashes[others])], "trained_on_earlier"
+        )
+    return selection

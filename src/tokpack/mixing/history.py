@@ -1,10 +1,18 @@
-"""What the earlier stages of a run did with each document, which is known by a hash of its content."""
+"""What the earlier stages of a run did with each document, which is known by a hash of its content.
 
-from collections.abc import Callable, Sequence
+A conversation's samples have one content, so it counts as often as the most drawn of them. Where a run
+reads both text and tokens, documents are known by their ids too.
+"""
+
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from tokpack.mixing.index import Index
 
 _STEP = 2**18  # Hashes that are looked up at a time.
 
@@ -49,10 +57,10 @@ class Tally:
     def has(self, hashes: np.ndarray) -> np.ndarray:
         return self.places(hashes) < len(self.hashes)
 
-    def shared_out(self, hashes: np.ndarray) -> np.ndarray:
-        """Each one's count. Copies among `hashes` divide theirs, and round up."""
+    def shared_out(self, hashes: np.ndarray, is_copy: np.ndarray | bool) -> np.ndarray:
+        """Each one's count. The marked copies of a hash divide theirs, and round up."""
         places, copies = self.places(hashes), np.zeros(len(self.hashes) + 1, np.uint32)
-        np.add.at(copies, places, np.uint32(1))
+        np.add.at(copies, places, np.asarray(is_copy, np.uint32))
         each = (np.append(self.counts, np.uint32(0)) + copies - 1) // np.maximum(copies, 1)
         return np.minimum(each, 2**16 - 1).astype(np.uint16)[places]
 
@@ -61,25 +69,49 @@ class Tally:
 class Drawn:
     """How often one stage put each of its documents into rows. Their hashes stay in the token cache."""
 
-    read_hashes: Callable[[], np.ndarray]
+    index: "Index"
     trained: np.ndarray
     held_out: np.ndarray
 
 
 @dataclass(frozen=True)
 class History:
+    stages: Sequence[Drawn]
+    of_ids: bool
     trained: Tally
     held_out: Tally
 
     @classmethod
-    def total(cls, stages: Sequence[Drawn]) -> Self:
+    def total(cls, stages: Sequence[Drawn], of_ids: bool = False) -> Self:
         """One stage is added at a time, so that many need little more memory than one."""
         trained = held_out = Tally(np.empty(0, np.uint64), np.empty(0, np.uint32))
         for stage in stages:
-            trained = trained.plus(_tally(stage, stage.trained))
-            held_out = held_out.plus(_tally(stage, stage.held_out))
-        return cls(trained, held_out)
+            trained = trained.plus(_tally(stage.index, stage.trained, of_ids))
+            held_out = held_out.plus(_tally(stage.index, stage.held_out, of_ids))
+        return cls(stages, of_ids, trained, held_out)
+
+    def views(self, index: "Index") -> list["History"]:
+        """Those that may know the documents of a later stage."""
+        forms = index.forms.union(*(stage.index.forms for stage in self.stages))
+        return [self, self._by_ids] if len(forms) > 1 else [self]
+
+    def seen(self, index: "Index", is_used: np.ndarray) -> np.ndarray:
+        """How often each used document of a later stage was trained on."""
+        seen = np.zeros(len(index), np.uint16)
+        for view in self.views(index):
+            hashes = index.hashes(view.of_ids)[is_used]
+            counts = view.trained.shared_out(hashes, view.of_ids or index.first_samples(is_used))
+            seen[is_used] = np.maximum(seen[is_used], counts)
+        return seen
+
+    @functools.cached_property
+    def _by_ids(self) -> Self:
+        return self.total(self.stages, of_ids=True)
 
 
-def _tally(stage: Drawn, counts: np.ndarray) -> Tally:
-    return Tally.of(stage.read_hashes()[counts > 0], counts[counts > 0])
+def _tally(index: "Index", counts: np.ndarray, of_ids: bool) -> Tally:
+    is_drawn = counts > 0
+    hashes, counts = index.hashes(of_ids)[is_drawn], counts[is_drawn]
+    if not (of_ids or (is_first := index.first_samples(is_drawn)).all()):
+        hashes, counts = hashes[is_first], np.maximum.reduceat(counts, np.flatnonzero(is_first))
+    return Tally.of(hashes, counts)

@@ -10,6 +10,7 @@ from tokpack.core.errors import TokpackError
 from tokpack.core.ragged import offsets_of
 from tokpack.mixing.cache.entries import INDEX, Entry
 from tokpack.mixing.parts import MixPart
+from tokpack.sources.token_files import TokenFile
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,37 @@ class Index:
         for number, entry in enumerate(self.entries):
             values[self.in_entry(number)] = entry.rows()[name]
         return values
+
+    def hashes(self, of_ids: bool) -> np.ndarray:
+        """What other stages know each document by."""
+        return self.column("ids_hash")[:, 0] if of_ids else self.column("content_hash")
+
+    @functools.cached_property
+    def forms(self) -> set[str]:
+        """Those that its documents came in. One document has another content in each."""
+        forms = set()
+        for entry in self.entries:
+            is_token_file = {isinstance(source, TokenFile) for source in entry.sources}
+            forms |= {"token file"} if True in is_token_file else set()
+            if False in is_token_file and entry.part.encoding.HAS_LABELS:
+                forms.add("text")
+            elif False in is_token_file:
+                texts = np.count_nonzero(entry.rows()["text_bytes"])
+                forms |= {
+                    name for name, n in [("text", texts), ("ids", entry.documents - texts)] if n
+                }
+        return forms
+
+    def first_samples(self, chosen: np.ndarray) -> np.ndarray:
+        """For each document in this mask, whether it is its record's first there. A chat may give several."""
+        is_first = chosen.copy()
+        for number, entry in enumerate(self.entries):
+            if entry.part.encoding.HAS_LABELS:
+                own = is_first[self.in_entry(number)]
+                numbers = np.flatnonzero(own)
+                places = entry.rows()[["source", "record"]][numbers]
+                own[numbers[1:]] = places[1:] != places[:-1]
+        return is_first[chosen]
 
     def in_entry(self, entry: int) -> slice:
         return slice(*self.starts[entry : entry + 2].tolist())

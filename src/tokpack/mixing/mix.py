@@ -76,7 +76,7 @@ class Mix(Arrangement):
         counts = (
             (n * is_kept).astype(np.min_scalar_type(n.max(initial=0))) for n in (trained, held_out)
         )
-        return Drawn(functools.partial(index.column, "content_hash"), *counts), ledgers
+        return Drawn(index, *counts), ledgers
 
 
 def prepare(parts: list[MixPart], options: MixOptions, cache: TokenCache, engine: Engine) -> None:

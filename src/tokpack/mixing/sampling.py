@@ -83,8 +83,7 @@ def _draw_split(
 def _pools(selection: Selection, split: str, sizes: Sizes, options: MixOptions) -> list[Pool]:
     index, seen, pools = selection.index, None, []
     if options.history and split == "train":
-        is_used, seen = selection.is_used_in(split), np.zeros(len(index), np.uint16)
-        seen[is_used] = options.history.trained.shared_out(index.column("content_hash")[is_used])
+        seen = options.history.seen(index, selection.is_used_in(split))
     for number, part in enumerate(index.parts):
         documents, ledger = selection.pool(split, number)
         elsewhere = int((~selection.is_in(split)[index.in_part(number)]).sum())

@@ -28,9 +28,9 @@ class Selection:
 
     def skipping(self, which: np.ndarray, reason: str) -> Self:
         """`which` is a mask, or documents' numbers. Those that are skipped already keep their reason."""
-        skips = self.skips.copy()
-        skips[which] = np.where(skips[which], skips[which], len(self.skip_reasons) + 1)
-        return replace(self, skips=skips, skip_reasons=(*self.skip_reasons, reason))
+        skips, reasons = self.skips.copy(), tuple(dict.fromkeys((*self.skip_reasons, reason)))
+        skips[which] = np.where(skips[which], skips[which], reasons.index(reason) + 1)
+        return replace(self, skips=skips, skip_reasons=reasons)
 
     def with_finding(self, split: str, ledger: Ledger) -> Self:
         return replace(self, findings=(*self.findings, (split, ledger)))
