@@ -169,6 +169,7 @@ def test_a_change_in_an_earlier_stage_changes_this_one(build, tiny):
     path = write_part(0, [4] * 100)
     build("main", data_files=path, total_tokens=320)
     build("anneal", data_files=path, after="main")
+    tokpack.load_dataset("packed_text", data_files=path, tokenizer=tiny, after="main", **WHOLE)
     build("main", data_files=path, total_tokens=320, seed=1, overwrite=True)
     with pytest.raises(TokpackError, match="holds another recipe: it differs in after"):
         build("anneal", data_files=path, after="main")
@@ -327,6 +328,15 @@ def test_a_stage_that_cannot_be_known_exactly_is_an_error(build, tiny, change, m
     ):
         tokpack.build("next.yaml", out="next", **keys)
     assert not Path("next").exists()
+
+
+def test_rows_cached_after_a_recipe_file_do_not_hide_that_its_folder_is_stale(build, tiny):
+    build("main", data_files=write_part(0, [4] * 30), total_tokens=80)
+    rewrite("7 7", "7 8")
+    options = {"data_files": "part0.jsonl", "tokenizer": tiny}
+    tokpack.load_dataset("packed_text", after="main/recipe.yaml", **options)
+    with pytest.raises(TokpackError, match="differs from the rows"):
+        tokpack.load_dataset("packed_text", after="main", **options)
 
 
 def test_input_that_was_only_copied_is_still_known(build):

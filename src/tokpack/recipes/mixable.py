@@ -144,7 +144,7 @@ class MixableRecipe(ComposedRecipe):
 
     @functools.cached_property
     def stamp(self) -> str:
-        stamps = [stage.recipe.stamp for stage in self.stages]
+        stamps = [stamp for stage in self.stages for stamp in stage.stamps]
         return digest([super().stamp, stamps]) if stamps else super().stamp
 
     @functools.cached_property

@@ -48,6 +48,12 @@ class Stage:
         return self.fingerprint, self.recipe.stamp
 
     @property
+    def stamps(self) -> list[str]:
+        """Of its input now, and as it was built. No cached rows may spare a stale folder its check."""
+        then = [self.built.provenance["sources_fingerprint"]] if self.built else []
+        return list(dict.fromkeys([self.recipe.stamp, *then]))
+
+    @property
     def by_token_rule(self) -> bool:
         return self.built is not None and DECONTAMINATED_BY not in self.built.provenance
 
@@ -70,7 +76,7 @@ class Stage:
                     "that stage again."
                 )
         # A copy of the input has other times. A script may read files of which nothing is known.
-        if self.recipe.script or self.recipe.stamp != built.provenance["sources_fingerprint"]:
+        if self.recipe.script or len(self.stamps) > 1:
             log.info("Its input may have changed, so its rows are compared with it.")
             compare_units(self.recipe, built, None)
 
