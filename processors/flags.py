@@ -6,12 +6,13 @@ from typing import Any
 from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import Options, option, strings
 from tokpack.processors.blocks import Blocks
+from tokpack.processors.for_trainer import ForTrainer, Trainer
 from tokpack.processors.positions import Positions
 from tokpack.processors.processor import Processor
 from tokpack.processors.reduce_vocab import COLUMNS, Missing, ReduceVocab
 
 # The order in which flags run their processors.
-_ORDER = (Positions, Blocks, ReduceVocab)
+_ORDER = (Positions, Blocks, ForTrainer, ReduceVocab)
 
 
 class ProcessorFlags(Options):
@@ -24,6 +25,9 @@ class ProcessorFlags(Options):
     )
     blocks_eos_id: int | None = option(
         None, "Count blocks from the first token of documents that end with this id.", minimum=0
+    )
+    for_trainer: Trainer | None = option(
+        None, "Add the columns that this trainer reads, with labels shifted if it wants that."
     )
     reduce_vocab: str | None = option(
         None, "Turn ids into the reduced ids of the map in this folder.", holds="paths"
@@ -50,6 +54,8 @@ class ProcessorFlags(Options):
             raise TokpackError(
                 f"{named('blocks_eos_id')} needs a block size. Give it with {named('blocks')}."
             )
+        if self.for_trainer:
+            chosen.append(ForTrainer(self.for_trainer))
         details = self.reduce_columns or COLUMNS, self.reduce_missing, self.reduce_unk_id
         if self.reduce_vocab is not None:
             chosen.append(ReduceVocab(self.reduce_vocab, *details))
@@ -78,6 +84,8 @@ def flag_values(processors: Sequence[Processor]) -> dict[str, Any] | None:
             values |= {"positions": step.eos_id is None, "positions_eos_id": step.eos_id}
         elif isinstance(step, Blocks):
             values |= {"blocks": step.block_size, "blocks_eos_id": step.eos_id}
+        elif isinstance(step, ForTrainer):
+            values |= {"for_trainer": step.name}
         elif isinstance(step, ReduceVocab):
             values |= {
                 "reduce_vocab": "vocab",  # The output folder's copy.

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import number
-from tokpack.packing.layout import LAYOUT_COLUMNS, has_boundaries, read_layout
+from tokpack.packing.layout import LAYOUT_COLUMNS, SHIFTED, has_boundaries, read_layout
 from tokpack.processors.processor import Processor, require_columns
 
 
@@ -36,6 +36,11 @@ class Positions(Processor):
 
     def features(self, schema: pa.Schema) -> dict[str, pa.DataType]:
         require_columns(self, schema, "input_ids")
+        if SHIFTED in schema.names:
+            raise TokpackError(
+                f"These rows are already made for nemo, as their {SHIFTED} shows, so their labels "
+                "are shifted. Start from the rows without it, or give their folder to a new build."
+            )
         if not has_boundaries(schema.names, self.eos_id):
             raise TokpackError(
                 "These rows have no seq_lengths to tell where documents end. Name the id that ends "

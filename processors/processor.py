@@ -21,6 +21,7 @@ class Context:
     tokenizer: Tokenizer | None  # Synthetic rows have none.
     earlier: Sequence["Processor"]
     later: Sequence["Processor"]
+    row_length: int | None  # None where short rows are kept.
 
 
 class Processor(ABC):

@@ -13,10 +13,10 @@ import pyarrow as pa
 from tokpack.core.errors import TokpackError, counted, printable
 from tokpack.inspection.decoding import Decoder
 from tokpack.packing.documents import IGNORED, ORIGINS
-from tokpack.packing.layout import Layout, read_layout
+from tokpack.packing.layout import SHIFTED, Layout, read_layout
 
 _PER_TOKEN = ("labels", "attention_mask", "position_ids", "scaffold_mask", "block_idx")
-COLUMNS = ("input_ids", *_PER_TOKEN, "seq_lengths", "block_section", *ORIGINS.names)
+COLUMNS = ("input_ids", *_PER_TOKEN, "seq_lengths", SHIFTED, "block_section", *ORIGINS.names)
 # From this many on, repeats of padding or of a special token are shown once, with their count.
 _REPEATS = 3
 # The tokens that are shown at each end of a long row.
@@ -117,7 +117,8 @@ def annotate_row(
     is_real = layout.is_real & (columns.get("attention_mask", 1) != 0)
 
     roles = np.where(is_real, np.array(Role.TEXT), np.array(Role.PADDING))
-    if (labels := columns.get("labels")) is not None:
+    if (labels := layout.labels) is not None:
+        columns["labels"] = labels
         roles[is_real] = Role.IGNORED
         roles[is_real & (labels != IGNORED)] = Role.SUPERVISED
         roles[~is_real & (labels != IGNORED)] = Role.FAULT
@@ -196,6 +197,8 @@ def _layout(
     row: pa.Table, columns: dict[str, np.ndarray], frame_eos: int | None, warnings: list[str]
 ) -> Layout:
     table = pa.table({name: [values] for name, values in columns.items()})
+    if SHIFTED in row.column_names:
+        table = table.append_column(SHIFTED, row[SHIFTED])
     if "seq_lengths" in row.column_names:
         try:
             return read_layout(table.append_column("seq_lengths", row["seq_lengths"]))

@@ -9,7 +9,9 @@ from tokpack.core.errors import TokpackError
 from tokpack.core.ragged import Ragged, offsets_of
 from tokpack.packing.documents import IGNORED
 
-LAYOUT_COLUMNS = ("input_ids", "labels", "seq_lengths", "position_ids", "attention_mask")
+# NeMo Automodel's packed rows have this column, and each of their labels is the next token's.
+SHIFTED = "seq_lens_padded"
+LAYOUT_COLUMNS = ("input_ids", "labels", "seq_lengths", "position_ids", "attention_mask", SHIFTED)
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Layout:
     """Every array but `ids` is flat, with a value for each token of the batch."""
 
     ids: Ragged
-    labels: np.ndarray | None
+    labels: np.ndarray | None  # Never shifted.
     is_real: np.ndarray  # False on padding.
     starts_document: np.ndarray
 
@@ -84,7 +86,7 @@ def read_layout(rows: pa.Table, eos_id: int | None = None) -> Layout:
     """Boundaries come from `seq_lengths`, else from `eos_id`, else from `position_ids`.
 
     With none of them, a row is one document. Padding lies past the sum of `seq_lengths`, or where
-    `attention_mask` is 0. It is never recognised by its id.
+    `attention_mask` is 0. It is never recognised by its id. Shifted labels are moved back.
     """
     ids = Ragged.from_arrow(rows["input_ids"])
 
@@ -116,7 +118,10 @@ def read_layout(rows: pa.Table, eos_id: int | None = None) -> Layout:
             starts[1:] |= ids.values == eos_id
         elif (positions := per_token("position_ids")) is not None:
             starts[:-1] |= positions == 0
-    return Layout(ids, per_token("labels"), is_real, starts[:-1] & is_real)
+    labels = per_token("labels")
+    if labels is not None and SHIFTED in rows.column_names:
+        labels = np.where(starts[:-1], np.int64(IGNORED), np.roll(labels, 1))
+    return Layout(ids, labels, is_real, starts[:-1] & is_real)
 
 
 def _require(holds: np.ndarray, problem: str) -> None:

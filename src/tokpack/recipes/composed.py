@@ -127,6 +127,10 @@ class ComposedRecipe(Recipe):
     def row_length(self) -> int:
         return self.packing.seq_len or 1024
 
+    @property
+    def keeps_short_rows(self) -> bool:
+        return getattr(self.packing, "short_rows", None) == "keep"
+
     @functools.cached_property
     def packed_schema(self) -> pa.Schema:
         return pa.schema([*self.packing.schema, *self.extra_columns])

@@ -98,6 +98,10 @@ class Recipe(Options, ABC):
         return None
 
     @property
+    def keeps_short_rows(self) -> bool:
+        return False
+
+    @property
     def full_size(self) -> int | None:
         """The number of ids before any is reduced."""
         return self.loaded_tokenizer.size if self.loaded_tokenizer else None
@@ -119,12 +123,12 @@ class Recipe(Options, ABC):
     @functools.cached_property
     def shape(self) -> Shape:
         schema, steps = self.packed_schema, self.steps
+        length = None if self.keeps_short_rows else self.row_length
         for position, step in enumerate(steps):
-            step.check_context(
-                Context(self.loaded_tokenizer, steps[:position], steps[position + 1 :])
-            )
+            earlier, later = steps[:position], steps[position + 1 :]
+            step.check_context(Context(self.loaded_tokenizer, earlier, later, length))
             if isinstance(step, MapFunction):
-                tables = (t for u in self.units for t in self._after(steps[:position], u, Ledger()))
+                tables = (t for u in self.units for t in self._after(earlier, u, Ledger()))
                 if (sample := next(tables, None)) is not None:
                     step.learn_features(sample)
             schema = changed_schema(step, schema)

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, shorten
 from tokpack.core.ragged import Ragged
-from tokpack.packing.layout import LAYOUT_COLUMNS, Layout, read_layout
+from tokpack.packing.documents import IGNORED
+from tokpack.packing.layout import LAYOUT_COLUMNS, SHIFTED, Layout, read_layout
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -29,6 +30,12 @@ def read_rows(
     present = {name for row in rows for name in row}
     table = {name: _numbers(rows, name).to_arrow() for name in LAYOUT_COLUMNS if name in present}
     layout = read_layout(pa.table(table), eos_id)
+    if _looks_shifted(layout):
+        raise TokpackError(
+            "Each label of these rows is the next token's id, and the model would shift them again. "
+            f"Use unshifted labels. If the rows were made for nemo, keep their {SHIFTED}: give "
+            "Trainer remove_unused_columns=False."
+        )
     columns = {name: _numbers(rows, name) for name in others if name in present}
     for name, column in columns.items():
         if (is_off := column.lengths != layout.ids.lengths).any():
@@ -69,6 +76,16 @@ def as_tensors(batch: dict[str, Any], kind: str) -> dict[str, Any]:
     import torch
 
     return {k: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for k, v in batch.items()}
+
+
+def _looks_shifted(layout: Layout) -> bool:
+    if layout.labels is None:
+        return False
+    ids, labels = layout.ids.values, layout.labels
+    is_ignored = labels == IGNORED
+    if (is_ignored | (labels == ids)).all():
+        return False
+    return bool(is_ignored[-1] and (is_ignored[:-1] | (labels[:-1] == ids[1:])).all())
 
 
 def _numbers(rows: Rows, name: str) -> Ragged:
