@@ -181,9 +181,9 @@ def main(names: list[str]) -> bool:
         for label, builder, source, options in builds(name):
             with tempfile.TemporaryDirectory() as temporary:
                 plain, made = Path(temporary, "plain"), Path(temporary, "made")
-                options |= {"tokenizer": TOKENIZER, "seq_len": SEQ_LEN}
-                tokpack.build(builder, source, out=plain, **options)
-                tokpack.build(builder, source, out=made, processors=[ForTrainer(name)], **options)
+                options |= {"dataset": source, "tokenizer": TOKENIZER, "seq_len": SEQ_LEN}
+                tokpack.build(builder, out=plain, **options)
+                tokpack.build(builder, out=made, processors=[ForTrainer(name)], **options)
                 wanted = one_at_a_time(datasets.load_dataset(str(plain), split="train"), model)
                 losses = [loss(made, model, mistaken) for mistaken in (False, True)]
             passes.append([math.isclose(x, wanted, rel_tol=1e-5) for x in losses] == [True, False])
