@@ -1,16 +1,13 @@
 """Pass `ForTrainer`'s rows through each trainer's own code, with the settings in docs/trainers.md.
 
-    python scripts/check_trainers.py [TRAINER...]
+    python scripts/check_trainers.py axolotl|llamafactory|nemo
 
 It packs this manual's paragraphs as text and as chats. A tiny Llama's loss on each trainer's
 batches must be that of the documents taken one at a time. As a control, it must be another with
 the one mistake that is easiest to make. The exit status is 1 if either fails.
 
-The trainers pin other versions of torch and transformers, so install them without their
-dependencies, beside tokpack's own for tests:
-
-    pip install --no-deps --target trainers axolotl llamafactory nemo-automodel DEPENDENCIES
-    PYTHONPATH=trainers python scripts/check_trainers.py
+The trainers need different versions of transformers, so run it for each one in an environment that
+has that trainer and tokpack. It needs no GPU.
 """
 
 import math
@@ -37,7 +34,7 @@ Loss = Callable[[Path, Any, bool], float]
 
 
 def axolotl(folder: Path, model: Any, mistaken: bool) -> float:
-    """Its loading, trainer and collator. The mistake is the all-ones mask that its docs ask for."""
+    """Its loading, trainer and collator. The mistake is an all-ones `attention_mask`."""
     os.environ["AXOLOTL_DO_NOT_TRACK"] = "1"
     from axolotl.core.trainers.base import AxolotlTrainer
     from axolotl.core.training_args import AxolotlTrainingArguments
