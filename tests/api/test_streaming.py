@@ -148,3 +148,10 @@ def test_a_flipped_bit_is_never_streamed():
         shard.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
         with pytest.raises(tokpack.TokpackError, match=f"{shard.name} cannot be read"):
             list(tokpack.stream("out"))
+
+
+def test_the_refusal_of_another_number_of_ranks_names_the_loader():
+    rows = tokpack.stream(export(300, "out"), world_size=2)
+    rows.load_state_dict(tokpack.stream("out").state_dict())
+    with pytest.raises(tokpack.TokpackError, match="tokpack.Loader resumes on any number of ranks"):
+        list(rows)

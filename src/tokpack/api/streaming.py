@@ -1,5 +1,6 @@
 """`stream`: a built split, shuffled, for one rank of many."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,11 +8,12 @@ import datasets
 
 from tokpack.core.errors import TokpackError, counted, warn
 from tokpack.core.options import number
-from tokpack.hf.checkpoints import MarkedShards
+from tokpack.hf.checkpoints import MarkedShards, Stream
 from tokpack.identity.hashing import digest
 from tokpack.storage.urls import Location
 from tokpack.training.row_groups import open_split
 from tokpack.training.streams import Reader
+from tokpack.training.trainers import check_stream_division
 
 
 def stream(
@@ -40,7 +42,7 @@ def stream(
     rank, epoch = number("rank", rank, int, 0, world_size - 1), number("epoch", epoch, int, 0)
     key = None if seed is None else (number("seed", seed, int, 0), epoch)
     groups = open_split(location, split, config, revision, token, storage_options)
-    total = groups.rows
+    total, provenance = groups.rows, groups.built.provenance
     share, leftover = divmod(total, world_size)
     if not share:
         raise TokpackError(
@@ -56,10 +58,14 @@ def stream(
     # Ranks move in step, so one rank's checkpoint serves them all.
     order = digest([split, total, world_size, key])[:16]
     digests = {
-        "the recipe": groups.built.provenance["fingerprint"][:12],
+        "the recipe": provenance["fingerprint"][:12],
         "the stored shards": groups.checksum[:12],
     }
     sizes = [len(chunk) for chunk in reader.chunks]
-    tables = MarkedShards(reader.tables, {"shards": list(range(len(sizes)))}, digests, order, sizes)
+    tokens = provenance["splits"][split]["ledger"]["row_tokens"]
+    has_even_rows = tokens == total * (provenance["recipe"].get("seq_len") or tokens // total)
+    guard = functools.partial(check_stream_division, world_size, has_even_rows)
+    chunks = {"shards": list(range(len(sizes)))}
+    tables = MarkedShards(reader.tables, chunks, digests, order, sizes, guard)
     info = datasets.DatasetInfo(features=datasets.Features.from_arrow_schema(groups.schema()))
-    return datasets.IterableDataset(tables, info, datasets.Split(split))
+    return Stream.of(datasets.IterableDataset(tables, info, datasets.Split(split)), guard)

@@ -15,7 +15,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import regroup
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
-from tokpack.hf.checkpoints import MarkedShards
+from tokpack.hf.checkpoints import MarkedShards, Stream
 from tokpack.hf.recipes import open_recipe
 from tokpack.hf.tables import TableBuilder
 from tokpack.identity.hashing import digest, sha256
@@ -145,6 +145,9 @@ class RowBuilder(TableBuilder):
                 else suggestion(str(split), self.recipe.plan)
             )
             raise TokpackError(f"A stream has no split {str(split)!r}. {hint}") from None
+
+    def _as_streaming_dataset_single(self, *args: Any, **kwargs: Any) -> Stream:
+        return Stream.of(super()._as_streaming_dataset_single(*args, **kwargs))
 
     def _get_examples_iterable_for_split(self, split: datasets.SplitGenerator) -> MarkedShards:
         digests = self.recipe.identity.digests | {"split": str(split.name)}

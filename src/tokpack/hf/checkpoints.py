@@ -1,13 +1,16 @@
 """A stream of `datasets` whose checkpoints say what they are a place in."""
 
 import copy
+import functools
+import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
+import datasets
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, listing
+from tokpack.core.errors import TokpackError, listing, warn
 from tokpack.identity.fingerprint import TIMES, import_private, require_private
 from tokpack.identity.hashing import digest
 
@@ -21,6 +24,7 @@ class MarkedShards(ArrowExamplesIterable):
 
     `datasets` lays a checkpoint over the initial state, so one that has none still loads. Those
     of `tokpack.stream` hold its `order`. `sizes` are the shards' rows, where they are known.
+    `guard` is called before the shards are divided or read, and may refuse that.
     Checkpoints hold this class's name, and the digests under the key "marks", so both names stay.
     """
 
@@ -31,6 +35,7 @@ class MarkedShards(ArrowExamplesIterable):
         digests: Mapping[str, str],
         order: str = "",
         sizes: Sequence[int] = (),
+        guard: Callable[[], None] | None = None,
     ) -> None:
         require_private(
             ArrowExamplesIterable,
@@ -40,6 +45,7 @@ class MarkedShards(ArrowExamplesIterable):
         super().__init__(tables, kwargs)
         require_private(self, "_state_dict", "kwargs")
         self._digests, self._order, self._sizes = digests, order, sizes
+        self.guard = guard
 
     def _init_state_dict(self) -> dict[str, Any]:
         # As text, since a checkpoint may hold no key that the initial state lacks.
@@ -68,6 +74,8 @@ class MarkedShards(ArrowExamplesIterable):
         return {**self._digests, _SHARDS: digest(self.kwargs)[:12]}
 
     def _check(self) -> None:
+        if self.guard:
+            self.guard()
         if not (state := self._state_dict):
             return
         theirs, ours = json.loads(state["marks"]), self._all_digests
@@ -83,12 +91,16 @@ class MarkedShards(ArrowExamplesIterable):
             state["marks"] = json.dumps(ours)
             return
         hint = " A copy of the input must keep its times, as with cp -p." * (differing == [TIMES])
+        if state["order"] != self._order:
+            hint = " A run that reads through tokpack.Loader resumes on any number of ranks."
         raise TokpackError(
             f"This checkpoint is from a stream {cause}, so rows would be lost or repeated. "
             f"Use the same, or start without it.{hint}"
         )
 
     def shard_data_sources(self, *args: Any, **kwargs: Any) -> Self:
+        if self.guard:
+            self.guard()
         return self._like(super().shard_data_sources(*args, **kwargs))
 
     def shuffle_data_sources(self, generator: Any) -> Self:
@@ -101,3 +113,90 @@ class MarkedShards(ArrowExamplesIterable):
         other = copy.copy(self)
         other.kwargs, other._state_dict = stock.kwargs, None
         return other
+
+
+class Stream(datasets.IterableDataset):
+    """A checkpoint brings its epoch with it, and serves for one pass.
+
+    The stock class ignores a checkpoint of another epoch, and starts every pass of the same epoch
+    from it. What `map`, `with_format` and the like make of a `Stream` is a `Stream` too.
+    """
+
+    _guard: Callable[[], None] | None = None
+    _has_resumed = False
+    _starting_state_dict: Any
+
+    @classmethod
+    def of(cls, rows: datasets.IterableDataset, guard: Callable[[], None] | None = None) -> Self:
+        """Make `rows` a stream in place. `guard` is called as each epoch is set."""
+        require_private(rows, "_starting_state_dict", "_epoch")
+        stream: Any = rows
+        stream.__class__, stream._guard = cls, guard
+        return cast(Self, stream)
+
+    def set_epoch(self, epoch: int) -> None:
+        # accelerate calls this on every rank before it reads, even where only one rank reads.
+        if self._guard:
+            self._guard()
+        super().set_epoch(epoch)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._has_resumed = False
+        if state_dict and (epoch := state_dict["epoch"]) > self.epoch:
+            if isinstance(self._epoch, int):
+                self.set_epoch(epoch)
+            else:  # A DataLoader's workers share this tensor, and each `set_epoch` would add to it.
+                self._epoch.fill_(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._starting_state_dict
+        if state and not self._has_resumed and state["epoch"] == self.epoch:
+            return copy.deepcopy(state)
+        return super().state_dict()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._one_pass(super().__iter__())
+
+    def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
+        return self._one_pass(super().iter(batch_size, drop_last_batch))
+
+    def _one_pass(self, rows: Iterator[Any]) -> Iterator[Any]:
+        if state := self._starting_state_dict:
+            self._review(state["epoch"])
+        yield from rows
+        # Only now, so that a look at the first rows, such as TRL takes, does not use it up.
+        if self._starting_state_dict is state:
+            self._starting_state_dict = None
+
+    def _review(self, epoch: int) -> None:
+        if epoch > self.epoch:
+            raise TokpackError(
+                f"The stream has loaded a checkpoint of epoch {epoch}, but was then set to epoch "
+                f"{self.epoch}, so rows would be repeated. Go on from set_epoch({epoch})."
+            )
+        if epoch < self.epoch and not self._has_resumed:
+            warn(
+                f"The stream starts epoch {self.epoch} from its first row, since the checkpoint "
+                f"is of epoch {epoch}. To finish that one, call set_epoch({epoch})."
+            )
+        elif epoch == self.epoch and self._has_resumed:
+            warn("The stream starts from its checkpoint again, since the last pass did not end.")
+        self._has_resumed = True
+
+
+def _keeping_stream(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def derive(self: Stream, *args: Any, **kwargs: Any) -> Stream:
+        derived = method(self, *args, **kwargs)
+        if self._starting_state_dict and not self._has_resumed and derived is not self:
+            warn(f"`{method.__name__}` leaves the loaded checkpoint behind. Load it afterwards.")
+        return Stream.of(derived, self._guard)
+
+    return derive
+
+
+# Each of these names the stock class when it makes its result.
+for _name, _method in vars(datasets.IterableDataset).items():
+    if inspect.isfunction(_method) and _method.__annotations__.get("return") == "IterableDataset":
+        setattr(Stream, _name, _keeping_stream(_method))

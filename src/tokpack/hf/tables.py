@@ -23,6 +23,7 @@ _TABLES_IN_FLIGHT = 8
 _STOCK_METHODS = (
     *("_as_dataset", "_build_cache_dir", "_download_and_prepare", "_generate_tables"),
     *("_get_examples_iterable_for_split", "_info", "_prepare_split", "_split_generators"),
+    "_as_streaming_dataset_single",
 )
 
 

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,7 @@ from tokpack.storage.urls import Location
 from tokpack.training.collator import Collator
 from tokpack.training.lanes import LANES, RunOrder
 from tokpack.training.row_groups import open_split
+from tokpack.training.trainers import NOT_A_DATASET, check_loader_holder, refuse_second_division
 
 Row = dict[str, Any]
 
@@ -86,6 +87,7 @@ class Loader:
         self._go_to(self._start_row)
 
     def __len__(self) -> int:
+        check_loader_holder(self, self._world_size)
         steps, leftover = divmod(self._run_rows - self._start, self._step_rows)
         return steps + bool(leftover and not self._drop_last)
 
@@ -93,6 +95,15 @@ class Loader:
         # A loaded state holds until its pass is finished, so a later pass is not just its remainder.
         self._go_to(self._start_row if self._is_finished else self._start)
         return self._batches()
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TokpackError(NOT_A_DATASET)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # All that TRL and `Accelerator.prepare` do with a Loader is `isinstance`, which reads this.
+        check_loader_holder(self, self._world_size)
+        return type(self)
 
     def row_numbers(self, step: int) -> list[int]:
         """The stored numbers of this rank's rows in a step, counted from the start. It reads no rows."""
@@ -132,6 +143,7 @@ class Loader:
         self._start, self._consumed, self._is_finished = position, position, False
 
     def _batches(self) -> Iterator[Any]:
+        refuse_second_division("Loader", self._world_size)
         jumps = None
         while jumps != self._jumps:  # A state may be loaded in the middle of the caller's loop.
             jumps, position = self._jumps, self._start

@@ -1,0 +1,112 @@
+"""Checkpoints across epochs and passes."""
+
+import pickle
+from itertools import islice
+
+import datasets
+import pytest
+
+import tokpack
+
+STREAMS = {
+    "plain": lambda: tokpack.stream("rows"),
+    "formatted": lambda: tokpack.stream("rows").with_format("numpy"),
+    # With no format, the `map` of datasets 3.6 saves a place that is up to a table too far on.
+    "mapped": lambda: tokpack.stream("rows").with_format("numpy").map(dict),
+    "pickled": lambda: pickle.loads(pickle.dumps(tokpack.stream("rows"))),
+    "a builder's": lambda: tokpack.load_dataset(
+        "synthetic", num_rows=60, seq_len=8, split="train", streaming=True
+    ),
+}
+every_stream = pytest.mark.parametrize("make", STREAMS.values(), ids=STREAMS)
+
+
+@pytest.fixture(autouse=True)
+def built(in_own_folder):
+    numbered = datasets.Dataset.from_dict({"input_ids": [[i, 0] for i in range(60)]})
+    tokpack.export(numbered, out="rows", workers=1)
+
+
+def ids(rows):
+    return [list(row["input_ids"]) for row in rows]
+
+
+def in_epoch(epoch, make=STREAMS["plain"]):
+    rows = make()
+    rows.set_epoch(epoch)
+    return rows
+
+
+def resumed(epoch, make=STREAMS["plain"]):
+    """A new stream that has loaded the state after 25 rows of the epoch, and all that epoch's rows."""
+    first, second = in_epoch(epoch, make), make()
+    assert len(ids(islice(first, 25))) == 25
+    second.load_state_dict(first.state_dict())
+    return second, ids(in_epoch(epoch, make))
+
+
+@every_stream
+def test_a_checkpoint_brings_its_epoch(make):
+    rows, expected = resumed(1, make)
+    assert ids(rows) == expected[25:]
+
+
+@every_stream
+def test_the_pass_after_a_resumed_one_is_whole(make, caplog):
+    rows, expected = resumed(0, make)
+    assert [ids(rows), ids(rows)] == [expected[25:], expected]
+    assert "checkpoint" not in caplog.text
+
+
+def test_so_is_a_pass_in_batches():
+    first, second = in_epoch(1), tokpack.stream("rows")
+    assert len(list(islice(first.iter(5), 5))) == 5
+    second.load_state_dict(first.state_dict())
+    assert [len(list(second.iter(5))) for _ in range(2)] == [7, 12]
+
+
+def test_a_look_at_the_first_row_keeps_the_checkpoint_and_says_so(caplog):
+    rows, expected = resumed(0)
+    assert ids(islice(rows, 1)) + ids(rows) == expected[25:26] + expected[25:]
+    assert "starts from its checkpoint again" in caplog.text
+
+
+@pytest.mark.parametrize("more", [0, 10])
+def test_a_resumed_stream_saves_its_own_place(more):
+    second, expected = resumed(1)
+    head, third = ids(islice(second, more)), tokpack.stream("rows")
+    third.load_state_dict(second.state_dict())
+    assert head + ids(third) == expected[25:]
+
+
+def test_going_back_from_the_checkpoints_epoch_is_refused():
+    rows, _ = resumed(2)
+    rows.set_epoch(0)
+    with pytest.raises(tokpack.TokpackError, match=r"Go on from set_epoch\(2\)"):
+        list(rows)
+
+
+def test_going_on_to_a_later_epoch_starts_it_and_says_so(caplog):
+    rows, _ = resumed(1)
+    rows.set_epoch(2)
+    assert ids(rows) == ids(in_epoch(2))
+    assert "starts epoch 2 from its first row" in caplog.text
+
+
+def test_a_checkpoint_that_a_new_format_leaves_behind_is_reported(caplog):
+    resumed(0)[0].with_format("numpy")
+    assert "`with_format` leaves the loaded checkpoint behind" in caplog.text
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stateful_dataloader_finishes_the_epoch_and_then_gives_a_whole_one(workers):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+
+    def loader(epoch):
+        settings = {"num_workers": workers, "persistent_workers": bool(workers)}
+        return stateful.StatefulDataLoader(in_epoch(epoch), batch_size=None, **settings)
+
+    first, second, expected = loader(1), loader(0), ids(loader(1))
+    head = ids(islice(first, 25))
+    second.load_state_dict(first.state_dict())
+    assert [head + ids(second), ids(second)] == [expected, expected]
