@@ -102,6 +102,7 @@ def main(steps=1200):
     )
     model = transformers.LlamaForCausalLM(config)
     collate = tokpack.DiffusionCollator(mask_id, "block", sections=scaffold, seed=0)
+    tokpack.check_model(model, collate)
     train(model, rows[HELD_OUT:], collate, steps)
 
     right = 0

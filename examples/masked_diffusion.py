@@ -46,6 +46,7 @@ def loss_of(model, batch):
 
 def train(model, rows, mask_id, steps):
     collate = tokpack.DiffusionCollator(mask_id, seed=0)
+    tokpack.check_model(model, collate)
     loader = DataLoader(rows, batch_size=8, shuffle=True, collate_fn=collate, drop_last=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, weight_decay=0.1, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 20, steps)

@@ -27,6 +27,8 @@ if __name__ == "__main__":
         num_attention_heads=2,
         use_cache=False,  # With a cache, documents see each other. Trainer 4.57 leaves it on.
     )
+    model = transformers.LlamaForCausalLM(config)
+    tokpack.check_model(model)
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
@@ -37,9 +39,7 @@ if __name__ == "__main__":
             logging_steps=1,
             save_strategy="no",
         )
-        trainer = transformers.Trainer(
-            transformers.LlamaForCausalLM(config), arguments, tokpack.Collator(), rows
-        )
+        trainer = transformers.Trainer(model, arguments, tokpack.Collator(), rows)
         trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     print(f"First loss: {losses[0]:.2f}\nLast loss: {losses[-1]:.2f}")

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tokpack.training.diffusion.collator import DiffusionCollator
     from tokpack.training.diffusion.loss import diffusion_loss
     from tokpack.training.loader import Loader
+    from tokpack.training.model_check import check_model
     from tokpack.training.token_ids import token_id
     from tokpack.vocab.reduced_head import reduce_head
     from tokpack.vocab.reduced_model import reduce_model
@@ -33,6 +34,7 @@ __all__ = [
     "TokpackError",
     "VocabMap",
     "build",
+    "check_model",
     "diffusion_loss",
     "export",
     "ledger",
@@ -54,6 +56,7 @@ _HOMES = {
     "Loader": "training.loader",
     "VocabMap": "tokenizing.vocab_map",
     "build": "api.building",
+    "check_model": "training.model_check",
     "diffusion_loss": "training.diffusion.loss",
     "export": "api.building",
     "ledger": "api.loading",
