@@ -81,6 +81,8 @@ COLLATORS = {
 def new_model(family="llama", attention=None, **settings):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"This transformers has no {family}.")
+    if family == "mamba":  # It imports `kernels`, which needs a newer Hub client than the oldest.
+        pytest.importorskip("kernels", exc_type=ImportError)
     settings, kind = SIZES | FAMILIES.get(family, {}) | settings, transformers.AutoModelForCausalLM
     if family == "qwen2_5_vl":
         rope = {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 3, 3]}}
@@ -152,7 +154,7 @@ def test_the_verdict_is_that_of_a_direct_comparison_of_logits(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bfloat16_neither_hides_a_leak_nor_makes_one(family):
     model = copy.deepcopy(model_of(family)).bfloat16()
-    if family in LEAKING:
+    if not is_right(model_of(family), Collator()):
         assert "the documents of a row see each other" in complaint(model)
     else:
         check_model(model)
