@@ -122,3 +122,12 @@ def test_the_command_has_every_chat_flag_and_prints_only_json_when_asked(tiny):
         "method": "vocab_tailor",
         "coverage": vocab.coverage,
     }
+
+
+@pytest.mark.parametrize("packing", ["none", "best_fit"])
+def test_a_lossless_map_of_built_chats_is_that_of_the_chats_themselves(packing):
+    chats = [{"messages": chat(f"Name {i} planets.", "Mercury and Venus.")} for i in range(9)]
+    file = write_jsonl("in.jsonl", chats)
+    tokpack.build("packed_chat", file, tokenizer=SMOL, packing=packing, seq_len=128, out="rows")
+    raw, built = (select_vocab(s, size=300, tokenizer=SMOL, lossless=True) for s in (file, "rows"))
+    assert (built.ids.tolist(), built.coverage) == (raw.ids.tolist(), raw.coverage)

@@ -1,4 +1,6 @@
+import copy
 import json
+import re
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -286,3 +288,82 @@ def test_a_tokenizer_class_that_the_architecture_imposes_gives_the_reduced_ids(t
     small = transformers.AutoTokenizer.from_pretrained("small")
     assert (len(small), small.eos_token) == (SIZE, "<end>")
     assert vocab.restore(small.encode(text)).tolist() == full.encode(text)
+
+
+def test_added_tokens_that_a_template_can_write_are_kept_or_warned_about(tokenizer, caplog):
+    full = copy.deepcopy(tokenizer)
+    full.add_tokens(["<think>", "<unused>"])
+    options = {"source": write_jsonl("in.jsonl", ["a"]), "size": 300, "lossless": True}
+    of_base = tokpack.select_vocab(tokenizer=full, **options)
+    full.chat_template = "{% if thinks %}<think>{% endif %}{{ messages[0].content }}"
+    folder = saved(tiny_model("tied", ROWS), full)
+    reduce_model(folder, tokpack.select_vocab(model=folder, **options), "kept")
+    small = transformers.AutoTokenizer.from_pretrained("kept")
+    assert small.tokenize("<think>") == ["<think>"] and "<unused>" not in small.get_vocab()
+    assert "chat template" not in caplog.text
+    reduce_model(folder, of_base, "warned")
+    assert re.search("chat template .*<think>.* keep=.*602", caplog.text)
+
+
+def needs(name):
+    return getattr(transformers, name, None) or pytest.skip(f"This transformers has no {name}.")
+
+
+def test_a_model_that_also_sees_images_is_reduced_whole(tokenizer):
+    kind = needs("Qwen3_5ForConditionalGeneration")
+    bpe = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+    own = transformers.Qwen3_5Tokenizer(bpe["vocab"], [*map(tuple, bpe["merges"])])
+    roles = ["image", "video", "vision_start", "vision_end"]
+    own.add_tokens(roles := [f"<{role}>" for role in roles], special_tokens=True)
+    ids = {f"{role[1:-1]}_token_id": own.convert_tokens_to_ids(role) for role in roles}
+    text = tiny_model("qwen3_5_text", ROWS, layer_types=["full_attention"]).config.to_dict()
+    vision = {"depth": 1, "num_heads": 2, "num_position_embeddings": 4, "patch_size": 2}
+    vision |= dict.fromkeys(["hidden_size", "intermediate_size", "out_hidden_size"], 16)
+    full = kind(transformers.Qwen3_5Config(text_config=text, vision_config=vision, **ids)).eval()
+    folder, file = saved(full, own), write_jsonl("in.jsonl", [COVERED])
+    vocab = tokpack.select_vocab(file, size=SIZE, model=folder, lossless=True)
+    reduce_model(folder, vocab, "small")
+    expected = logits(full, vocab.ids[300:305].tolist())[:, vocab.ids]
+    whole = kind.from_pretrained("small")
+    for small in (whole, transformers.AutoModelForCausalLM.from_pretrained("small")):
+        torch.testing.assert_close(logits(small, [*range(300, 305)]), expected)
+    assert vocab.ids[whole.config.image_token_id] == ids["image_token_id"]
+
+
+@pytest.mark.parametrize("per_layer_rows", [ROWS, 2 * ROWS])
+def test_the_embeddings_of_each_layer_are_cut_too(vocab, per_layer_rows):
+    needs("Gemma4ForCausalLM")
+    sizes = {"hidden_size_per_layer_input": 4, "global_head_dim": 8}
+    full = tiny_model("gemma4_text", ROWS, vocab_size_per_layer_input=per_layer_rows, **sizes)
+    reduce_model(full, vocab, "small")
+    expected = logits(full, vocab.ids[-9:].tolist())[:, vocab.ids]
+    torch.testing.assert_close(logits(load("small"), [*range(SIZE - 9, SIZE)]), expected)
+    short = tiny_model("gemma4_text", ROWS, vocab_size_per_layer_input=END, **sizes)
+    with pytest.raises(TokpackError, match="per_layer.weight does not have one entry for each"):
+        reduce_model(short, vocab, "other")
+
+
+def test_a_folder_whose_tokenizer_would_load_as_another_is_not_published(tokenizer):
+    # With all of Qwen2's special tokens, only its way of splitting text differs.
+    full = copy.deepcopy(tokenizer)
+    full.add_tokens(["<|endoftext|>"], special_tokens=True)
+    file = write_jsonl("in.jsonl", TEXTS[:20])
+    vocab = tokpack.select_vocab(file, size=512, tokenizer=full, lossless=True)
+    if transformers.__version__.startswith("4."):  # It heeds the class that the files name.
+        assert reduce_model(tiny_model("qwen2", ROWS), vocab, "small", tokenizer=full)
+        return
+    with pytest.raises(TokpackError, match="qwen2 .* Qwen2Tokenizer, which gives other ids"):
+        reduce_model(tiny_model("qwen2", ROWS), vocab, "small", tokenizer=full)
+    assert not Path("small").exists()
+
+
+def test_a_folder_whose_weights_would_load_as_others_is_not_published(vocab, monkeypatch):
+    save = transformers.LlamaForCausalLM.save_pretrained
+
+    def save_zeros(model, folder):
+        save(model, folder, state_dict={k: 0 * v for k, v in model.state_dict().items()})
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "save_pretrained", save_zeros)
+    with pytest.raises(TokpackError, match="does not load as it was saved: .*embed_tokens"):
+        reduce_model(tiny_model("untied", ROWS), vocab, "small")
+    assert not Path("small").exists()

@@ -109,7 +109,8 @@ def _plan_text(options: VocabOptions) -> tuple[list[InputUnit], Columns] | None:
     if name != "input_ids":
         return units, Columns((name,), named("text_column"))
     log.info("Counting built rows, as ids of %r.", options.loaded_tokenizer.name)
-    layout = [column for column in LAYOUT_COLUMNS if column != "labels" or not options.text_column]
+    counts_all = options.text_column or _counts_prompts(options)
+    layout = [column for column in LAYOUT_COLUMNS if column != "labels" or not counts_all]
     return units, Columns((name,), named("text_column"), optional=tuple(layout), takes_rows=True)
 
 

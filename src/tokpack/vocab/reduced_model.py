@@ -18,6 +18,7 @@ from typing import Any
 
 import jinja2
 import numpy as np
+import tokenizers
 
 from tokpack.core.errors import TokpackError, listing, named, warn
 from tokpack.storage.failures import failing
@@ -25,15 +26,18 @@ from tokpack.storage.folder import Folder
 from tokpack.storage.urls import Location, shown
 from tokpack.tokenizing.tokenizer import Tokenizer
 from tokpack.tokenizing.vocab_map import VocabMap
-from tokpack.vocab.lossless_tokenizer import reduced_files
+from tokpack.vocab.lossless_tokenizer import reduced_files, template_ids
 from tokpack.vocab.model import as_map, checked_tokenizer, read_model, require_torch, usable_head
 
 _TURNS = [{"role": role, "content": "1"} for role in ("system", "user", "assistant", "user")]
 _PROBED_TOKENS = 16
+_INSTEAD = "Use reduce_head for it."
 _NAMES_TOKENS = re.compile(r"token_(ids?|index)$")
 _LOADABLE = (
     "Give a Hub name or a folder from save_pretrained, of an architecture that transformers has."
 )
+# Gemma 4 has a second table of embeddings, which feeds each layer.
+_SIZES = ("vocab_size", "vocab_size_per_layer_input")
 _SUPPRESSED = ("suppress_tokens", "begin_suppress_tokens")
 
 
@@ -76,7 +80,7 @@ def reduce_model(
     small = _cut(model, kind, vocab.ids, len(usable_head(model).weight))
     _save(small, files, vocab, folder)
     if full:
-        _review_template(folder, full, vocab)
+        _review_template(folder, full, vocab, facts.vocab_size)
     before, after = _weigh(model), _weigh(small)
     return {name: {"before": before[name], "after": after[name]} for name in before}
 
@@ -129,10 +133,14 @@ def _load(name: str, token: Any) -> Any:
 
 
 def _causal_class(config: Any, actual: type | None, name: str) -> Any:
-    """The class that AutoModelForCausalLM loads, if the model is of it."""
+    """The model's class in transformers, if AutoModelForCausalLM loads its checkpoints."""
     import transformers
 
     kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    # Of some models that also see images, that class is the text half. They are cut whole.
+    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    if kind and whole and actual and issubclass(actual, whole):
+        kind = whole
     if kind is None or config.is_encoder_decoder or not issubclass(actual or kind, kind):
         raise TokpackError(
             f"{name} has no usable head for reduce_model: it is a {(actual or type(config)).__name__}, "
@@ -157,12 +165,43 @@ def _save(small: Any, files: dict[str, bytes], vocab: VocabMap, folder: Path) ->
             for name, data in files.items():
                 Folder.at(staged).write(name, data)
             vocab.with_input([]).save(Path(staged, "vocab"))
+            _check_saved_tokenizer(staged, small.config.model_type)
+            _check_saved_weights(staged, small)
             # Nothing loads the folder before it has a config.
             for path in sorted(Path(staged).iterdir(), key=lambda path: path.name == "config.json"):
                 shutil.move(path, folder)
 
 
-def _review_template(folder: Path, full: Tokenizer, vocab: VocabMap) -> None:
+def _check_saved_tokenizer(folder: str, model_type: str) -> None:
+    """For some architectures AutoTokenizer builds its own, whatever class the files name."""
+    import transformers
+
+    meant = tokenizers.Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
+    with failing(f"AutoTokenizer cannot load the reduced {model_type}", _INSTEAD, Exception):
+        found = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # A rule that splits text elsewhere shows within some token, or between two.
+    words = meant.decode_batch([[i] for i in range(meant.get_vocab_size())], False)
+    texts = ["".join(words), " ".join(words), "\n".join(words), "e\u0301"]
+    expected = [encoding.ids for encoding in meant.encode_batch(texts)]
+    if found.get_vocab() != meant.get_vocab() or found(texts, verbose=False).input_ids != expected:
+        raise TokpackError(
+            f"For a saved {model_type} model AutoTokenizer builds a {type(found).__name__}, which "
+            f"gives other ids than this model's tokenizer. {_INSTEAD}"
+        )
+
+
+def _check_saved_weights(folder: str, small: Any) -> None:
+    import torch
+
+    with failing("The reduced model does not load as it was saved", _INSTEAD, Exception):
+        loaded = type(small).from_pretrained(folder, dtype="auto")
+        found = dict(loaded.named_parameters(remove_duplicate=False))
+        for name, meant in small.named_parameters(remove_duplicate=False):
+            if not torch.equal(found[name], meant.to(found[name])):
+                raise ValueError(f"{name} differs")
+
+
+def _review_template(folder: Path, full: Tokenizer, vocab: VocabMap, rows: int) -> None:
     """Text seldom holds a template's own words, and a model has never seen them in pieces."""
     import transformers
 
@@ -172,8 +211,9 @@ def _review_template(folder: Path, full: Tokenizer, vocab: VocabMap) -> None:
             texts.append(
                 small.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
             )
+    written = [*full.encode(texts or [""], special_text=False).values, *template_ids(full)]
     # The remedy names them all, since those that it keeps could push out the others.
-    ids = np.setdiff1d(full.encode(texts or [""], special_text=False).values, full.special_ids)
+    ids = np.setdiff1d([i for i in written if i < rows], full.special_ids)
     if lacking := np.setdiff1d(ids, vocab.ids).tolist():
         warn(
             f"The map lacks tokens of the chat template ({listing(map(vocab._token, lacking), 6)}), "
@@ -191,12 +231,13 @@ def _cut(model: Any, kind: type, ids: np.ndarray, rows: int) -> Any:
     for settings in (config, generation):
         _renumber(settings, new_ids, rows)
     for section in (config, config.get_text_config()):
-        if "vocab_size" in vars(section):
-            section.vocab_size = len(ids)
+        for name in _SIZES:
+            if name in vars(section):
+                setattr(section, name, len(ids))
     config.get_text_config().vocab_size = len(ids)
     kept = torch.tensor(ids, dtype=torch.int64)
     # Each architecture fails in its own way.
-    with failing(f"Cannot cut a {kind.__name__}", "Use reduce_head for it.", Exception):
+    with failing(f"Cannot cut a {kind.__name__}", _INSTEAD, Exception):
         with torch.device("meta"):
             small = kind(config).eval()
         small.generation_config = generation
@@ -239,7 +280,7 @@ def _cut_tensor(name: str, tensor: Any, shape: Any, kept: Any, rows: int) -> Any
     values = tensor.detach()
     for axis, (before, after) in enumerate(zip(tensor.shape, shape, strict=True)):
         if before != after:
-            if (before, after) != (rows, len(kept)):
+            if before < rows or after != len(kept):
                 raise ValueError(f"{name} does not have one entry for each token")
             values = values.index_select(axis, kept.to(values.device))
     return torch.nn.Parameter(values, False) if isinstance(tensor, torch.nn.Parameter) else values

@@ -26,7 +26,7 @@ from tokpack.tokenizing.vocab_map import TOKENS_FILE, VocabMap, draft_targets
 from tokpack.vocab.corpus import built_folder, count, with_rows_of
 from tokpack.vocab.counts import Counts
 from tokpack.vocab.coverage import measure_coverage
-from tokpack.vocab.lossless_tokenizer import MergeTree, reduced_files
+from tokpack.vocab.lossless_tokenizer import MergeTree, reduced_files, template_ids
 from tokpack.vocab.model import Model, read_model
 from tokpack.vocab.options import VocabOptions
 from tokpack.vocab.unicode_scripts import in_scripts
@@ -138,7 +138,7 @@ class Selector:
                 f"{self.largest:,} tokens. Lower it."
             )
         if size < self.smallest:
-            bytes_too = "bytes, merge ancestors, " if self.merges else ""
+            bytes_too = "bytes, merge ancestors, the template's tokens, " if self.merges else ""
             raise TokpackError(
                 f"{named('size')} is {size:,}, but {self.smallest:,} ids are required "
                 f"({bytes_too}special tokens, EOS ids, {named('keep')} and {named('d2t')}). Raise "
@@ -210,6 +210,7 @@ class Selector:
                 f"The id {unused[0]} is required, but {options.loaded_tokenizer.name} has no token for it, "
                 f"so no tokenizer can hold it. Leave out that id, or {named('lossless')}."
             )
+        ids += [i for i in template_ids(options.loaded_tokenizer) if i < self.full]
         return list(self.merges.with_ancestors(ids + self.merges.byte_ids, self._required))
 
 
