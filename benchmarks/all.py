@@ -19,6 +19,7 @@ TABLES = {
     "Ten times the input, with bad records": ["bad_records", "SMALL"],
     "Mixes": ["mixing", "LARGE", "--memory"],
     "Mixes beside datatrove": ["mixing", "SMALL", "--datatrove"],
+    "Stages": ["stages", "LARGE"],
     "Tokenizers": ["backends", "LARGE", "--characters=200e6"],
     "Streams": ["streams", "LARGE"],
     "Loader": ["loader", "LARGE"],
