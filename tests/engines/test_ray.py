@@ -12,7 +12,6 @@ from tokpack.engines import ray as engine
 from support import (
     ROOT,
     folder_files,
-    prose,
     run_python,
     write_jsonl,
 )
@@ -62,12 +61,24 @@ def test_two_ray_nodes_give_the_local_folder_even_when_a_worker_is_killed(corpus
     assert folder_files("ray") == folder_files("local")
 
 
-def test_ray_tokenizes_and_packs_a_mix_in_two_rounds(corpus):
-    mix = {"a": {"data_files": "in/[0-3].jsonl", "share": 3}, "b": {"data_files": "in", "share": 1}}
+def test_ray_tokenizes_and_packs_a_later_stage_with_chats_in_two_rounds(corpus):
+    tokpack.build("packed_text", "in/[2-5].jsonl", total_tokens=400, out="main")
+    Path("t.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}:{{ m.content + eos_token }}{% endfor %}"
+    )
+    chats = [{"prompt": f"Count to {n}.", "completion": "and " * n} for n in range(1, 60)]
+    question = "Which planet of our own solar system has the longest day?"
+    chats += [{"prompt": question, "completion": name} for name in ("Venus", "Mars", "Earth")]
+    mix = {"a": {"data_files": "in/[0-3].jsonl", "share": 9}, "b": {"data_files": "in", "share": 3}}
+    mix["chats"] = {"data_files": write_jsonl("chats.jsonl", chats), "share": 1, "min_tokens": 16}
+    mix["chats"] |= {"builder": "packed_chat", "chat_template": "t.jinja"}
     recipe = {"builder": "packed_text", "mix": mix, "validation_fraction": 0.1, "unit_bytes": 4000}
-    recipe |= {"decontaminate": write_jsonl("eval.jsonl", prose(8)[7:]), "decontaminate_ngram": 50}
+    recipe |= {"after": "main", "stable_sample": True}
+    recipe |= {"decontaminate": write_jsonl("eval.jsonl", [question])}
     Path("mix.json").write_text(json.dumps(recipe))
-    tokpack.build("mix.json", out="local")
+    parts = tokpack.build("mix.json", out="local")["splits"]["train"]["ledger"]["parts"]
+    assert parts["a"]["available_tokens_seen_before"]
+    assert {"length", "contaminated"} <= set(parts["chats"]["skipped_by_reason"])
     assert (
         "Found 0 tokens" in on_ray(2, "mix.json", "--token-cache", "shared", "--out", "ray").stderr
     )
