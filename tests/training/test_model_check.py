@@ -160,7 +160,10 @@ def test_bfloat16_neither_hides_a_leak_nor_makes_one(family):
         check_model(model)
     if family == "gpt_oss":
         assert "sees its answer" in complaint(model, BLOCK)
-        check_model(model, COLLATORS["block-additive"])
+        if transformers.__version__.startswith("4."):  # It fails on a float32 mask in bfloat16.
+            assert "gives no logits" in complaint(model, COLLATORS["block-additive"])
+        else:
+            check_model(model, COLLATORS["block-additive"])
 
 
 class Averager(torch.nn.Module):
