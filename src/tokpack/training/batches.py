@@ -55,19 +55,30 @@ def section_names(rows: Rows) -> list[list[str]]:
     return [list(map(str, row["block_section"])) for row in rows]
 
 
-def padded(values: np.ndarray, lengths: np.ndarray, fill: Any) -> np.ndarray:
+def batch_width(
+    lengths: np.ndarray, pad_to: int | None, subject: str = "Row {} of the batch"
+) -> int:
+    longest = int(lengths.max())
+    if pad_to is not None and longest > pad_to:
+        raise TokpackError(
+            f"{subject.format(lengths.argmax())} has {longest:,} tokens, and pad_to is {pad_to:,}. "
+            "Raise pad_to, or build the rows with a lower seq_len."
+        )
+    return pad_to or longest
+
+
+def padded(values: np.ndarray, lengths: np.ndarray, width: int, fill: Any) -> np.ndarray:
     """A flat column as a rectangle, with `fill` after each short row."""
-    shape = len(lengths), int(lengths.max())
-    if len(values) == shape[0] * shape[1]:
-        return values.reshape(shape)
-    rectangle = np.full(shape, fill, values.dtype)
-    rectangle[np.arange(shape[1]) < lengths[:, None]] = values
+    if len(values) == len(lengths) * width:
+        return values.reshape(len(lengths), width)
+    rectangle = np.full((len(lengths), width), fill, values.dtype)
+    rectangle[np.arange(width) < lengths[:, None]] = values
     return rectangle
 
 
-def padding_positions(lengths: np.ndarray) -> np.ndarray:
+def padding_positions(lengths: np.ndarray, width: int) -> np.ndarray:
     """The fill for positions, in which the added padding counts as one more document."""
-    return np.arange(lengths.max()) - lengths[:, None]
+    return np.arange(width) - lengths[:, None]
 
 
 def as_tensors(batch: dict[str, Any], kind: str) -> dict[str, Any]:

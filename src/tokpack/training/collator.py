@@ -7,12 +7,15 @@ from typing import Any, Literal
 import numpy as np
 
 from tokpack.core.errors import TokpackError
+from tokpack.core.limits import SEQ_LEN
+from tokpack.core.options import number
 from tokpack.core.ragged import offsets_of
 from tokpack.packing.documents import IGNORED
 from tokpack.packing.layout import Layout, has_boundaries
 from tokpack.training.batches import (
     Rows,
     as_tensors,
+    batch_width,
     column_names,
     padded,
     padding_positions,
@@ -32,6 +35,7 @@ class Collator:
     rows are filled with `pad_id`. With `flatten`, the batch is one row with no padding, and has the
     arguments that FlashAttention needs. `eos_id` finds boundaries in rows that lack `seq_lengths`.
     With `block_section`, the batch also has that column, as a list of names for each of its rows.
+    `pad_to` makes every batch that long, for compiled kernels.
 
     >>> import tokpack
     >>> rows = [{"input_ids": [5, 6, 7], "seq_lengths": [2, 1]}, {"input_ids": [8], "seq_lengths": [1]}]
@@ -45,8 +49,11 @@ class Collator:
     eos_id: int | None = None
     return_tensors: Literal["pt", "np"] = "pt"
     block_section: bool = False
+    pad_to: int | None = None
 
     def __post_init__(self) -> None:
+        if self.pad_to is not None:
+            object.__setattr__(self, "pad_to", number("pad_to", self.pad_to, int, 1, SEQ_LEN))
         if self.return_tensors not in ("pt", "np"):
             raise TokpackError(f"return_tensors is {self.return_tensors!r}. Choose 'pt' or 'np'.")
 
@@ -63,7 +70,7 @@ class Collator:
             "labels": layout.causal_labels(),
             **carried,
         }
-        batch = _flattened(columns, layout) if self.flatten else self._padded(columns, layout)
+        batch = self._flattened(columns, layout) if self.flatten else self._padded(columns, layout)
         if self.block_section:
             names = section_names(rows)
             batch["block_section"] = [list(chain.from_iterable(names))] if self.flatten else names
@@ -71,27 +78,40 @@ class Collator:
 
     def _padded(self, columns: dict[str, np.ndarray], layout: Layout) -> dict[str, Any]:
         lengths = layout.ids.lengths
+        return self._rectangles(columns, lengths, batch_width(lengths, self.pad_to))
+
+    def _flattened(self, columns: dict[str, np.ndarray], layout: Layout) -> dict[str, Any]:
+        for name in columns.keys() & {"block_idx", "turn_idx"}:
+            # Their numbers must stay unique in the one row.
+            counts = [row.max(initial=-1) + 1 for row in layout.ids.with_values(columns[name])]
+            shift = np.repeat(offsets_of(counts)[:-1], layout.ids.lengths).astype(
+                columns[name].dtype
+            )
+            columns[name] = np.where(columns[name] < 0, columns[name], columns[name] + shift)
+        starts = layout.starts_document[layout.is_real]
+        length = np.array([len(starts)])
+        width = batch_width(length, self.pad_to, "The flattened batch")
+        # The padding of `pad_to` is one more document.
+        starts = np.append(starts, np.arange(width - len(starts)) == 0)
+        edges = np.append(np.flatnonzero(starts), width).astype(np.int32)
+        longest = int(np.diff(edges).max(initial=0))
+        real = {name: values[layout.is_real] for name, values in columns.items()}
+        return self._rectangles(real, length, width) | {
+            "seq_idx": np.cumsum(starts, dtype=np.int32)[None] - 1,
+            "cu_seq_lens_q": edges,
+            "cu_seq_lens_k": edges.copy(),
+            "max_length_q": longest,
+            "max_length_k": longest,
+        }
+
+    def _rectangles(
+        self, columns: dict[str, np.ndarray], lengths: np.ndarray, width: int
+    ) -> dict[str, Any]:
         fills = {
             "input_ids": self.pad_id,
-            "position_ids": padding_positions(lengths),
+            "position_ids": padding_positions(lengths, width),
             "labels": IGNORED,
         } | _CARRIED
-        return {name: padded(values, lengths, fills[name]) for name, values in columns.items()}
-
-
-def _flattened(columns: dict[str, np.ndarray], layout: Layout) -> dict[str, Any]:
-    for name in columns.keys() & {"block_idx", "turn_idx"}:
-        # Their numbers must stay unique in the one row.
-        counts = [row.max(initial=-1) + 1 for row in layout.ids.with_values(columns[name])]
-        shift = np.repeat(offsets_of(counts)[:-1], layout.ids.lengths).astype(columns[name].dtype)
-        columns[name] = np.where(columns[name] < 0, columns[name], columns[name] + shift)
-    starts = layout.starts_document[layout.is_real]
-    edges = np.append(np.flatnonzero(starts), len(starts)).astype(np.int32)
-    longest = int(np.diff(edges).max(initial=0))
-    return {name: values[layout.is_real][None] for name, values in columns.items()} | {
-        "seq_idx": np.cumsum(starts, dtype=np.int32)[None] - 1,
-        "cu_seq_lens_q": edges,
-        "cu_seq_lens_k": edges.copy(),
-        "max_length_q": longest,
-        "max_length_k": longest,
-    }
+        return {
+            name: padded(values, lengths, width, fills[name]) for name, values in columns.items()
+        }

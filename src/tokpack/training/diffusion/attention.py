@@ -19,20 +19,21 @@ from tokpack.packing.layout import Layout
 from tokpack.training.batches import padded
 
 
-def full_spans(layout: Layout) -> np.ndarray:
-    start, stop = _bounds(layout, layout.run_starts())
+def full_spans(layout: Layout, width: int) -> np.ndarray:
+    start, stop = _bounds(layout, width, layout.run_starts())
     return np.stack([start, stop, stop, stop])
 
 
-def block_spans(layout: Layout, block_starts: np.ndarray, is_causal: bool) -> np.ndarray:
-    document, _ = _bounds(layout, layout.run_starts())
-    start, stop = _bounds(layout, block_starts)
-    length = start.shape[1]
+def block_spans(
+    layout: Layout, width: int, block_starts: np.ndarray, is_causal: bool
+) -> np.ndarray:
+    document, _ = _bounds(layout, width, layout.run_starts())
+    start, stop = _bounds(layout, width, block_starts)
     last = (
-        np.broadcast_to(np.arange(1, length + 1, dtype=np.int32), stop.shape) if is_causal else stop
+        np.broadcast_to(np.arange(1, width + 1, dtype=np.int32), stop.shape) if is_causal else stop
     )
-    noised = np.stack([start, stop, length + document, length + start])
-    clean = length + np.stack([document, last, last, last])
+    noised = np.stack([start, stop, width + document, width + start])
+    clean = width + np.stack([document, last, last, last])
     return np.concatenate([noised, clean], axis=-1)
 
 
@@ -44,11 +45,11 @@ def dense_mask(spans: np.ndarray, hidden: Any, seen: Any) -> np.ndarray:
     return np.repeat(values, runs.ravel()).reshape(rows, 1, size, size)
 
 
-def _bounds(layout: Layout, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _bounds(layout: Layout, width: int, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each place of the padded batch, where in its row the run that holds it starts and stops."""
     opens = ~layout.is_real
     opens[starts] = True
-    opens = padded(opens, layout.ids.lengths, True)
+    opens = padded(opens, layout.ids.lengths, width, True)
     firsts = np.flatnonzero(opens)
     sizes = np.diff(firsts, append=opens.size)
     firsts %= opens.shape[1]

@@ -35,17 +35,23 @@ def find_targets(layout: Layout, has_positions: bool) -> np.ndarray:
 
 
 def find_blocks(
-    layout: Layout, is_supervised: np.ndarray, stored: np.ndarray | None, block_size: int | None
+    layout: Layout,
+    is_supervised: np.ndarray,
+    stored: np.ndarray | None,
+    block_size: int | None,
+    is_added: np.ndarray | bool,
 ) -> np.ndarray:
     """The first token of each block. A prompt is one block, and so is a run of padding.
 
-    Stored blocks are kept. Supervised tokens that are in none are cut into runs of `block_size`.
+    Stored blocks are kept. Supervised tokens that are in none are cut into runs of `block_size`,
+    and so are the end tokens that were added to a stored block.
     """
     is_loose = is_supervised if stored is None else is_supervised & (stored < 0)
     opens = _changes(is_loose) if stored is None else _changes(is_loose) | _changes(stored)
     opens[layout.run_starts()] = True
     if block_size is not None:
-        opens |= is_loose & (places_in_runs(np.flatnonzero(opens), len(opens)) % block_size == 0)
+        places = places_in_runs(np.flatnonzero(opens), len(opens))
+        opens |= (is_loose | is_added) & (places % block_size == 0)
     return np.flatnonzero(opens)
 
 

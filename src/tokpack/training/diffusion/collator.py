@@ -12,12 +12,14 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import numpy as np
 
 from tokpack.core.errors import TokpackError, listing, shorten, warn
+from tokpack.core.limits import SEQ_LEN
 from tokpack.core.options import number
 from tokpack.packing.documents import IGNORED
 from tokpack.packing.layout import Layout, has_boundaries
 from tokpack.training.batches import (
     Rows,
     as_tensors,
+    batch_width,
     column_names,
     padded,
     padding_positions,
@@ -26,6 +28,7 @@ from tokpack.training.batches import (
 )
 from tokpack.training.diffusion.attention import block_spans, dense_mask, full_spans
 from tokpack.training.diffusion.blocks import check_block_size, find_blocks, find_targets
+from tokpack.training.diffusion.eos_fill import Filled, fill, find_answers
 from tokpack.training.diffusion.noise import generator, stratified
 from tokpack.training.diffusion.sections import PLAIN, read_sections, section_numbers
 
@@ -39,7 +42,8 @@ class DiffusionCollator:
     The batch has `input_ids`, `position_ids` and `attention_mask` for the model, and `labels`, `t` and
     `loss_weights` for the loss. In `block` mode the model reads each row twice, noised and then clean.
     Prompts, padding and a scaffold are never noised. With a `seed`, the noise depends only on it, on
-    `epoch`, which you may set between epochs, and on the batch's rows.
+    `epoch`, which you may set between epochs, and on the batch's rows. `eos_fill=N` repeats each answer's
+    end token until the answer is a multiple of N long, and `pad_to` makes every batch that long.
 
     >>> import tokpack
     >>> collate = tokpack.DiffusionCollator(9, "block", block_size=2, t_range=(1, 1), return_tensors="np")
@@ -63,6 +67,8 @@ class DiffusionCollator:
     pad_id: int = 0
     eos_id: int | None = None
     return_tensors: Literal["pt", "np"] = "pt"
+    eos_fill: int | None = None
+    pad_to: int | None = None
 
     def __post_init__(self) -> None:
         for name, kind in get_type_hints(DiffusionCollator).items():
@@ -74,6 +80,10 @@ class DiffusionCollator:
         for name, least in (("block_size", 1), ("seed", 0), ("eos_id", 0)):
             if getattr(self, name) is not None:
                 setattr(self, name, number(name, getattr(self, name), int, least))
+        for name in ("eos_fill", "pad_to"):
+            if getattr(self, name) is not None:
+                setattr(self, name, number(name, getattr(self, name), int, 1, SEQ_LEN))
+        self._has_warned = False
         self.t_range = _checked_range(self.t_range)
         for name in ("block_size", "sections", "clean_attention"):
             if self.mode == "full" and getattr(self, name) != getattr(DiffusionCollator, name):
@@ -99,10 +109,17 @@ class DiffusionCollator:
         is_frozen = columns["scaffold_mask"] != 0 if "scaffold_mask" in columns else None
 
         targets = find_targets(layout, has_positions="position_ids" in names)
-        is_supervised = targets != IGNORED
-        is_noisable = is_supervised if is_frozen is None else is_supervised & ~is_frozen
+        is_noisable = targets != IGNORED if is_frozen is None else (targets != IGNORED) & ~is_frozen
         self._refuse_mask_id(layout, is_noisable)
-        starts = self._block_starts(layout, is_supervised, stored, is_frozen)
+        self._check_blocks(layout, stored, is_frozen)
+        is_added: np.ndarray | bool = False
+        if filled := self._filled(layout, is_noisable, is_frozen):
+            layout, is_added = filled.layout, filled.is_added
+            targets, is_noisable = targets[filled.sources], is_noisable[filled.sources]
+            stored = None if stored is None else stored[filled.sources]
+        starts = layout.run_starts()
+        if self.mode == "block":
+            starts = find_blocks(layout, targets != IGNORED, stored, self.block_size, is_added)
 
         random = generator(self.seed, number("epoch", self.epoch, int, 0), layout.ids)
         sections = self._block_sections(rows, layout, starts, stored)
@@ -113,20 +130,26 @@ class DiffusionCollator:
         is_masked = random.random(len(t), np.float32) < t
 
         lengths = layout.ids.lengths
-        clean = padded(layout.ids.values.astype(np.int64), lengths, self.pad_id)
-        ids = np.where(padded(is_masked, lengths, False), self.mask_id, clean)
-        positions = padded(layout.position_ids(), lengths, padding_positions(lengths))
+        subject = "With eos_fill, row {} of the batch" if filled else "Row {} of the batch"
+        width = batch_width(lengths, self.pad_to, subject)
+
+        def pad(values: np.ndarray, padding: Any) -> np.ndarray:
+            return padded(values, lengths, width, padding)
+
+        clean = pad(layout.ids.values.astype(np.int64), self.pad_id)
+        ids = np.where(pad(is_masked, False), self.mask_id, clean)
+        positions = pad(layout.position_ids(), padding_positions(lengths, width))
         if self.mode == "block":
             ids, positions = np.hstack([ids, clean]), np.hstack([positions, positions])
         batch = {
             "input_ids": ids,
             "position_ids": positions,
-            "labels": padded(np.where(is_masked, targets, IGNORED), lengths, IGNORED),
-            "t": padded(t, lengths, 0),
-            "loss_weights": padded(np.repeat(weights, sizes) * is_masked, lengths, 0),
+            "labels": pad(np.where(is_masked, targets, IGNORED), IGNORED),
+            "t": pad(t, 0),
+            "loss_weights": pad(np.repeat(weights, sizes) * is_masked, 0),
         }
         if self.attention != "none":
-            batch["attention_mask"] = self._attention_mask(layout, starts)
+            batch["attention_mask"] = self._attention_mask(layout, width, starts)
         return as_tensors(batch, self.return_tensors)
 
     def _refuse_mask_id(self, layout: Layout, is_noisable: np.ndarray) -> None:
@@ -138,23 +161,48 @@ class DiffusionCollator:
                 "with add_tokens=['<mask>'], and get its id from tokpack.token_id."
             )
 
-    def _block_starts(
-        self,
-        layout: Layout,
-        is_supervised: np.ndarray,
-        stored: np.ndarray | None,
-        is_frozen: np.ndarray | None,
-    ) -> np.ndarray:
-        if self.mode == "full":
-            return layout.run_starts()
-        if stored is None and self.block_size is None:
+    def _check_blocks(
+        self, layout: Layout, stored: np.ndarray | None, is_frozen: np.ndarray | None
+    ) -> None:
+        if self.mode == "block" and stored is None and self.block_size is None:
             raise TokpackError(
                 '"block" mode needs blocks, and these rows have no block_idx. Set block_size, or build '
                 "them with Blocks or a schema and give Trainer remove_unused_columns=False."
             )
         if stored is not None and self.block_size is not None:
             check_block_size(layout, stored, is_frozen, self.block_size)
-        return find_blocks(layout, is_supervised, stored, self.block_size)
+
+    def _filled(
+        self, layout: Layout, is_noisable: np.ndarray, is_frozen: np.ndarray | None
+    ) -> Filled | None:
+        has_scaffold = is_frozen is not None and is_frozen.any()
+        if self.eos_fill == 1 or (self.eos_fill is None and (has_scaffold or self._has_warned)):
+            return None
+        if layout.labels is None:
+            return None
+        starts, stops = find_answers(layout)
+        if self.eos_fill is None:
+            if len(starts):
+                self._warn(
+                    "Each answer ends at its last masked place, so a model that samples on a fixed "
+                    "canvas will not learn to stop. Set eos_fill to the canvas's length, or in "
+                    '"block" mode to the block size. Set eos_fill=1 if you mean to train without it.'
+                )
+            return None
+        end_ids, has_end = layout.ids.values[stops - 1], is_noisable[stops - 1]
+        if self.eos_id is not None:
+            has_end &= end_ids == self.eos_id
+        elif (end_ids != end_ids[:1]).any():
+            self._warn(
+                "The answers end in different tokens, and eos_fill repeats the last of each. If some "
+                "were cut short, set eos_id, so that only those that end in it are filled."
+            )
+        return fill(layout, starts[has_end], stops[has_end], self.eos_fill, self.pad_id)
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            warn(message)
+        self._has_warned = True
 
     def _block_sections(
         self, rows: Rows, layout: Layout, starts: np.ndarray, stored: np.ndarray | None
@@ -179,11 +227,13 @@ class DiffusionCollator:
             weights[blocks] = settings["loss_weight"] / levels[blocks]
         return levels, weights
 
-    def _attention_mask(self, layout: Layout, block_starts: np.ndarray) -> Any:
+    def _attention_mask(self, layout: Layout, width: int, block_starts: np.ndarray) -> Any:
         if self.mode == "full":
-            spans = full_spans(layout)
+            spans = full_spans(layout, width)
         else:
-            spans = block_spans(layout, block_starts, is_causal=self.clean_attention == "causal")
+            spans = block_spans(
+                layout, width, block_starts, is_causal=self.clean_attention == "causal"
+            )
         if self.attention == "dense":
             return dense_mask(spans, False, True)
         if self.attention == "additive":
