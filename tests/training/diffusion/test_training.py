@@ -101,6 +101,15 @@ def test_the_masked_diffusion_example_lowers_its_bound(capsys):
     assert unigram - 0.5 < bound < uniform - 1
 
 
+def test_the_model_of_the_stopping_example_ends_its_answers_on_a_fixed_canvas():
+    example = runpy.run_path(str(ROOT / "examples/learning_to_stop.py"))
+    rows, vocab_size, mask_id = example["load_rows"]()
+    collate = DiffusionCollator(mask_id, eos_fill=example["CANVAS"], seed=0)
+    model = example["train"](rows, vocab_size, collate, steps=200, seed=0)
+    # A model that always gave one length would get 4 right.
+    assert sum(example["is_right"](model, row, mask_id) for row in rows) > 8
+
+
 def test_the_block_diffusion_example_fills_its_template_into_json(capsys):
     runpy.run_path(str(ROOT / "examples/block_diffusion.py"))["main"](steps=120)
     answers = [json.loads(text) for text in re.findall(r"\{.*\}", capsys.readouterr().out)]
