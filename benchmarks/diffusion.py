@@ -70,16 +70,20 @@ def flex_cost(length: int) -> tuple[float, float]:
 
 def main(corpus: Path) -> None:
     texts = first_rows("openwebtext", data_files=corpus)
-    scaffolded = first_rows(
-        "packed_chat",
-        dataset=invoices(5 * BATCH * BATCHES),
-        tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct",
-        add_tokens=["|<MASK>|", "<|NULL|>"],
-        schema="invoice",
-    )
+    options = {
+        "dataset": invoices(12 * BATCH * BATCHES),
+        "tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "add_tokens": ["|<MASK>|", "<|NULL|>"],
+    }
+    chats = first_rows("packed_chat", **options)
+    scaffolded = first_rows("packed_chat", schema="invoice", **options)
     cases = {
         "`openwebtext`, `full`": (texts, {}),
         "`openwebtext`, blocks of 16": (texts, {"mode": "block", "block_size": 16}),
+        "Invoices as plain chats, with `eos_fill=16`": (
+            chats,
+            {"mode": "block", "block_size": 16, "eos_fill": 16},
+        ),
         "Scaffolded invoices, with `sections`": (
             scaffolded,
             {"mode": "block", "sections": "invoice"},
