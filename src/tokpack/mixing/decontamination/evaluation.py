@@ -51,8 +51,9 @@ class Evaluation:
             if not count:
                 raise TokpackError(
                     f"{file.source.label} has no text of {counted(min(ngram, _FEWEST_WORDS), 'word')}"
-                    f", so nothing in it would be checked. Check it and {named('decontaminate_columns')}"
-                    f", lower {named('decontaminate_ngram')}, or leave it out."
+                    " that is not mere repetition, so nothing in it would be checked. Check it and "
+                    f"{named('decontaminate_columns')}, lower {named('decontaminate_ngram')}, "
+                    "or leave it out."
                 )
 
     @functools.cached_property
