@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from training_support import MASK, chat_row, chat_rows, tiny_llama
 
-from tokpack import Collator, DiffusionCollator, TokpackError
+from tokpack import Collator, DiffusionCollator, TokpackError, check_model
 
 torch = pytest.importorskip("torch")
 flex = pytest.importorskip("torch.nn.attention.flex_attention")
@@ -71,3 +71,10 @@ def test_one_compiled_flex_kernel_serves_uneven_batches_with_the_dense_masks_res
             result = kernel(query, key, value, block_mask=mask)
         expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, dense)
         torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "collate", [Collator(pad_to=8), DiffusionCollator(MASK, pad_to=64, eos_fill=4)]
+)
+def test_check_model_takes_a_collator_that_pads(collate):
+    assert check_model(tiny_llama(), collate) is None

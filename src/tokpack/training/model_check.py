@@ -133,7 +133,7 @@ class _Check:
         self._ids, self._device = np.arange(embedding.num_embeddings), embedding.weight.device
         if self._device.type == "meta":  # accelerate moves the inputs of offloaded weights itself.
             self._device = "cpu"
-        self._block_size = _BLOCK_SIZE
+        self._block_size, collator = _BLOCK_SIZE, replace(collator, pad_to=None)
         if isinstance(collator, Collator):
             collator = replace(collator, return_tensors="pt", block_section=False)
             self._batch = self._inputs(collator)
