@@ -3,6 +3,9 @@
     {"item": "tea ", "price": 2.5}   <->   {"item": "tea~~~", "price": 2.5~}      ~ is the fill token
 
 A bare value's fill tokens stand outside any string, so such an answer is JSON once they are removed.
+So do those of a nullable value, whose quotes or brackets are among its slots:
+
+    {"note": "tea"~, "tags": ["a~", "b~"]~}     {"note": null~~~, "tags": null~~~~~~~~~}
 """
 
 import functools
@@ -32,6 +35,8 @@ class Normalizer:
     def __init__(self, schema: Schema, tokenizer: Tokenizer, block_size: int) -> None:
         self._schema, self._tokenizer, self._block_size = schema, tokenizer, block_size
         self._adds_space = adds_space(tokenizer)
+        self._completes_keys = schema.has_nullable
+        self._sizes: dict[int, int] = {}  # By the ids of the schema's nodes.
 
     def without_markers(self, text: str) -> str:
         for marker in (*self._schema.remove, self._schema.fill_token):
@@ -47,8 +52,13 @@ class Normalizer:
         self, value: Any, node: Node, on_overrun: OnOverrun, name: str = "", space: str = " "
     ) -> str:
         """A value of another type than its node's is written unpadded. `space` precedes it."""
+        if node.get("nullable"):
+            # Without a space, the first item of an array would share a token with the bracket.
+            return ("" if space else " ") + self._nullable(value, node, on_overrun, name)
         if isinstance(value, dict):
             fields = node.get("fields", {})
+            if self._completes_keys:
+                value = dict.fromkeys(fields) | value
             members = (
                 f"{_to_json(key)}: {self.write(item, fields.get(key, _UNDECLARED), on_overrun, key)}"
                 for key, item in value.items()
@@ -71,22 +81,40 @@ class Normalizer:
         text = _to_json(value.strip() if is_string else value)
         if is_string and kind in ("text", "short"):
             length = self._length(' "', text[1:-1])
-            return f'{text[:-1]}{self._padding(length, node, on_overrun, name)}"'
+            return self._padded(text[:-1], length, node, on_overrun, name) + '"'
         if not is_string and kind in ("number", "boolean"):
             length = self._length('":' if space else " [", space + text)
-            return text + self._padding(length, node, on_overrun, name)
+            return self._padded(text, length, node, on_overrun, name)
         return text
 
-    def _padding(self, length: int, node: Node, on_overrun: OnOverrun, name: str) -> str:
-        slots = size = node["slots"]
+    def _nullable(self, value: Any, node: Node, on_overrun: OnOverrun, name: str) -> str:
+        inner = _UNDECLARED if "slots" in node else {**node, "nullable": False}
+        if isinstance(value, list) and len(value) < inner.get("length", 0):
+            inner = {**inner, "length": len(value)}  # Its bracket can close early.
+        text = self.write(value, inner, on_overrun, name)
+        return self._padded(text, self._length('":', " " + text), node, on_overrun, name)
+
+    def _size(self, node: Node) -> int:
+        """The slots of a nullable value that names none: its padded tokens, and a fill token."""
+        if id(node) not in self._sizes:
+            plain = {**node, "nullable": False}
+            text = self.write(blank(plain), plain, lambda _: None)
+            self._sizes[id(node)] = self._length('":', " " + text) + 1
+        return self._sizes[id(node)]
+
+    def _padded(self, text: str, length: int, node: Node, on_overrun: OnOverrun, name: str) -> str:
+        slots = size = node.get("slots") or self._size(node)
         if node["kind"] == "text" and length >= slots:
             # Free text always ends in a fill token, which is how a model says that it is done.
             size = (length // self._block_size + 1) * self._block_size
+        elif length >= slots and node.get("nullable") and not text[-1].isalnum():
+            # A fill token keeps its quote or bracket from sharing a token with the comma.
+            text, length = text + self._schema.fill_token, length + 1
         if max(length, size) > slots:
             on_overrun(
                 f"{counted(length, 'token')} in {shorten(name)}, which has {counted(slots, 'slot')}"
             )
-        return self._schema.fill_token * (size - length)
+        return text + self._schema.fill_token * (size - length)
 
     def _length(self, lead: str, text: str) -> int:
         """Its tokens when alone. Where that would gain a space, they are counted after `lead`."""
@@ -109,6 +137,8 @@ def parse(text: str) -> tuple[str, dict[str, Any], str]:
 
 def blank(node: Node) -> Any:
     """The value that stands in an array's unused places, and in the template."""
+    if node.get("nullable"):
+        return None
     if node["kind"] == "object":
         return {key: blank(child) for key, child in node["fields"].items()}
     if node["kind"] == "numbers":
@@ -126,7 +156,7 @@ def unpadded(value: Any, node: Node) -> Any:
         return {key: unpadded(item, fields.get(key, _UNDECLARED)) for key, item in value.items()}
     if isinstance(value, list):
         items = [unpadded(item, node.get("items", _UNDECLARED)) for item in value]
-        if "items" in node:
+        if "items" in node and not node.get("nullable"):
             unused = blank(node["items"])
             while items and items[-1] == unused:
                 items.pop()

@@ -27,12 +27,13 @@ MAX_DEPTH = 64
 # A number inside a string of numbers, without the space before it.
 NUMBER = r"[+-]?+(?:[0-9]++(?:\.[0-9]++|\.(?=[ ,\]]))?+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?+"
 # Where strings of numbers lie: True at such a string, a mapping by key above it, and the key None
-# for an array's items.
+# for an array's items. Any of these may lie inside a `Nullable`.
 NumberPaths = Mapping[str | None, Any]
 
 # The first choice is several times as fast, and serves wherever no backslash precedes a quote.
 _STRING = rb'"(?>[^"]*+(?<!\\)"|[^"\\]*+(?:\\.[^"\\]*+)*+")'
 _OPENING = re.compile(rb"\{\s*+%b\s*+:" % _STRING, re.DOTALL)
+_NOTHING = b"(?!)"
 _EMPTY_OBJECT = re.compile(rb"\{\s*+\}")
 _NUMBER_OR_ESCAPE = re.compile(rb"( ?%b)|\\u....|\\." % NUMBER.encode())
 _SEPARATOR = r"[\s\[\](),;]"
@@ -46,6 +47,13 @@ _KEY, _TEXT, _BARE, _OPEN, _CLOSE = 1, 2, 3, 4, 5
 
 class InvalidAnswer(Exception):
     """Its text continues a sentence that starts with "the answer"."""
+
+
+@dataclass(frozen=True)
+class Nullable:
+    """A value that is one span, with its quotes or brackets and the fill tokens after them."""
+
+    paths: Any  # Those from the value down.
 
 
 @dataclass(slots=True)
@@ -70,26 +78,33 @@ class Outline:
 class Outliner:
     """A schema gives `numbers`, and makes a repeated key invalid.
 
-    `fill` may follow a bare value. With `spaced_fill`, a space after it is not the text's own.
+    `fill` may follow a bare value, and with `has_nullable` any value. With `spaced_fill`, a space
+    after it is not the text's own.
     """
 
     def __init__(
-        self, numbers: NumberPaths | None = None, fill: str = "", spaced_fill: bool = False
+        self,
+        numbers: NumberPaths | None = None,
+        fill: str = "",
+        spaced_fill: bool = False,
+        has_nullable: bool = False,
     ) -> None:
         self._numbers = numbers
         self._fill = fill.encode()
         self._spaced_fill = self._fill + b" " if spaced_fill else b""
-        escaped = re.escape(self._fill) or b"(?!)"
-        bare = rb"(?:[-0-9][-+.0-9eE]*+|true|false|null)(?:%b)*+" % escaped
-        self._bare_forms = bare, b" " + bare
+        escaped = re.escape(self._fill) or _NOTHING
+        fills = rb"(?:%b)*+" % escaped
+        bare = rb"(?:[-0-9][-+.0-9eE]*+|true|false|null)" + fills
+        scalar = rb'(?:"[^"]*+(?<!\\)"%b|%b)' % (fills, bare)
+        self._bare_forms, self._scalar_forms = (bare, b" " + bare), (scalar, b" " + scalar)
         self._text_form = rb'[^"]++(?<!\\)' + (b"(?<!%b )" % escaped if spaced_fill else b"")
         self._spaced_text_form = rb'[^"]+(?= ")(?<=%b)' % escaped
         self._patterns: list[tuple[AnswerPattern, list[str]]] = []  # Each with its sections' names.
         self._scans = 0
         # The last, empty choice keeps the search from skipping ahead over what is not JSON.
         self._step = re.compile(
-            rb"[\s,]*+(?:(%b)\s*+:\s*+)?+(?:(%b)|(%b)|([{\[])|([}\]])|())"
-            % (_STRING, _STRING, bare),
+            rb"[\s,]*+(?:(%b)\s*+:\s*+)?+(?:(%b)|(%b)|([{\[])|([}\]])|())%b"
+            % (_STRING, _STRING, bare, fills * has_nullable),
             re.DOTALL,
         )
 
@@ -145,6 +160,7 @@ class Outliner:
         edges, forms, spaced_fill = outline.span_edges, outline.forms, self._spaced_fill
         parents: list[Any] = []
         paths: Any = self._numbers
+        nullable = None  # Inside such a value: its depth, its start, and the spans before it.
         for step in self._step.finditer(text, start + 1, stop):
             kind, below = step.lastindex, None
             if paths or not parents:
@@ -154,6 +170,10 @@ class Outliner:
                     outline.section_starts.append(step.start(_KEY) if outline.names else start)
                     outline.colons.append(text.index(b":", step.end(_KEY)))
                     outline.names.append(key)
+                if isinstance(below, Nullable):
+                    below = below.paths
+                    if not nullable and kind and kind < _CLOSE:
+                        nullable = len(parents), step.start(kind), len(forms)
             if kind == _TEXT:
                 first, last = step.span(_TEXT)
                 if below is True:
@@ -184,10 +204,16 @@ class Outliner:
             elif parents:
                 paths = parents.pop()
             else:
-                outline.stop = step.end()
+                outline.stop = step.end(_CLOSE)
                 if not outline.names:
                     return Outline(start, outline.stop, [""], [start], [start])
                 return outline
+            if nullable and nullable[0] == len(parents):
+                (_, first, spans), nullable = nullable, None
+                is_spaced = text[first - 1] == ord(" ")
+                edges[2 * spans :] = first - is_spaced, step.end()
+                needs_scan = kind == _CLOSE or below is True
+                forms[spans:] = [_NOTHING if needs_scan else self._scalar_forms[is_spaced]]
         raise InvalidAnswer("is cut off before its JSON object closes")
 
 

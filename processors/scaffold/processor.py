@@ -262,7 +262,8 @@ class Scaffold(Processor):
         if self._schema is None:
             return Outliner()
         numbers, fill = number_paths(self._schema.root), self._schema.fill_token
-        return Outliner(numbers, fill, adds_space(self._tokenizer, after=fill))
+        spaced_fill = adds_space(self._tokenizer, after=fill)
+        return Outliner(numbers, fill, spaced_fill, self._schema.has_nullable)
 
     @functools.cached_property
     def _normalizer(self) -> Normalizer:

@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, first_line, listing, named, shorten, suggestion
 from tokpack.core.options import number
-from tokpack.processors.scaffold.outline import MAX_DEPTH, unique_keys
+from tokpack.processors.scaffold.outline import MAX_DEPTH, Nullable, unique_keys
 
 MAX_SLOTS = 2**20
-_MAX_BYTES = limits.MIB
+MAX_BYTES = limits.MIB
 # What a node of each kind must have, beside its kind.
 _KINDS = {
     "object": ("fields",),
@@ -49,6 +49,10 @@ class Schema:
     @property
     def is_preset(self) -> bool:
         return self.name in PRESETS and self.to_json() == load_schema(self.name).to_json()
+
+    @property
+    def has_nullable(self) -> bool:
+        return any(node.get("nullable") for _, node in walk(self.root))
 
     def to_json(self) -> str:
         return json.dumps(vars(self), indent=2) + "\n"
@@ -99,7 +103,8 @@ def number_paths(node: Node) -> Any:
     """The `NumberPaths` from this node down."""
     children = {None: node["items"]} if "items" in node else node.get("fields", {})
     found = {key: paths for key, child in children.items() if (paths := number_paths(child))}
-    return node["kind"] == "numbers" or found
+    below = node["kind"] == "numbers" or found
+    return Nullable(below) if node.get("nullable") else below
 
 
 def load_schema(source: Any) -> Schema:
@@ -114,7 +119,7 @@ def load_schema(source: Any) -> Schema:
     label = "The schema" if isinstance(source, Mapping) else f"The schema {os.fspath(source)}"
     try:
         data = json.dumps(dict(source)).encode() if isinstance(source, Mapping) else _read(source)
-        if len(data) > _MAX_BYTES:
+        if len(data) > MAX_BYTES:
             raise TokpackError(f"{label} is over the limit of 1 MiB. Check that it is a schema.")
         content = json.loads(data, object_pairs_hook=unique_keys)
     except RecursionError:
@@ -130,7 +135,7 @@ def load_schema(source: Any) -> Schema:
 def _read(source: Any) -> bytes:
     try:
         with Path(PRESETS.get(source, source)).expanduser().open("rb") as file:
-            return file.read(_MAX_BYTES + 1)
+            return file.read(MAX_BYTES + 1)
     except OSError as error:
         raise TokpackError(
             f"{named('schema')} is {shorten(os.fspath(source), 200)}, which is no preset and cannot "
@@ -182,7 +187,10 @@ def _check_node(where: str, node: Any, depth: int) -> int:
     kind = node.get("kind")
     if not isinstance(kind, str) or kind not in _KINDS:
         raise TokpackError(f"{where}.kind is {shorten(kind)}. {suggestion(str(kind), _KINDS)}")
-    _check_keys(where, node, ("kind", *_KINDS[kind]), _TRAINING_KEYS if depth == 1 else ())
+    others = ("nullable", *(_TRAINING_KEYS if depth == 1 else ()))
+    _check_keys(where, node, ("kind", *_KINDS[kind]), others)
+    if not isinstance(node.get("nullable", False), bool):
+        _refuse(f"{where}.nullable", "true or false", node["nullable"])
     if kind == "object":
         return _check_fields(f"{where}.fields", node["fields"], depth + 1)
     if kind == "array":
