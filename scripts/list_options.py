@@ -57,6 +57,7 @@ SECTIONS = {
 FUNCTIONS = {
     "verify": "verify",
     "export": "export",
+    "schema": "infer_schema",
     "vocab": "select_vocab",
     "reduce-model": "reduce_model",
     "push": "push",
@@ -66,6 +67,7 @@ FLAGS_ONLY = {
     "build": {"sources"},
     "verify": {"all"},
     "export": {"splits"},
+    "schema": {"out"},
     "vocab": {"out"},
 }
 COLUMNS = ["Keyword", "Flag", "Default", "Meaning"]

@@ -12,6 +12,7 @@ from tokpack.core.errors import TokpackError
 if TYPE_CHECKING:
     from tokpack.api.building import build, export
     from tokpack.api.loading import ledger, load_dataset
+    from tokpack.api.schemas import infer_schema
     from tokpack.api.stats import stats
     from tokpack.api.streaming import stream
     from tokpack.api.verifying import verify
@@ -37,6 +38,7 @@ __all__ = [
     "check_model",
     "diffusion_loss",
     "export",
+    "infer_schema",
     "ledger",
     "load_dataset",
     "push",
@@ -59,6 +61,7 @@ _HOMES = {
     "check_model": "training.model_check",
     "diffusion_loss": "training.diffusion.loss",
     "export": "api.building",
+    "infer_schema": "api.schemas",
     "ledger": "api.loading",
     "load_dataset": "api.loading",
     "push": "hub.pushing",

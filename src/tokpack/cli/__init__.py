@@ -18,6 +18,7 @@ COMMANDS = {
     "cache": ("commands", "List the token cache, or remove entries from it."),
     "verify": ("commands", "Check every checksum, row and figure of a built dataset."),
     "export": ("commands", "Turn rows that already exist into a dataset folder, unchanged."),
+    "schema": ("schema", "Write a scaffold's schema from JSON answers, and report how many fit."),
     "vocab": ("vocab", "Choose a reduced vocabulary from a corpus, and report coverage."),
     "reduce-model": ("vocab", "Cut a model and its tokenizer down to a lossless vocabulary map."),
     "push": ("commands", "Verify a dataset folder, and publish it on the Hub in one commit."),
