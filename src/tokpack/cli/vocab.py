@@ -18,6 +18,9 @@ class _ReduceModel(Options):
     vocab: str | None = option(None, "The folder of a lossless map. Required.")
     out: str | None = option(None, "A new or empty folder for the smaller model. Required.")
     tokenizer: str | None = option(None, "The full tokenizer, if it does not lie with the model.")
+    evaluate: tuple[str, ...] = option(
+        (), "Files of texts or chats, on which both models get their bits per byte.", cli="repeated"
+    )
 
 
 def vocab() -> Command:
@@ -74,11 +77,15 @@ def reduce_model() -> Command:
     return Command(panels, action, model)
 
 
-def _print_sizes(sizes: Mapping[str, Mapping[str, int]]) -> None:
-    click.echo(f"{'':10}{'before':>16}{'after':>16}{'kept':>8}")
+def _print_sizes(sizes: Mapping[str, Mapping[str, float]]) -> None:
+    width = max(map(len, sizes))
+    click.echo(f"{'':{width}}{'before':>16}{'after':>16}{'kept':>8}")
     for name, size in sizes.items():
         before, after = size["before"], size["after"]
-        click.echo(f"{name:10}{before:16,}{after:16,}{after / before:8.1%}")
+        digits = 3 if name == "bits_per_byte" else 0
+        is_cost = name in ("bits_per_byte", "tokens")
+        change = f"{after / before - 1:+.1%}" if is_cost else f"{after / before:.1%}"
+        click.echo(f"{name:{width}}{before:16,.{digits}f}{after:16,.{digits}f} {change:>7}")
 
 
 def _print_coverage(coverage: Mapping[str, Any], size: int) -> None:

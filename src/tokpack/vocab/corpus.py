@@ -38,7 +38,7 @@ def count(options: VocabOptions, width: int) -> tuple[Tally, Tally]:
             f"Only train is counted, and the input has {listing(options.inputs.splits)}. Choose one "
             f"with {named('splits', {'train': 'NAME'})}."
         )
-    units, columns = _plan(options)
+    units, columns = plan(options)
     options.loaded_tokenizer.suggest_extra(units)
     options.loaded_tokenizer.load_backend()
     whole, held, ledgers = Tally(width), Tally(width), {}
@@ -68,7 +68,7 @@ def count(options: VocabOptions, width: int) -> tuple[Tally, Tally]:
     return whole, held
 
 
-def _plan(options: VocabOptions) -> tuple[list[InputUnit], Columns | None]:
+def plan(options: VocabOptions) -> tuple[list[InputUnit], Columns | None]:
     """The units, and the columns of text or ids to count, which are None for chats."""
     if options.output_column and options.input_column:
         pair = Columns((options.output_column,), named("output_column"), (options.input_column,))

@@ -6,8 +6,8 @@ The configs are read as plain JSON, so any architecture will do and none of its 
 import importlib
 import json
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -116,6 +116,21 @@ def require_torch(function: str) -> None:
         raise TokpackError(
             f"{function} needs torch. Install it with: pip install 'tokpack[torch]'"
         ) from None
+
+
+@contextmanager
+def inference(model: Any) -> Iterator[None]:
+    """No dropout and no gradients. Each module then goes back to the mode that it had."""
+    import torch
+
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def as_map(vocab: Any) -> VocabMap:

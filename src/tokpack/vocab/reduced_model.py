@@ -13,6 +13,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,19 @@ from tokpack.core.errors import TokpackError, listing, named, warn
 from tokpack.storage.failures import failing
 from tokpack.storage.folder import Folder
 from tokpack.storage.urls import Location, shown
+from tokpack.tokenizing.loading import load_tokenizer
 from tokpack.tokenizing.tokenizer import Tokenizer
 from tokpack.tokenizing.vocab_map import VocabMap
+from tokpack.vocab.evaluation import read_scored, score
 from tokpack.vocab.lossless_tokenizer import reduced_files, template_ids
-from tokpack.vocab.model import as_map, checked_tokenizer, read_model, require_torch, usable_head
+from tokpack.vocab.model import (
+    as_map,
+    checked_tokenizer,
+    inference,
+    read_model,
+    require_torch,
+    usable_head,
+)
 
 _TURNS = [{"role": role, "content": "1"} for role in ("system", "user", "assistant", "user")]
 _PROBED_TOKENS = 16
@@ -42,13 +52,20 @@ _SUPPRESSED = ("suppress_tokens", "begin_suppress_tokens")
 
 
 def reduce_model(
-    model: Any, vocab: Any, out: Location, *, tokenizer: Any = None, token: Any = None
-) -> dict[str, dict[str, int]]:
+    model: Any,
+    vocab: Any,
+    out: Location,
+    *,
+    tokenizer: Any = None,
+    evaluate: Any = None,
+    token: Any = None,
+) -> dict[str, dict[str, float]]:
     """Save a causal language model with only a lossless map's tokens, for stock transformers.
 
     `model` is a Hub name, a folder, or a loaded model, which is left as it is. `out` is a new or
     empty folder. `tokenizer` is the model's full one, where that does not lie with the model.
-    The result has `vocab_size`, `parameters` and `bytes`, each `before` and `after`.
+    The result has `vocab_size`, `parameters` and `bytes`, each `before` and `after`. With
+    `evaluate`, files of texts or chats, it also has their `bits_per_byte` and `tokens`.
 
     >>> import datasets, tokpack, transformers
     >>> texts = datasets.Dataset.from_dict({"text": ["a b b", "a b c"]})
@@ -74,14 +91,18 @@ def reduce_model(
     facts = read_model(model, token)
     full = checked_tokenizer(vocab, facts, tokenizer, token)
     files = _tokenizer_files(vocab, full, facts.vocab_size)
+    documents = [] if evaluate is None else read_scored(evaluate, _both(full, files), token)
     if is_named:
         model = _load(os.fspath(model), token)
     kind = _causal_class(model.config, type(model), facts.name)
     small = _cut(model, kind, vocab.ids, len(usable_head(model).weight))
+    before, after = _weigh(model), _weigh(small)
+    if documents:
+        before |= score(model, documents[0])
+        after |= score(small, documents[1])
     _save(small, files, vocab, folder)
     if full:
         _review_template(folder, full, vocab, facts.vocab_size)
-    before, after = _weigh(model), _weigh(small)
     return {name: {"before": before[name], "after": after[name]} for name in before}
 
 
@@ -108,6 +129,18 @@ def _tokenizer_files(vocab: VocabMap, full: Tokenizer | None, rows: int) -> dict
             "this model: `tokpack vocab --model MODEL`."
         )
     return vocab._tokenizer_files | reduced_files(full, vocab.ids)
+
+
+def _both(full: Tokenizer | None, files: dict[str, bytes]) -> list[Tokenizer]:
+    """The full tokenizer, and the reduced one of these files."""
+    if full is None:
+        raise TokpackError(
+            f"{named('evaluate')} needs the model's tokenizer. Set {named('tokenizer')}."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            Folder.at(folder).write(name, data)
+        return [full, replace(load_tokenizer(folder), name=f"{full.name}, reduced")]
 
 
 def _load(name: str, token: Any) -> Any:
@@ -246,7 +279,7 @@ def _cut(model: Any, kind: type, ids: np.ndarray, rows: int) -> Any:
     return small
 
 
-def _weigh(model: Any) -> dict[str, int]:
+def _weigh(model: Any) -> dict[str, float]:
     """Tied weights count once."""
     return {
         "vocab_size": len(model.get_output_embeddings().weight),
@@ -291,15 +324,9 @@ def _compare(small: Any, model: Any, kept: Any) -> None:
     import torch
 
     reduced = torch.linspace(0, len(kept) - 1, _PROBED_TOKENS).long()[None]
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with torch.no_grad():
-            model.eval()
-            expected = model(kept[reduced].to(model.device), use_cache=False, return_dict=True)
-            found = small(reduced.to(model.device), use_cache=False, return_dict=True)
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+    with inference(model):
+        expected = model(kept[reduced].to(model.device), use_cache=False, return_dict=True)
+        found = small(reduced.to(model.device), use_cache=False, return_dict=True)
     expected, found = expected.logits.float().cpu()[..., kept], found.logits.float().cpu()
     is_given = ~expected.isneginf()  # After `reduce_head`, some are not.
     expected, found = expected[is_given], found[is_given]
