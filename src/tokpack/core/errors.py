@@ -12,6 +12,7 @@ message, which may quote the user's files and columns, is never searched for nam
 """
 
 import difflib
+import importlib
 import json
 import logging
 import re
@@ -196,3 +197,12 @@ def _as_python(value: Any) -> str:
 def _as_yaml(value: Any) -> str:
     is_plain = isinstance(value, str) and value.isidentifier()
     return value if is_plain else json.dumps(value, ensure_ascii=False)
+
+
+def require_torch(function: str) -> None:
+    try:
+        importlib.import_module("torch")
+    except ImportError:
+        raise TokpackError(
+            f"{function} needs torch. Install it with: pip install 'tokpack[torch]'"
+        ) from None

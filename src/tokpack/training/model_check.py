@@ -22,10 +22,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokpack.core.errors import TokpackError, first_line
+from tokpack.core.errors import TokpackError, first_line, require_torch
 from tokpack.training.collator import Collator
 from tokpack.training.diffusion.collator import DiffusionCollator
-from tokpack.vocab.model import require_torch
 
 _BLOCK_SIZE = 3
 _PAIRS = 3

@@ -3,7 +3,6 @@
 The configs are read as plain JSON, so any architecture will do and none of its code is run.
 """
 
-import importlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -107,15 +106,6 @@ def _read_json(path: Path) -> dict[str, Any]:
         if not isinstance(config, dict):
             raise ValueError("it holds no JSON object")
     return config
-
-
-def require_torch(function: str) -> None:
-    try:
-        importlib.import_module("torch")
-    except ImportError:
-        raise TokpackError(
-            f"{function} needs torch. Install it with: pip install 'tokpack[torch]'"
-        ) from None
 
 
 @contextmanager

@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tokpack.core.errors import TokpackError, listing, warn
+from tokpack.core.errors import TokpackError, listing, require_torch, warn
 from tokpack.tokenizing.vocab_map import VocabMap
 from tokpack.vocab.model import (
     as_map,
     check_rows,
     checked_tokenizer,
     read_model,
-    require_torch,
     usable_head,
 )
 

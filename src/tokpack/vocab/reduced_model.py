@@ -21,7 +21,7 @@ import jinja2
 import numpy as np
 import tokenizers
 
-from tokpack.core.errors import TokpackError, listing, named, warn
+from tokpack.core.errors import TokpackError, listing, named, require_torch, warn
 from tokpack.storage.failures import failing
 from tokpack.storage.folder import Folder
 from tokpack.storage.urls import Location, shown
@@ -35,7 +35,6 @@ from tokpack.vocab.model import (
     checked_tokenizer,
     inference,
     read_model,
-    require_torch,
     usable_head,
 )
 
