@@ -1,4 +1,5 @@
 import copy
+import functools
 import json
 import pickle
 import shutil
@@ -278,3 +279,22 @@ def test_a_damaged_shard_is_named(numbered, damage):
     shard.write_bytes(damage(shard.read_bytes()))
     with pytest.raises(TokpackError, match=f"{shard.name} cannot be read"):
         order_of("rows")
+
+
+def test_list_gives_the_rows_as_they_are(numbered):
+    assert numbers(flat(Loader(numbered[5], batch_size=5, seed=None, collate=list))) == [*range(5)]
+
+
+def test_a_split_with_no_rows_is_refused_with_a_remedy_that_works(tiny):
+    write_jsonl("a.jsonl", map(words, counting_documents([5, 9])))
+    files = {"train": "a.jsonl", "test": write_jsonl("b.jsonl", [])}
+    tokpack.build("packed_text", files, tokenizer=tiny, seq_len=4, out="rows")
+    with pytest.raises(TokpackError, match=r"test split has no rows\. Build some\.$"):
+        Loader("rows", "test", batch_size=1, drop_last=False)
+
+
+@pytest.mark.parametrize("names", [["input_ids"], ["input_ids", "labels"]])
+def test_labels_are_int64_as_a_loss_needs_whatever_the_arrays_hold(names):
+    row = dict.fromkeys(names, np.array([5, 6, 7], np.int32)) | {"seq_lengths": [3]}
+    for make in (tokpack.Collator, functools.partial(tokpack.DiffusionCollator, 9)):
+        assert make(return_tensors="np")([row])["labels"].dtype == np.int64

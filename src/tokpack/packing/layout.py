@@ -51,7 +51,9 @@ class Layout:
     def causal_labels(self) -> np.ndarray:
         """Labels with which no loss crosses a boundary or falls on padding."""
         labels = self.ids.values if self.labels is None else self.labels
-        return np.where(self.is_real & ~self.starts_document, labels, np.int64(IGNORED))
+        # Cast first: NumPy 1 would keep the labels' type, whatever the scalar's is.
+        labels = labels.astype(np.int64, copy=False)
+        return np.where(self.is_real & ~self.starts_document, labels, IGNORED)
 
     def count_in_rows(self, marks: np.ndarray) -> np.ndarray:
         """For each token, how many tokens of its row up to and including it are marked."""

@@ -68,7 +68,8 @@ class Loader:
         self._epochs = number("epochs", epochs, int, 1, 2**31)
         if not isinstance(drop_last, bool):
             raise TokpackError(f"drop_last is {shorten(drop_last)}. Give True or False.")
-        if not (collate is None or callable(collate)) or isinstance(collate, type):
+        is_collator_class = isinstance(collate, type) and "__call__" in dir(collate)
+        if not (collate is None or callable(collate)) or is_collator_class:
             raise TokpackError(
                 f"collate is {shorten(collate)}. Give a function of a list of rows, such as "
                 "tokpack.Collator()."
@@ -78,7 +79,9 @@ class Loader:
         self._groups = open_split(location, split, config, revision, token, storage_options)
         self._order = RunOrder(self._groups.edges, self._seed)
         self._run_rows = self._groups.rows * self._epochs
-        if self._run_rows < (self._step_rows if drop_last else 1):
+        if not self._run_rows:
+            raise TokpackError(f"The {split} split has no rows. Build some.")
+        if drop_last and self._run_rows < self._step_rows:
             raise TokpackError(
                 f"The {split} split has {counted(self._groups.rows, 'row')}, too few for a step of "
                 f"{self._step_rows:,}. Build more rows, lower batch_size, or set drop_last=False."
@@ -106,7 +109,7 @@ class Loader:
         return type(self)
 
     def row_numbers(self, step: int) -> list[int]:
-        """The stored numbers of this rank's rows in a step, counted from the start. It reads no rows."""
+        """The stored numbers of this rank's rows in a step, counted from `start_row` or a loaded state."""
         step = number("step", step, int, 0, len(self) - 1)
         return self._order.rows_at(self._places(self._start + step * self._step_rows, 1)).tolist()
 

@@ -24,7 +24,7 @@ def find_targets(layout: Layout, has_positions: bool) -> np.ndarray:
     if layout.labels is None:
         return np.where(layout.is_real, ids, IGNORED)
     is_supervised = layout.is_supervised
-    targets = np.where(is_supervised, layout.labels, np.int64(IGNORED))
+    targets = np.where(is_supervised, layout.labels.astype(np.int64, copy=False), IGNORED)
     # `Positions` hides the first label of a text, which only a causal model cannot learn. Its id can
     # stand in for it where labels are plain copies of ids.
     if has_positions and is_supervised.any() and ((targets == ids) | ~is_supervised).all():
