@@ -131,6 +131,13 @@ def test_a_cut_answer_is_warned_about_and_with_eos_id_left_alone(caplog):
     assert "end in different tokens" in caplog.text
 
 
+def test_an_eos_id_that_ends_no_answer_is_warned_about(caplog):
+    collate([chat_row([0, 3])], eos_fill=8, eos_id=20)
+    assert caplog.text == ""
+    collate([chat_row([2, 3]), chat_row([2, 3])], eos_fill=8, eos_id=20)
+    assert "ends in eos_id=20, so eos_fill adds nothing. The first ends in 5" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("row", "options", "warnings"),
     [

@@ -192,6 +192,12 @@ class DiffusionCollator:
         end_ids, has_end = layout.ids.values[stops - 1], is_noisable[stops - 1]
         if self.eos_id is not None:
             has_end &= end_ids == self.eos_id
+            if len(end_ids) and self.eos_id not in end_ids:
+                self._warn(
+                    f"No answer of this batch ends in eos_id={self.eos_id}, so eos_fill adds nothing. "
+                    f"The first ends in {end_ids[0]}. Unless all were cut short, set eos_id to the "
+                    "token that ends a turn."
+                )
         elif (end_ids != end_ids[:1]).any():
             self._warn(
                 "The answers end in different tokens, and eos_fill repeats the last of each. If some "
