@@ -258,3 +258,10 @@ def test_the_command_prints_the_schema_and_replaces_no_other_kind_of_file(capsys
     assert json.loads(Path("schema.json").read_text()) == found
     with pytest.raises(TokpackError, match="chats.jsonl exists, and is no scaffold's schema"):
         command("--out", "chats.jsonl")
+
+
+def test_prose_that_shares_a_token_with_the_brace_is_among_the_causes_of_a_misfit(caplog):
+    infer(['Sure: {"a": 1}.'])
+    assert "fits 0 of 1" in caplog.text and "prose around it on lines of its own" in caplog.text
+    infer(['Sure:\n{"a": 1}\nDone.'])
+    assert "fits 1 of 1" in caplog.text

@@ -177,7 +177,8 @@ def _report(schema: Schema, tokenizer: Tokenizer, options: SchemaOptions) -> Non
         if first:
             warn(
                 f"{fit} The first that does not fit is {shorten(first.text, 200)}, in "
-                f"{first.records.place(first.record)}. Check its keys and their types."
+                f"{first.records.place(first.record)}. Check its keys and their types, and put any "
+                "prose around it on lines of its own."
             )
         else:
             log.info("%s", fit)
