@@ -16,7 +16,8 @@ THROUGH_DATASETS := tests/hf tests/api tests/sources/test_hub_datasets.py tests/
 	tests/processors/test_positions_and_blocks.py tests/processors/test_reduce_vocab_order.py \
 	tests/output/test_card.py \
 	tests/builders/test_synthetic.py tests/pins tests/identity/test_fingerprint.py \
-	tests/identity/test_user_code.py
+	tests/identity/test_user_code.py \
+	tests/training/test_loader.py::test_labels_are_int64_as_a_loss_needs_whatever_the_arrays_hold
 # transformers 4 reads SmolLM2's tokenizer otherwise than 5 does, whose results one pin holds.
 NOT_SMOLLM2 := not (test_pins and smollm2)
 

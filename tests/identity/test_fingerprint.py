@@ -94,6 +94,14 @@ OTHER_VALUES = {
     "vocab_size": [50],
     "window_docs": [3],
     "decontaminate": [str(PINS.parent / "README.md")],
+    "after": ["first-3.yaml", "first-6.yaml"],
+    "decontaminate_columns": [["text"]],
+    "max_tokens": [30],
+    "min_tokens": [20],
+    "repeats": [2, 0.5],
+    "stable_sample": [True],
+    "validation_by": ["score"],
+    "validation_per_part": [True],
     "decontaminate_ngram": [2],
     "dedup": [True],
     "max_repeats": [2],
@@ -126,6 +134,13 @@ def write_records(word="of"):
     ]
     lines = [json.dumps(record, ensure_ascii=False) + "\n" for record in records]
     Path("in.jsonl").write_text("".join(lines))
+    stage = {
+        "builder": "packed_text",
+        "data_files": "in.jsonl",
+        "tokenizer": str(PINS / "tokenizer"),
+    }
+    for count in (3, 6):
+        Path(f"first-{count}.yaml").write_text(json.dumps(stage | {"max_docs": count}))
 
 
 def outcome(builder, options):
