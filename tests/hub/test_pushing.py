@@ -165,7 +165,9 @@ def test_a_bare_name_goes_to_the_user_and_a_missing_card_is_made(hub, repo, buil
 def test_a_small_file_can_still_be_written_to_a_repository(hub, client, repo):
     """As `VocabMap.save` does."""
     hub.create(repo, {"old.txt": b"a"})
-    folder = f"__import__('tokpack.storage.folder').core.folder.Folder.at('hf://datasets/{repo}')"
+    folder = (
+        f"__import__('tokpack.storage.folder').storage.folder.Folder.at('hf://datasets/{repo}')"
+    )
     steps = "f.read('old.txt'), f.remove('old.txt'), f.write('new.txt', b'b'), f.read('new.txt')"
     assert client(f"[({steps}) for f in [{folder}]]")[0][-1] == "b'b'"
     assert shown(hub.repositories[repo].files()) == {"new.txt": b"b"}

@@ -13,7 +13,7 @@ import tokpack
 from tokpack import TokpackError
 from tokpack.output.staging import Staging
 
-from support import folder_rows, write_jsonl
+from support import GPT2, auto_tokenizer, folder_rows, write_jsonl
 
 OLD = [f"{i} 11" for i in range(10, 50)]
 
@@ -94,21 +94,19 @@ def test_units_from_another_machines_copy_are_kept(build, name, monkeypatch):
     assert build(f"there/{name}") == expected
 
 
-def test_replaced_evaluation_files_count_as_input(build, stop, tiny):
-    texts, options = (
-        ["1 2 3 4", "5 6 7 8"],
-        {"decontaminate": "test.jsonl", "decontaminate_ngram": 4},
-    )
+def test_replaced_evaluation_files_count_as_input(build, stop):
+    texts = ["one two three four", "five six seven ten"]
+    options = {"tokenizer": GPT2, "decontaminate": "test.jsonl", "decontaminate_ngram": 4}
 
     def loaded():
-        loading = {"tokenizer": tiny, "seq_len": 8, "split": "train"} | options
+        loading = {"seq_len": 8, "split": "train"} | options
         return tokpack.load_dataset("packed_text", data_files="a.jsonl", **loading).to_list()
 
     write("a.jsonl", texts), write("test.jsonl", texts[:1])
     stop("a.jsonl", **options), loaded()
     write("test.jsonl", texts[1:])
     for rows in (build("a.jsonl", **options), loaded()):
-        assert rows[0]["input_ids"][:4] == [1, 2, 3, 4]
+        assert rows[0]["input_ids"][:4] == auto_tokenizer(GPT2).encode(texts[0])
 
 
 def test_a_replacement_during_a_build_stops_it(build, monkeypatch):

@@ -51,7 +51,7 @@ class Evaluation:
             if not count:
                 raise TokpackError(
                     f"{file.source.label} has no text of {counted(min(ngram, _FEWEST_WORDS), 'word')}"
-                    " that is not mere repetition, so nothing in it would be checked. Check it and "
+                    " but numbers or repetition, so nothing in it would be checked. Check it and "
                     f"{named('decontaminate_columns')}, lower {named('decontaminate_ngram')}, "
                     "or leave it out."
                 )
