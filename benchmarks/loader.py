@@ -39,7 +39,10 @@ class CountedFile(AbstractBufferedFile):
 
 
 def drain_loader(rows, **options):
-    return sum(tokpack.Loader(rows, batch_size=BATCH, drop_last=False, collate=len, **options))
+    def count(batch):  # Only the row of a rank that has run out has labels.
+        return sum("labels" not in row for row in batch)
+
+    return sum(tokpack.Loader(rows, batch_size=BATCH, drop_last=False, collate=count, **options))
 
 
 def drain_stream(rows):
@@ -61,7 +64,7 @@ def jump(rows, batch_size):
 
 def main(corpus, rows):
     train = tokpack.build("packed_text", corpus, out=rows)["splits"]["train"]
-    tokens, stored = train["ledger"]["row_tokens"], sum(s["bytes"] for s in train["shards"])
+    tokens = train["ledger"]["row_tokens"]
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 
     drains = {"`Loader`": drain_loader, "`stream`": drain_stream}
@@ -73,7 +76,11 @@ def main(corpus, rows):
     for batch_size in (BATCH, 256):
         seconds = sorted(jump(rows, batch_size).seconds for _ in range(ROUNDS))[ROUNDS // 2]
         print(f"A jump, with batches of {batch_size}: {seconds:.2f} s")
+    count_bytes(rows, train)
 
+
+def count_bytes(rows, train):
+    stored = sum(shard["bytes"] for shard in train["shards"])
     fsspec.register_implementation("counted", Counted)
     print("\n| Reader | Times the stored bytes |\n| --- | ---: |")
     for world_size in (2, 8, 32):
