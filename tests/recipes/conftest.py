@@ -1,0 +1,13 @@
+import pytest
+from recipes.staged import WHOLE
+
+import tokpack
+
+
+@pytest.fixture
+def build(tiny):
+    def run(out, **options):
+        options = {"tokenizer": tiny, "workers": 1} | WHOLE | options
+        return tokpack.build("packed_text", out=out, **options)
+
+    return run
