@@ -97,13 +97,7 @@ def new_model(family="llama", attention=None, **settings):
 model_of = functools.cache(new_model)
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """Threads only slow down models this small."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 def complaint(model, collator=None):

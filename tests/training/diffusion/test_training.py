@@ -20,13 +20,7 @@ BLOCK = {"mode": "block", "block_size": 3}
 ROWS = [chat_row([2, 9 + extra], [0, 8]) for extra in range(4)]
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """These models are too small to gain from more, and tests run side by side."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 def batches(rows, collate, workers):
