@@ -154,6 +154,7 @@ def test_a_reference_pages_examples_run(page):
     texts = list(topics.values())
     for part in range(2):
         write_jsonl(f"corpus/part-{part}.jsonl", texts[part::2])
+    Path("builders").symlink_to(ROOT / "builders")
     run_page(page, run_unchecked)
 
 
@@ -172,6 +173,24 @@ def linked_files(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_links_lead_somewhere(page):
     assert {path for path in linked_files(page) if not path.exists()} == set()
+
+
+def anchors(page):
+    """As GitHub makes them from the headings. A comment in a code block is no heading."""
+    prose = re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_anchors_lead_to_headings(page):
+    links = re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", page.read_text())
+    broken = [
+        f"{target}#{anchor}"
+        for target, anchor in links
+        if anchor not in anchors(page.parent / (target or page.name))
+    ]
+    assert broken == []
 
 
 def test_the_readme_links_to_every_page():
