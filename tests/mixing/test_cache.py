@@ -179,7 +179,7 @@ def test_a_kill_while_tokenizing_loses_nothing(build, writes):
     assert process.exitcode == -signal.SIGKILL and list(Path("cache").glob(".*.partial"))
     build(**options)
     build("clean", token_cache="other", **options)
-    assert shards("out") == shards("clean")
+    assert shards("out") == shards("clean") and not list(Path("cache").glob(".*.partial"))
 
 
 def test_a_full_disk_names_token_cache(build):

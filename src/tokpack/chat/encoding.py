@@ -184,6 +184,10 @@ class ChatEncoding(Encoding):
         template = self.chat_template if self.has_template else None
         return super().tokenizer_changes() | {"chat_template": template}
 
+    @property
+    def kept_schema(self) -> pa.Schema | None:
+        return self.kept
+
     def settings(self) -> list[Any]:
         rewrite = self.rewrite and self.rewrite.settings
         return [*super().settings(), self.template_digest, rewrite, str(self.kept)]

@@ -188,6 +188,16 @@ class Ledger:
         details = {name: others.pop(name) for name in _DETAILS if name in others}
         return cls(**fields, counts=Counter(others), details=details)
 
+    def as_receipt(self) -> dict[str, Any]:
+        """With what its warning needs, for another process of the same build."""
+        return {"ledger": self.as_dict(), "examples": self.examples, "unread": self.unread}
+
+    @classmethod
+    def from_receipt(cls, receipt: Mapping[str, Any]) -> Self:
+        ledger = cls.from_dict(receipt["ledger"])
+        ledger.examples, ledger.unread = receipt["examples"], receipt["unread"]
+        return ledger
+
 
 def figures(stored: Mapping[str, Any]) -> dict[str, int]:
     """A stored ledger as the lines of a table: each total, followed by its reasons."""

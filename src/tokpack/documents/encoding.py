@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 
 from tokpack.core.ledger import Ledger
 from tokpack.packing.documents import Documents
@@ -36,6 +37,11 @@ class Encoding(TokenizerOptions, ABC):
     @abstractmethod
     def texts(self, records: Records) -> list[list[str]]:
         """The texts of each live record, in which decontamination looks."""
+
+    @property
+    def kept_schema(self) -> pa.Schema | None:
+        """Of the input's columns that its documents carry."""
+        return None
 
     def prompts(self, records: Records) -> list[Any]:
         return [None] * len(records)

@@ -16,7 +16,7 @@ from tokpack.core.ragged import Ragged
 from tokpack.documents.encoding import Encoding
 from tokpack.documents.pretokenized import decoded, id_bytes, token_documents
 from tokpack.identity.user_code import keeps_state
-from tokpack.packing.documents import Documents
+from tokpack.packing.documents import Documents, origin_columns
 from tokpack.sources.columns import Columns
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.reading import InputUnit, checksum_unit, read_unit
@@ -112,30 +112,18 @@ class Part:
     def documents(
         self, unit: InputUnit, ledger: Ledger, origins: bool = False
     ) -> Iterator[Documents]:
-        names = [source.name for source in self.input.inputs.splits[unit.origin]] if origins else []
+        sources = self.input.inputs.splits[unit.origin] if origins else []
+        names = pa.array([source.name for source in sources], pa.string())
         for records in self.records(unit, ledger):
             found = self.encode(records, ledger)
             if unit.split != "train":
                 ledger.count_text_bytes(self.encoding.text_bytes(records)[records.live])
             if origins:
-                sources, numbers = (
-                    records.sources[found.of_records],
-                    records.numbers[found.of_records],
+                owners = found.of_records
+                found = found.with_columns(
+                    origin_columns(names.take(records.sources[owners]), records.numbers[owners])
                 )
-                columns = self.with_origins(found.extra_columns, names, sources, numbers)
-                found = dataclasses.replace(found, extra_columns=columns)
             yield found
-
-    def with_origins(
-        self, kept: pa.Table | None, names: list[str], sources: np.ndarray, records: np.ndarray
-    ) -> pa.Table:
-        """The extra columns of whole documents. `sources` are indices into `names`."""
-        columns = {} if kept is None else dict(zip(kept.column_names, kept.columns, strict=True))
-        columns["doc_source"] = pa.array(names, pa.string()).take(sources)
-        columns |= {"doc_record": records, "doc_start": np.zeros(len(records), np.int64)}
-        if self.name:
-            columns["doc_part"] = pa.repeat(self.name, len(records))
-        return pa.table(columns)
 
 
 def _as_text(value: Any) -> bytes:

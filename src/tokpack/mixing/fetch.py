@@ -1,9 +1,10 @@
-"""Documents from the token cache, by their numbers in the index."""
+"""Documents from the token cache. The plan says where each lies, so it costs one read and no look-up."""
 
 import dataclasses
 import functools
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -11,59 +12,81 @@ import pyarrow as pa
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import batch_edges
 from tokpack.documents.arrangement import Runs
-from tokpack.mixing.cache.entries import INDEX, Read, TokenLayout
+from tokpack.engines.unit import Unit
+from tokpack.mixing.cache.entries import TokenLayout, read_stored
 from tokpack.mixing.index import Index
 from tokpack.mixing.sampling import SampledUnit
-from tokpack.packing.documents import Documents, with_labels
+from tokpack.packing.documents import Documents, origin_columns, with_labels
 
 _BATCH_TOKENS = 2**19
+# For some documents in their order, their `number` in the index and their `needed_columns`.
+Located = dict[str, np.ndarray]
 
 
-def fetch_unit(
-    index: Index, origins: bool, has_labels: bool, unit: SampledUnit, ledger: Ledger
-) -> Runs:
+@dataclass(frozen=True)
+class LocatedUnit(Unit):
+    documents: Located = field(compare=False)
+    ledger: Ledger = field(compare=False)
+
+
+def needed_columns(split: str, origins: bool) -> list[str]:
+    names = ["start", "size", "check", "length", "added"]
+    return names + ["text_bytes"] * (split != "train") + ["source", "record"] * origins
+
+
+def locate(
+    index: Index, sampled: dict[str, list[SampledUnit]], origins: bool
+) -> dict[str, list[LocatedUnit]]:
+    """It holds one column of the index at a time, and keeps each at its narrowest."""
+
+    def begun(unit: SampledUnit) -> LocatedUnit:
+        fields = unit.split, unit.index, unit.weight, {"number": unit.documents}, unit.ledger
+        return LocatedUnit(*fields, has_repeats=unit.has_repeats)
+
+    units = {split: list(map(begun, own)) for split, own in sampled.items()}
+    needs = {split: needed_columns(split, origins) for split in units}
+    for name in dict.fromkeys(name for names in needs.values() for name in names):
+        values = index.column(name)
+        values = values.astype(np.min_scalar_type(values.max(initial=0)), copy=False)
+        for unit in (unit for split in units if name in needs[split] for unit in units[split]):
+            unit.documents[name] = values[unit.documents["number"]]
+    return units
+
+
+def fetch_unit(index: Index, has_labels: bool, unit: LocatedUnit, ledger: Ledger) -> Runs:
     ledger.add(unit.ledger)
-    return [fetch(index, origins, has_labels, unit.split, unit.documents, ledger)]
+    return [fetch(index, has_labels, unit.documents, ledger)]
 
 
-def fetch(
-    index: Index, origins: bool, has_labels: bool, split: str, numbers: np.ndarray, ledger: Ledger
-) -> Iterator[Documents]:
-    """Batches of these documents, in this order. They are read an entry at a time."""
-    if not len(numbers):
+def fetch(index: Index, has_labels: bool, located: Located, ledger: Ledger) -> Iterator[Documents]:
+    """Batches of these documents. Each is read once, in the order of the cache."""
+    if not len(numbers := located["number"]):
         return
-    ordered, back = np.unique(numbers, return_inverse=True)
-    owners, firsts, counts = np.unique(index.entry_of(ordered), True, return_counts=True)
-    reads = {
-        owner: index.entries[owner].read(some - index.starts[owner])
-        for owner, some in zip(owners.tolist(), np.split(ordered, firsts[1:]), strict=True)
-    }
-    extra = [_with_origins(index, n, read) if origins else read.kept for n, read in reads.items()]
-    columns = None if extra[0] is None else pa.concat_tables(extra)
-    stored = list(chain.from_iterable(read.stored for read in reads.values()))
-    # As bytes, or NumPy would match the fields of every two arrays.
-    rows = np.concatenate([read.rows.view(np.uint8) for read in reads.values()]).view(INDEX)
+    ordered, firsts, back = np.unique(numbers, return_index=True, return_inverse=True)
+    owners, rows = index.entry_of(ordered), {name: some[firsts] for name, some in located.items()}
+    stored = read_stored(index.entries, owners, rows)
+    origins = _origins(index, owners, rows) if "record" in rows else None
     layouts = [TokenLayout.of(part.encoding) for part in index.parts]
-    kinds = np.repeat([layouts.index(layouts[index.entries[n].unit.part]) for n in reads], counts)
-    lengths, added = rows["length"][back].astype(np.int64), rows["added"][back]
+    kinds = np.array(list(map(layouts.index, layouts)))[index.part_of_entry[owners]]
+    lengths, added = located["length"].astype(np.int64), located["added"]
     ledger.special_tokens += int(added.sum())
     ledger.text_tokens += int((lengths - added).sum())
     ledger.count_lengths(lengths - added)
-    if split != "train":
-        ledger.count_text_bytes(rows["text_bytes"][back])
+    if "text_bytes" in located:
+        ledger.count_text_bytes(located["text_bytes"])
     for start, stop in pairwise(batch_edges(lengths, _BATCH_TOKENS)):
         which = back[start:stop]
+        found = _decoded(layouts, kinds[which], stored, which, lengths[start:stop], has_labels)
+        found = found if origins is None else found.with_columns(origins.take(which))
         yield dataclasses.replace(
-            _decoded(layouts, kinds[which], stored, which, lengths[start:stop], has_labels),
-            extra_columns=columns and columns.take(which),
-            place=functools.partial(_place, index, numbers[start:stop]),
+            found, place=functools.partial(_place, index, numbers[start:stop])
         )
 
 
 def _decoded(
     layouts: list[TokenLayout],
     kinds: np.ndarray,
-    stored: list[bytes],
+    stored: list[memoryview],
     which: np.ndarray,
     lengths: np.ndarray,
     has_labels: bool,
@@ -71,7 +94,7 @@ def _decoded(
     """Text and chats are stored in different layouts. Each is decoded in one go."""
     own = {kind: kinds == kind for kind in np.unique(kinds).tolist()}
     batches = [
-        layouts[kind].decode(map(stored.__getitem__, which[mask].tolist()), lengths[mask])
+        layouts[kind].decode([stored[n] for n in which[mask].tolist()], lengths[mask])
         for kind, mask in own.items()
     ]
     if len(set(layouts)) == 1 and layouts[0].has_labels == has_labels:
@@ -82,10 +105,13 @@ def _decoded(
     return dataclasses.replace(found, is_text=~np.array([own.has_labels for own in layouts])[kinds])
 
 
-def _with_origins(index: Index, number: int, read: Read) -> pa.Table:
-    entry, records = index.entries[number], index.record_numbers(number, read.rows)
-    names = [source.name for source in entry.sources]
-    return entry.part.with_origins(read.kept, names, read.rows["source"], records)
+def _origins(index: Index, owners: np.ndarray, rows: Located) -> pa.Table:
+    pairs, which = np.unique(owners << 32 | rows["source"], return_inverse=True)
+    names = [index.entries[pair >> 32].source(pair % 2**32).name for pair in pairs.tolist()]
+    columns = origin_columns(pa.array(names).take(which), index.record_numbers(owners, rows))
+    if not all(parts := [part.name for part in index.parts]):
+        return columns
+    return columns.append_column("doc_part", pa.array(parts).take(index.part_of_entry[owners]))
 
 
 def _place(index: Index, numbers: np.ndarray, position: int) -> str:

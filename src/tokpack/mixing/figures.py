@@ -9,7 +9,7 @@ import numpy as np
 from tokpack.core.errors import counted, named
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import batch_edges, offsets_of
-from tokpack.mixing.cache.entries import Entry, TokenLayout
+from tokpack.mixing.cache.entries import Entry
 from tokpack.mixing.index import Index
 from tokpack.mixing.quotas import Pool
 from tokpack.packing.packing import Packing
@@ -101,8 +101,8 @@ def _supervised(entry: Entry, rows: np.ndarray, kept: np.ndarray) -> np.ndarray:
     counts = rows["supervised"] * (kept > 0)
     cut = np.flatnonzero((kept > 0) & (kept < rows["length"]))
     for start, stop in pairwise(batch_edges(rows["length"][cut], _BATCH_TOKENS)):
-        some, layout = cut[start:stop], TokenLayout.of(entry.part.encoding)
-        mask = layout.decode(entry.read(some).stored, rows["length"][some]).loss_mask
+        some = cut[start:stop]
+        mask = entry.read(rows[some]).loss_mask
         assert mask is not None
         before, starts = offsets_of(mask.values), mask.offsets[:-1]
         counts[some] = before[starts + kept[some]] - before[starts]

@@ -8,7 +8,7 @@ import numpy as np
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError
 from tokpack.core.ragged import offsets_of
-from tokpack.mixing.cache.entries import INDEX, Entry
+from tokpack.mixing.cache.entries import INDEX, Entry, Rows
 from tokpack.mixing.parts import MixPart
 from tokpack.sources.token_files import TokenFile
 
@@ -69,16 +69,20 @@ class Index:
     def in_entry(self, entry: int) -> slice:
         return slice(*self.starts[entry : entry + 2].tolist())
 
+    @functools.cached_property
+    def part_of_entry(self) -> np.ndarray:
+        return np.array([entry.unit.part for entry in self.entries], int)
+
     def in_part(self, part: int) -> slice:
-        owners = np.array([entry.unit.part for entry in self.entries])
-        return slice(*self.starts[owners.searchsorted([part, part + 1])].tolist())
+        return slice(*self.starts[self.part_of_entry.searchsorted([part, part + 1])].tolist())
 
     def entry_of(self, documents: np.ndarray) -> np.ndarray:
         return self.starts.searchsorted(documents, "right") - 1
 
-    def record_numbers(self, entry: int, rows: np.ndarray) -> np.ndarray:
-        """Of some of an entry's rows or events, each in its source."""
-        return rows["record"] + self._first_records[entry] * (rows["source"] == 0)
+    def record_numbers(self, entry: int | np.ndarray, rows: Rows) -> np.ndarray:
+        """Of rows or events, each in its source."""
+        firsts = self._first_records[entry] * (rows["source"] == 0)
+        return rows["record"].astype(np.int64) + firsts
 
     def locate(self, document: int) -> tuple[Entry, int, int]:
         """Its entry, the index of its source there, and its record's number in that source."""
@@ -93,7 +97,7 @@ class Index:
         return f"{entry.sources[source].label}, record {record} (from 0){part}"
 
     @functools.cached_property
-    def _first_records(self) -> list[int]:
+    def _first_records(self) -> np.ndarray:
         """Where records were not counted beforehand, an entry goes on from the one before."""
         firsts, reached = [], 0
         for entry in self.entries:
@@ -101,7 +105,7 @@ class Index:
             is_counted = entry.unit.records is not None or not extents[0].start
             firsts.append(extents[0].first if is_counted else reached)
             reached = firsts[-1] * (len(extents) == 1) + entry.last_records
-        return firsts
+        return np.array(firsts, np.int64)
 
 
 def check_count(documents: float, bytes_each: int) -> None:

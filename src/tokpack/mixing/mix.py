@@ -15,7 +15,7 @@ from tokpack.mixing.decontamination.contaminated import find_matches, skip_conta
 from tokpack.mixing.decontamination.token_rule import find_quotes, skip_by_token_rule
 from tokpack.mixing.dedup import skip_duplicates
 from tokpack.mixing.earlier_stages import skip_across_stages
-from tokpack.mixing.fetch import fetch_unit
+from tokpack.mixing.fetch import LocatedUnit, fetch_unit, locate
 from tokpack.mixing.figures import Sizes
 from tokpack.mixing.history import Drawn
 from tokpack.mixing.index import Index
@@ -48,11 +48,12 @@ class Mix(Arrangement):
     unit_bytes: int
 
     def plan(self, engine: Engine) -> Plan:
+        index, units = self.located(engine)
+        return Plan(units, functools.partial(fetch_unit, index, self.packing.has_labels))
+
+    def located(self, engine: Engine) -> tuple[Index, dict[str, list[LocatedUnit]]]:
         index, units = self._draw(engine)
-        return Plan(
-            units,
-            functools.partial(fetch_unit, index, self.options.origins, self.packing.has_labels),
-        )
+        return index, locate(index, units, self.options.origins)
 
     def _draw(self, engine: Engine) -> tuple[Index, dict[str, list[SampledUnit]]]:
         entries = fill(self.parts, self.cache, engine)

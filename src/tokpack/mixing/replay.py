@@ -16,7 +16,7 @@ from tokpack.engines.unit import Unit
 from tokpack.mixing.cache.entries import EVENT
 from tokpack.mixing.cache.fill import fill
 from tokpack.mixing.cache.store import TokenCache
-from tokpack.mixing.fetch import fetch
+from tokpack.mixing.fetch import fetch, needed_columns
 from tokpack.mixing.index import Index
 from tokpack.mixing.parts import MixPart
 from tokpack.mixing.splits import leaks
@@ -54,21 +54,16 @@ class Replay(Arrangement):
 
     def _batches(self, index: Index, unit: ReplayedUnit, ledger: Ledger) -> Iterator[Documents]:
         """A file that cannot be cut is one unit, so its documents may be too many to hold."""
-        documents = unit.documents
-        first, last = index.entry_of(np.array([documents.start, documents.stop - 1])).tolist()
-        for number in range(first, last + 1) if documents else ():
+        documents, needed = unit.documents, needed_columns(unit.split, self.origins)
+        lowest, highest = index.entry_of(np.array([documents.start, documents.stop - 1])).tolist()
+        for number in range(lowest, highest + 1) if documents else ():
             own = index.in_entry(number)
-            numbers = np.arange(max(documents.start, own.start), min(documents.stop, own.stop))
-            lengths = index.entries[number].rows()["length"][numbers - own.start]
-            for start, stop in pairwise(batch_edges(lengths, _CHUNK_TOKENS)):
-                yield from fetch(
-                    index,
-                    self.origins,
-                    self.part.encoding.HAS_LABELS,
-                    unit.split,
-                    numbers[start:stop],
-                    ledger,
-                )
+            start, stop = max(documents.start, own.start), min(documents.stop, own.stop)
+            rows = index.entries[number].checked_rows()[start - own.start : stop - own.start]
+            for first, last in pairwise(batch_edges(rows["length"], _CHUNK_TOKENS)):
+                located = {name: rows[name][first:last] for name in needed}
+                located["number"] = np.arange(start + first, start + last)
+                yield from fetch(index, self.part.encoding.HAS_LABELS, located, ledger)
 
 
 def _replayed(index: Index, split: str, units: list[InputUnit]) -> list[ReplayedUnit]:

@@ -1,21 +1,20 @@
 """One build at a time in a folder, or any number of ranks.
 
 Every build takes the folder's lock. A rank swaps it for one of its own once it has claimed the
-folder, and a whole build waits for those. The system frees the lock of a process that is killed.
+folder, and a whole build waits for those.
 """
 
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import filelock
 from huggingface_hub import cached_assets_path
 
 from tokpack.core.errors import TokpackError, warn
 from tokpack.identity.hashing import digest
 from tokpack.storage.folder import Folder
-from tokpack.storage.urls import has_locks
+from tokpack.storage.locks import has_locks, holding
 
 
 @contextmanager
@@ -51,21 +50,6 @@ def _home_of_locks(folder: Folder) -> Path | None:
     return home if has_locks(home) else None
 
 
-@contextmanager
-def _holding(path: Path, folder: Folder) -> Iterator[None]:
-    lock, patience = filelock.FileLock(path), 1
-    while not lock.is_locked:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):  # A failed build has just removed its empty folder.
-                lock.acquire(patience)
-        except filelock.Timeout:
-            warn(f"Another build is writing to {folder.label}. Waiting for it to end.")
-            patience = -1
-    try:
-        yield
-    finally:
-        # filelock notices a file that was removed under it, and so the folder is left clean.
-        with suppress(OSError):
-            path.unlink()
-        lock.release()
+def _holding(path: Path, folder: Folder) -> AbstractContextManager[None]:
+    waiting = f"Another build is writing to {folder.label}. Waiting for it to end."
+    return holding(path, lambda: warn(waiting))

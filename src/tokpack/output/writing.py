@@ -27,7 +27,7 @@ from tokpack.storage.folder import Folder
 def write_folder(recipe: Recipe, options: OutputOptions) -> Provenance | None:
     """Return the provenance, which one rank of several does not have."""
     exit_if_rerunning_script()
-    recipe = recipe.on(options)
+    recipe = recipe.on(options, shares_plan=True)
     _ = recipe.shape  # A mistake in the processors is refused before anything is made.
     folder = Folder.at(options.out, options.storage_options)
     if not recipe.identity.fingerprint.startswith(options.fingerprint or ""):
@@ -139,9 +139,9 @@ def _build_unit(recipe: Recipe, staging: Staging, unit: Unit) -> Receipt:
 
     # The units of other formats are hashed once they are joined.
     with staging.folder.create(staging.path(unit), hashed=format.holds_rows) as file:
-        hashes = format.write_unit(recipe.rows(unit, ledger), recipe.shape, footer, file)
+        rows = recipe.rows(unit, ledger, as_packed=not format.holds_rows)
+        hashes = format.write_unit(rows, recipe.shape, footer, file)
     recipe.check_written(unit, staging.folder, staging.path(unit))
-    receipt = {**file.describe(), **hashes, "ledger": ledger.as_dict()}
-    receipt |= {"examples": ledger.examples, "unread": ledger.unread}
+    receipt = {**file.describe(), **hashes, **ledger.as_receipt()}
     staging.sign_off(unit, receipt | read)
     return receipt

@@ -25,6 +25,11 @@ ORIGINS = pa.schema(
 )
 
 
+def origin_columns(sources: pa.Array, records: np.ndarray) -> pa.Table:
+    """Of whole documents, which belong to no part."""
+    return pa.table([sources, records, np.zeros(len(records), np.int64)], ORIGINS.names[:3])
+
+
 @dataclass(frozen=True)
 class Documents:
     """Token sequences. Every method moves the ids, the loss mask and the extra columns alike.
@@ -102,6 +107,13 @@ class Documents:
     def take(self, order: np.ndarray) -> "Documents":
         extra_columns = None if self.extra_columns is None else self.extra_columns.take(order)
         return self._moved(lambda column: column.take(order), extra_columns)
+
+    def with_columns(self, columns: pa.Table) -> "Documents":
+        """These follow its own extra columns."""
+        if (own := self.extra_columns) is not None:
+            names = own.column_names + columns.column_names
+            columns = pa.table(own.columns + columns.columns, names)
+        return replace(self, extra_columns=columns)
 
     def only(self, wanted: np.ndarray) -> "Documents":
         """The same documents, with no tokens in those that are not `wanted`."""

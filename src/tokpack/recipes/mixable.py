@@ -27,6 +27,7 @@ from tokpack.mixing.mix import Mix, prepare
 from tokpack.mixing.options import MixOptions
 from tokpack.mixing.parts import MixPart, check_splits, parts_of, split_names, warn_of_idle
 from tokpack.mixing.replay import Replay
+from tokpack.mixing.shared_plan import SharedMix
 from tokpack.recipes.composed import ComposedRecipe
 from tokpack.recipes.keywords import part_keywords
 from tokpack.recipes.stages import DECONTAMINATED_BY, Stage, open_stages
@@ -77,7 +78,7 @@ class MixableRecipe(ComposedRecipe):
 
     def arrange(self) -> Arrangement:
         if (options := self.ordering).draws:
-            return self.mix(self.runs_on)
+            return self._shared_mix() if self.shares_plan else self.mix(self.runs_on)
         (part,) = self.settled(self.given_parts)
         if options.token_cache is not None or self.fills_cache:
             return Replay(part, options.origins, TokenCache.at(options.token_cache))
@@ -95,6 +96,16 @@ class MixableRecipe(ComposedRecipe):
             options = dataclasses.replace(options, history=history)
         cache = TokenCache.at(options.token_cache)
         return Mix(parts, options, self.packer, cache, self.input.unit_bytes)
+
+    def _shared_mix(self) -> SharedMix:
+        return SharedMix(
+            functools.partial(self.mix, self.runs_on),
+            digest([self.identity.key, self.places])[:32],
+            self.settled(self.given_parts),
+            [s.recipe.settled(s.recipe.given_parts) for s in self.stages],
+            self.packer.has_labels,
+            TokenCache.at(self.ordering.token_cache),
+        )
 
     def tokenize(self, engine: Engine) -> None:
         for recipe, by_token_rule in [

@@ -53,9 +53,10 @@ class Recipe(Options, ABC):
     script_path: str | None = None
     # The script's own options that were given, with their values. Its code's hash covers them.
     script_options: tuple[tuple[str, Option, Any], ...] = ()
-    # These two change no row. See `on`.
+    # These change no row. See `on`.
     planning_engine: Engine | None = None
     fills_cache: bool = False
+    shares_plan: bool = False  # With the ranks of a build.
 
     def check(self) -> None:
         if not self.file_format.holds_rows and (self.processors or not self.HAS_DOCUMENTS):
@@ -225,11 +226,12 @@ class Recipe(Options, ABC):
     def runs_on(self) -> Engine:
         return self.planning_engine or Engine(workers=1)
 
-    def on(self, engine: Engine, fills_cache: bool = False) -> Self:
+    def on(self, engine: Engine, fills_cache: bool = False, shares_plan: bool = False) -> Self:
         """The same recipe, for a run in which `engine` does the work that planning needs."""
         other = copy.copy(self)
         other.set("planning_engine", engine)
         other.set("fills_cache", fills_cache)
+        other.set("shares_plan", shares_plan)
         return other
 
     def with_script(self, script: dict[str, Any]) -> Self:
@@ -250,9 +252,11 @@ class Recipe(Options, ABC):
         """Load what every worker needs, before they are forked."""
         _ = self.plan, self.shape
 
-    def rows(self, unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
+    def rows(self, unit: Unit, ledger: Ledger, as_packed: bool = False) -> Iterator[pa.Table]:
+        """`as_packed` spares a format of documents, which has no processors, many small tables."""
         _ = self.shape  # It settles the columns of plain functions.
-        for table in self._after(self.steps, unit, ledger):
+        tables = self.pack(unit, ledger) if as_packed else self._after(self.steps, unit, ledger)
+        for table in filter(len, tables):
             ledger.rows += len(table)
             ledger.row_tokens += pc.sum(pc.list_value_length(table["input_ids"])).as_py()
             yield table

@@ -18,7 +18,7 @@ from huggingface_hub import cached_assets_path
 
 from tokpack.core import limits
 from tokpack.identity.hashing import digest
-from tokpack.storage.urls import has_locks
+from tokpack.storage.locks import has_locks
 
 KEPT_BYTES = 4096 * limits.MIB
 _BLOCK = 8 * limits.MIB

@@ -1,11 +1,8 @@
 """Paths and URLs as fsspec sees them, and as they may be shown."""
 
-import errno
 import os
 import posixpath
 import re
-import sys
-import tempfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -51,24 +48,6 @@ def locate(
     except (ImportError, ValueError) as error:
         remedy = "Install tokpack's s3 extra." if protocol == "s3" else "Check the URL."
         raise TokpackError(f"Cannot open {shown(url)}: {first_line(error)}. {remedy}") from error
-
-
-def has_locks(folder: Location) -> bool:
-    """Whether `flock` works in a local folder, as on Lustre and NFS it may not.
-
-    There filelock fails, or falls back on marker files. Such a marker outlives a killed process, and
-    no other machine ever takes it for stale.
-    """
-    if sys.platform == "win32":
-        return True
-    import fcntl
-
-    try:
-        with tempfile.TemporaryFile(prefix=".tokpack", dir=folder) as probe:
-            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:  # Any other fault is for the real lock to report.
-        return error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-    return True
 
 
 def is_in_repository(location: Location) -> bool:

@@ -1,11 +1,12 @@
 """An entry of the token cache: the documents of one run of input, with a row of figures for each.
 
-Each document is checked by its hash whenever it is read, so no build reads more than it uses.
+A document is one range of the body: its tokens, and then any kept columns. It is checked by its own
+hash, so reading it takes nothing else from the entry.
 """
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, BinaryIO, NamedTuple, Self
 
@@ -15,23 +16,24 @@ import xxhash
 
 from tokpack.core.errors import TokpackError, warn
 from tokpack.core.ledger import Ledger
-from tokpack.core.ragged import Ragged
+from tokpack.core.ragged import Ragged, offsets_of
 from tokpack.documents.encoding import Encoding
 from tokpack.documents.part import Part
-from tokpack.mixing.cache.store import CacheFile, Damaged, TokenCache, write_tail
+from tokpack.mixing.cache.store import CacheFile, TokenCache, write_tail
 from tokpack.packing.documents import Documents
 from tokpack.sources.inputs import Inputs
 from tokpack.sources.reading import InputUnit
 from tokpack.sources.records import Records
 from tokpack.sources.source import Source
 
-LAYOUT = 2  # Raise it when what an entry holds changes.
+LAYOUT = 3  # Raise it when what an entry holds changes.
 # Both count from the entry's own start, so that no other file matters to it.
 PLACE = [("source", "<u4"), ("record", "<i8")]
 INDEX = np.dtype(
     [
         *PLACE,
         ("start", "<i8"),
+        ("size", "<u4"),  # Like `start`, in bytes.
         ("length", "<u4"),
         ("added", "u1"),
         ("first_label", "<u4"),
@@ -41,9 +43,11 @@ INDEX = np.dtype(
         ("content_hash", "<u8"),  # Of what its record says, whatever the tokenizer.
         ("split_hash", "<u8"),  # The same, or of what `validation_by` names.
         ("text_bytes", "<u4"),
-        ("check", "<u8"),
+        ("check", "<u4"),
     ]
 )
+# Rows of `INDEX`, or some of its columns by name.
+Rows = np.ndarray | dict[str, np.ndarray]
 # Each thing that was skipped or counted. `kind` is its place in the entry's list of kinds.
 EVENT = np.dtype([*PLACE, ("kind", "<u4")])
 
@@ -74,18 +78,25 @@ class TokenLayout(NamedTuple):
 
     kind: np.dtype
     has_labels: bool
+    kept: pa.Schema | None
 
     @classmethod
     def of(cls, encoding: Encoding) -> Self:
         limit = encoding.loaded_tokenizer.size << encoding.HAS_LABELS
-        return cls(np.min_scalar_type(limit - 1), encoding.HAS_LABELS)
+        return cls(np.min_scalar_type(limit - 1), encoding.HAS_LABELS, encoding.kept_schema)
 
-    def decode(self, stored: Iterable[bytes], lengths: np.ndarray) -> Documents:
+    def decode(self, stored: list[memoryview], lengths: np.ndarray) -> Documents:
+        kept = None
+        if self.kept:
+            cuts = list(zip(stored, (lengths * self.kind.itemsize).tolist(), strict=True))
+            stream = b"".join([self.kept.serialize(), *(data[end:] for data, end in cuts)])
+            kept = pa.ipc.open_stream(stream).read_all().combine_chunks()
+            stored = [data[:end] for data, end in cuts]
         tokens = np.frombuffer(b"".join(stored), self.kind).astype(np.int32)
         if not self.has_labels:
             return Documents(Ragged.from_lengths(tokens, lengths))
         ids = Ragged.from_lengths(tokens >> 1, lengths)
-        return Documents(ids, ids.with_values((tokens & 1).astype(bool)))
+        return Documents(ids, ids.with_values((tokens & 1).astype(bool)), kept)
 
 
 class Summary(NamedTuple):
@@ -95,12 +106,6 @@ class Summary(NamedTuple):
     last_records: int  # Those that it read of its last source.
 
 
-class Read(NamedTuple):
-    stored: list[bytes]  # Of each document.
-    rows: np.ndarray  # Of `INDEX`.
-    kept: pa.Table | None
-
-
 @dataclasses.dataclass(frozen=True)
 class Entry:
     """An entry that is in the cache. If its file is gone or damaged, it is made again."""
@@ -108,27 +113,40 @@ class Entry:
     cache: TokenCache
     part: Part
     unit: EntryUnit
-    doubts: Ledger  # What was found out about its split, and is not stored.
     checksum: int
     documents: int
     tokens: int
     last_records: int
+    # What was found out about its split, and is not stored.
+    doubts: Ledger = dataclasses.field(default_factory=Ledger)
+
+    @property
+    def summary(self) -> Summary:
+        return Summary(self.checksum, self.documents, self.tokens, self.last_records)
 
     @property
     def sources(self) -> list[Source]:
         return self.part.sources(self.unit)
 
+    def source(self, number: int) -> Source:
+        return self.part.input.inputs.splits[self.unit.origin][self.unit.extents[number].source]
+
     def open(self) -> CacheFile:
-        return self.cache.open(self.unit.name, self.checksum) or self._mended()
+        """For planning, which has just checked it."""
+        return self.cache.open(self.unit.name, self.checksum) or self.mended()
 
     def rows(self) -> np.ndarray:
         return self.open().array("index", INDEX)
 
-    def read(self, numbers: np.ndarray) -> Read:
-        try:
-            return self._read(self.open(), numbers)
-        except Damaged:
-            return self._read(self._mended(), numbers)
+    def checked_rows(self) -> np.ndarray:
+        file = self.cache.open(self.unit.name)
+        if not file or file.checksum != self.checksum:
+            file = self.mended()
+        return file.array("index", INDEX)
+
+    def read(self, rows: np.ndarray) -> Documents:
+        stored = read_stored([self], np.zeros(len(rows), int), rows)
+        return TokenLayout.of(self.part.encoding).decode(stored, rows["length"].astype(np.int64))
 
     def ledger(self) -> Ledger:
         """What was skipped and counted as it was read."""
@@ -147,23 +165,7 @@ class Entry:
         )
         return Ledger.total([own, self.doubts])
 
-    def _read(self, file: CacheFile, numbers: np.ndarray) -> Read:
-        has_kept = "kept" in file.about["arrays"]
-        if has_kept and not file.is_intact():  # Kept columns have no check of their own.
-            raise Damaged
-        rows, size = (
-            file.array("index", INDEX)[numbers],
-            TokenLayout.of(self.part.encoding).kind.itemsize,
-        )
-        stored = file.read(rows["start"] * size, rows["length"].astype(np.int64) * size)
-        if not np.array_equal(_checks(stored, rows), rows["check"]):
-            raise Damaged
-        if not has_kept:
-            return Read(stored, rows, None)
-        kept = pa.ipc.open_stream(pa.py_buffer(file.array("kept", np.uint8))).read_all()
-        return Read(stored, rows, kept.take(numbers))
-
-    def _mended(self) -> CacheFile:
+    def mended(self) -> CacheFile:
         source = self.sources[0].label
         warn(
             f"An entry of the token cache is gone or damaged, so part of {source} is tokenized "
@@ -172,6 +174,21 @@ class Entry:
         if (mended := tokenize(self.part, self.unit, self.cache)).checksum != self.checksum:
             raise TokpackError(f"{source} changed while it was read. Build again.")
         return mended
+
+
+def read_stored(entries: Sequence[Entry], owners: np.ndarray, rows: Rows) -> list[memoryview]:
+    """The bytes of documents, by their `start`, `size` and `check`. `owners` are sorted."""
+    starts, sizes, checks = rows["start"].astype(np.int64), rows["size"], rows["check"]
+    numbers, files = np.unique(owners, return_inverse=True)
+    names = [entries[number].unit.name for number in numbers.tolist()]
+    stored = entries[0].cache.read(names, files, starts, sizes)
+    for number in np.unique(owners[_checks(stored) != checks]).tolist():
+        body, own = entries[number].mended().body, slice(*owners.searchsorted([number, number + 1]))
+        ranges = zip(starts[own].tolist(), sizes[own].tolist(), strict=True)
+        stored[own] = [body[start : start + size] for start, size in ranges]
+        if (_checks(stored[own]) != checks[own]).any():
+            raise TokpackError("The token cache was damaged while it was read. Build again.")
+    return stored
 
 
 def summary_of(file: CacheFile) -> Summary:
@@ -194,8 +211,8 @@ def placed(kind: np.dtype, places: np.ndarray) -> np.ndarray:
 
 
 def _write(part: Part, unit: EntryUnit, file: BinaryIO) -> None:
-    sources, ledger, tokens, last_records = part.sources(unit), Ledger(), 0, 0
-    index, events, kept = [np.empty(0, INDEX)], [np.empty(0, EVENT)], []
+    sources, ledger, last_records = part.sources(unit), Ledger(), 0
+    index, events = [np.empty(0, INDEX)], [np.empty(0, EVENT)]
     kinds: dict[tuple[bool, str], int] = {}
     for records, places in unit.batches(part, ledger):
         documents = part.encode(records, ledger)
@@ -209,23 +226,18 @@ def _write(part: Part, unit: EntryUnit, file: BinaryIO) -> None:
         )
         rows["text_bytes"] = part.encoding.text_bytes(records)[owners]
         rows["added"] = np.broadcast_to(documents.added, len(documents))[live]
-        rows["start"] = tokens + documents.offsets[live]
-        filled = documents.cut(np.unique(documents.offsets))
-        file.write(_stored(filled, part.encoding, rows).data)
+        stored = _stored(documents.cut(np.unique(documents.offsets)), part.encoding, rows)
+        rows["size"], rows["check"] = list(map(len, stored)), _checks(stored)
+        rows["start"] = file.tell() + offsets_of(rows["size"])[:-1]
+        file.write(b"".join(stored))
         index.append(rows)
-        kept += [] if documents.extra_columns is None else [documents.extra_columns.take(live)]
         for is_skip, name, which in records.events:
             if len(which):
                 events.append(placed(EVENT, places[which]))
                 events[-1]["kind"] = kinds.setdefault((is_skip, name), len(kinds))
-        tokens += documents.tokens
         last_records += int((places["source"] == len(sources) - 1).sum())
     arrays: dict[str, Any] = {"index": np.concatenate(index), "events": np.concatenate(events)}
     arrays = {name: array.view(np.uint8) for name, array in arrays.items()}
-    if kept:
-        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), kept[0].schema) as writer:
-            writer.write_table(pa.concat_tables(kept))
-        arrays["kept"] = sink.getvalue()
     # A source's name depends on the other files, so an example holds its number instead.
     numbers = {(source.name, source.stamp): number for number, source in enumerate(sources)}
     examples = {
@@ -240,8 +252,8 @@ def _write(part: Part, unit: EntryUnit, file: BinaryIO) -> None:
     write_tail(file, arrays, about)
 
 
-def _stored(documents: Documents, encoding: Encoding, rows: np.ndarray) -> np.ndarray:
-    """The tokens as they are stored. It fills in the rest of the documents' `rows`."""
+def _stored(documents: Documents, encoding: Encoding, rows: np.ndarray) -> list[Any]:
+    """The bytes of each document. It fills in what their `rows` say of the tokens."""
     # Text and chats hash their ids at one width, so that `dedup` can compare them.
     ids = stored = documents.ids.values.astype(
         np.min_scalar_type(encoding.loaded_tokenizer.size - 1)
@@ -256,11 +268,14 @@ def _stored(documents: Documents, encoding: Encoding, rows: np.ndarray) -> np.nd
     hashes = b"".join(map(xxhash.xxh3_128_digest, _each(ids, documents.offsets)))
     rows["length"] = documents.lengths
     rows["ids_hash"] = np.frombuffer(hashes, "<u8").reshape(-1, 2)
-    rows["check"] = _checks(_each(stored, documents.offsets), rows)
-    return stored
+    tokens = _each(stored.view(np.uint8), documents.offsets * stored.itemsize)
+    if (kept := documents.extra_columns) is None:
+        return list(tokens)
+    messages = (batch.serialize() for batch in kept.to_batches(1))
+    return list(map(b"".join, zip(tokens, messages, strict=True)))
 
 
-def _hashes(contents: list[bytes]) -> np.ndarray:
+def _hashes(contents: list[Any]) -> np.ndarray:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, contents), np.uint64, len(contents))
 
 
@@ -269,9 +284,5 @@ def _each(values: np.ndarray, offsets: np.ndarray) -> Iterator[Any]:
     return (view[start:stop] for start, stop in pairwise(offsets.tolist()))
 
 
-def _checks(stored: Iterable[Any], rows: np.ndarray) -> np.ndarray:
-    """Seeded by the rest of what a worker takes from the index, so that covers it too."""
-    seeds = (rows["record"] * 4 + rows["added"]) ^ (rows["source"].astype(np.int64) << 42)
-    seeds ^= rows["text_bytes"].astype(np.int64) << 20
-    checks = map(xxhash.xxh3_64_intdigest, stored, seeds.astype(np.uint64).tolist())
-    return np.fromiter(checks, np.uint64, len(rows))
+def _checks(stored: list[Any]) -> np.ndarray:
+    return _hashes(stored).astype(np.uint32)

@@ -27,7 +27,7 @@ def fill(
     parts: Sequence[Part], cache: TokenCache, engine: Engine, share: slice = slice(None)
 ) -> list[Entry]:
     """The entries, in the order of the parts and of their input. A rank fills only its `share`."""
-    units = _entry_units(parts)[share]
+    units = entry_units(parts)[share]
     doubts = {unit: _filter_doubts(parts[unit.part], unit) for unit in units}
     files = ((unit, cache.open(unit.name)) for unit in units)
     found = {unit: summary_of(file) for unit, file in files if file}
@@ -38,6 +38,8 @@ def fill(
     work = functools.partial(_make, parts, cache)
     with engine.run(work, missing, "Tokenizing", lambda _, summary: summary.tokens) as finished:
         made = dict(finished)
+    if made:
+        cache.remove_drafts({unit.name for unit in made})
     log.info(
         "Found %s in the token cache, and tokenized %s.",
         counted(sum(summary.tokens for summary in found.values()), "token"),
@@ -46,7 +48,7 @@ def fill(
     cache.leave_note(_note(parts))
     cache.mark_used(unit.name for unit in found)
     found |= made
-    return [Entry(cache, parts[unit.part], unit, doubts[unit], *found[unit]) for unit in units]
+    return [Entry(cache, parts[unit.part], unit, *found[unit], doubts[unit]) for unit in units]
 
 
 def filled_cache(part: Part) -> TokenCache | None:
@@ -55,7 +57,7 @@ def filled_cache(part: Part) -> TokenCache | None:
         return None
     cache = TokenCache.at(None, is_read_only=True)
     try:
-        return cache if all(cache.open(unit.name) for unit in _entry_units([part])) else None
+        return cache if all(cache.open(unit.name) for unit in entry_units([part])) else None
     except TokpackError:  # Nobody asked for it, so it must stop no build.
         return None
 
@@ -81,6 +83,7 @@ def scan(
         work = functools.partial(_scan_entry, scanner(), by_unit, names)
         with engine.run(work, missing, title, lambda unit, _: by_unit[unit].tokens) as finished:
             found.update(finished)
+        entries[0].cache.remove_drafts({names[unit] for unit in missing})
     return [found[entry.unit] for entry in entries]
 
 
@@ -126,7 +129,7 @@ def _filter_doubts(part: Part, unit: EntryUnit) -> Ledger:
     return ledger
 
 
-def _entry_units(parts: Sequence[Part]) -> list[EntryUnit]:
+def entry_units(parts: Sequence[Part]) -> list[EntryUnit]:
     units = []
     for number, part in enumerate(parts):
         settings = _settings(part)

@@ -13,12 +13,11 @@ import struct
 import tempfile
 import time
 import uuid
-import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -26,11 +25,14 @@ import numpy as np
 import xxhash
 
 from tokpack.core.errors import TokpackError, first_line, named
+from tokpack.storage.locks import has_locks, holding
+from tokpack.storage.ranges import read_ranges
 
 _TRAILER = struct.Struct("<QQQ")
 # The folder may hold a user's files too. Only these are ever listed or removed.
 _OURS = re.compile(
-    r"(?P<signed>\.?tokpack-|\.)?[0-9a-f]{32}\.(tokens|matches|used)(?P<draft>\.[0-9a-f]{32}\.partial)?"
+    r"(?P<signed>\.?tokpack-|\.)?(?P<name>[0-9a-f]{32}\.(tokens|matches|plan|used|lock))"
+    r"(?P<draft>\.[0-9a-f]{32}\.partial)?"
 )
 _UNFINISHED = "(unfinished or damaged)"
 Write = Callable[[BinaryIO], None]
@@ -50,47 +52,28 @@ def write_tail(file: BinaryIO, arrays: Mapping[str, Any], about: Mapping[str, An
     file.write(_TRAILER.pack(start, len(text), checksum.intdigest()))
 
 
-def _seek_and_read(descriptor: int, size: int, start: int) -> bytes:
-    os.lseek(descriptor, start, os.SEEK_SET)
-    return os.read(descriptor, size)
-
-
-_read_at = getattr(os, "pread", _seek_and_read)  # Windows lacks it.
-
-
 class CacheFile:
-    """It is held open, so it can be read even once it is removed. Its arrays are mapped.
+    """It is mapped, so it can be read even once it is removed.
 
-    With a `checksum` that was seen before, they are not hashed again.
+    With a `checksum` that was seen before, its arrays are not hashed again.
     """
 
     def __init__(self, file: BinaryIO, checksum: int | None = None) -> None:
         try:
             data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-            self._body, size, self.checksum = _TRAILER.unpack(data[-_TRAILER.size :].data)
-            self._tail = data[self._body : -_TRAILER.size]
-            if not (self.is_intact() if checksum is None else self.checksum == checksum):
+            start, size, self.checksum = _TRAILER.unpack(data[-_TRAILER.size :].data)
+            self.body, tail = data[:start].data, data[start : -_TRAILER.size]
+            if self.checksum != (checksum or xxhash.xxh3_64_intdigest(tail.data)):
                 raise Damaged
-            self.about: dict[str, Any] = json.loads(self._tail[-size:].tobytes())
-            ends = np.cumsum(list(self.about["arrays"].values()))
+            self.about: dict[str, Any] = json.loads(tail[-size:].tobytes())
+            edges = pairwise(accumulate(self.about["arrays"].values(), initial=0))
+            arrays = [tail[start:stop] for start, stop in edges]
         except (ValueError, LookupError, TypeError, struct.error) as error:
             raise Damaged from error
-        self._arrays = dict(zip(self.about["arrays"], np.split(self._tail, ends), strict=False))
-        self._descriptor = os.dup(file.fileno())
-        weakref.finalize(self, os.close, self._descriptor)
-
-    def is_intact(self) -> bool:
-        """Whether all but the body has its hash."""
-        return self.checksum == xxhash.xxh3_64_intdigest(self._tail.data)
+        self._arrays = dict(zip(self.about["arrays"], arrays, strict=True))
 
     def array(self, name: str, kind: Any) -> np.ndarray:
         return self._arrays[name].view(kind)
-
-    def read(self, starts: np.ndarray, sizes: np.ndarray) -> list[bytes]:
-        """Runs of the body. A map would swell each worker by the pages around them."""
-        if len(starts) and (starts.min() < 0 or (sizes > self._body - starts).any()):
-            raise Damaged
-        return list(map(_read_at, repeat(self._descriptor), sizes.tolist(), starts.tolist()))
 
 
 @dataclass(frozen=True)
@@ -108,6 +91,17 @@ class TokenCache:
         """None if it is missing or damaged."""
         with self._naming("read"):
             return _opened(_path(self.folder, name), checksum)
+
+    def has(self, name: str) -> bool:
+        return _path(self.folder, name).exists()
+
+    def read(
+        self, names: Sequence[str], files: np.ndarray, starts: np.ndarray, sizes: np.ndarray
+    ) -> list[memoryview]:
+        """Ranges of the bodies, for the caller to check. A map would swell it by the pages around them."""
+        prefix = str(_path(self.folder, ""))
+        with self._naming("read"):
+            return read_ranges([prefix + name for name in names], files, starts, sizes)
 
     def store(self, name: str, write: Write) -> CacheFile:
         path = _path(self.folder, name)
@@ -130,6 +124,27 @@ class TokenCache:
             finally:
                 draft.unlink(missing_ok=True)
 
+    def remove(self, name: str) -> None:
+        with suppress(OSError):
+            _path(self.folder, name).unlink()
+
+    def remove_drafts(self, stored: Collection[str]) -> None:
+        """Those that a kill left of files that are now there."""
+        with suppress(OSError):
+            for path in self.folder.glob(".tokpack-*.partial"):
+                if (found := _OURS.fullmatch(path.name)) and found["name"] in stored:
+                    path.unlink(missing_ok=True)
+
+    @contextmanager
+    def making(self, name: str, on_waiting: Callable[[], None]) -> Iterator[None]:
+        """One process at a time, where the folder can be locked."""
+        with ExitStack() as held:
+            with suppress(OSError):  # It may be another user's.
+                if has_locks(self.folder):
+                    lock = _path(self.folder, name).with_suffix(".lock")
+                    held.enter_context(holding(lock, on_waiting))
+            yield
+
     def mark_used(self, names: Iterable[str]) -> None:
         for name in names:
             with suppress(OSError):  # The folder may be another user's.
@@ -145,7 +160,7 @@ class TokenCache:
         found: defaultdict[str, list[os.stat_result]] = defaultdict(list)
         with self._naming("read"):
             for path, status in self._own_files():
-                if path.suffix != ".used":
+                if path.suffix not in (".used", ".lock"):
                     found[_source_of(path) or _UNFINISHED].append(status)
         return [
             {

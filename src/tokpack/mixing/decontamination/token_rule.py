@@ -12,7 +12,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import batch_edges
 from tokpack.engines.engine import Engine
 from tokpack.identity.hashing import sha256
-from tokpack.mixing.cache.entries import Entry, TokenLayout
+from tokpack.mixing.cache.entries import Entry
 from tokpack.mixing.cache.fill import scan
 from tokpack.mixing.decontamination.ngram_index import NgramIndex, count_distinct
 from tokpack.mixing.options import MixOptions
@@ -61,10 +61,10 @@ def find_quotes(entries: list[Entry], options: MixOptions, engine: Engine) -> li
 
 def _quotes(index: NgramIndex, ngram: int, entry: Entry) -> np.ndarray:
     """Whether each document holds a run."""
-    lengths, layout = entry.rows()["length"], TokenLayout.of(entry.part.encoding)
-    quotes = np.zeros(len(lengths), bool)
-    for start, stop in pairwise(batch_edges(lengths, _BATCH_TOKENS)):
-        ids = layout.decode(entry.read(np.arange(start, stop)).stored, lengths[start:stop]).ids
+    rows = entry.checked_rows()
+    quotes = np.zeros(len(rows), bool)
+    for start, stop in pairwise(batch_edges(rows["length"], _BATCH_TOKENS)):
+        ids = entry.read(rows[start:stop]).ids
         places, _ = index.find(ids.values.astype(np.uint64))
         owners = ids.offsets.searchsorted(places, "right") - 1
         quotes[start + owners[places + ngram <= ids.offsets[owners + 1]]] = True
