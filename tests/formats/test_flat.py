@@ -89,25 +89,20 @@ def test_units_are_joined_in_order_however_they_finish(build_units):
     assert folder_files("out") == folder_files("clean")
 
 
-def test_the_half_joined_file_of_a_killed_build_makes_room_for_the_rerun(build_units):
-    def drafts():
-        return list(Path("out").glob(".tokpack/*/whole/*.partial"))
-
+def test_ctrl_c_keeps_the_units_of_a_half_joined_file_and_leaves_no_copy(build_units):
     def stopping(tasks):
         yield from tasks[:3]
-        left.extend(drafts())
         raise KeyboardInterrupt
 
     def resuming(tasks):
-        assert len(tasks) == 1 and not draft.exists()
+        assert len(tasks) == 1 and half.stat().st_size == size
         yield from tasks
 
-    left = []
     with pytest.raises(KeyboardInterrupt):
         build_units("out", stopping)
-    (draft,) = left
-    assert not drafts()
-    draft.write_bytes(b"as after a kill")
+    (half,) = Path("out").glob(".tokpack/*/joined/train.bin")
+    size = half.stat().st_size
+    assert size == 8 and not list(Path("out").glob(".tokpack/*/train-0000[02]"))
     build_units("out", resuming)
     assert read_megatron("out/train") == [[1, EOS], [2, EOS], [3, EOS]]
 

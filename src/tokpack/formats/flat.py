@@ -1,24 +1,23 @@
 """nanoGPT's flat files of tokens, which Megatron's and llm.c's formats build on.
 
-A staged unit holds its tokens, and then its documents' lengths. Units are joined in order while
-later units are still being built.
+A staged unit holds its tokens, and then its documents' lengths. Units are joined in order.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, tee
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokpack.core import limits
 from tokpack.core.errors import TokpackError, named
 from tokpack.core.ragged import Ragged
 from tokpack.formats.built_folder import Built
 from tokpack.formats.format import Format, Joined, Shape, StagedUnit, note_outer_rows
+from tokpack.formats.joining import Joiner, Piece, chunks
 from tokpack.formats.provenance import PROVENANCE, Shard
-from tokpack.storage.folder import CountedFile, Folder
+from tokpack.storage.folder import CountedFile
 
 LENGTH = np.dtype("<i4")
 _SHOWN_TOKENS = 1024
@@ -64,18 +63,15 @@ class NanoGpt(Format):
             file.write(batch)
         return hashes
 
-    def join(
-        self, folder: Folder, prefix: str, split: str, units: Iterator[StagedUnit], shape: Shape
-    ) -> Joined:
+    def join(self, joiner: Joiner, split: str, units: Iterator[StagedUnit], shape: Shape) -> Joined:
         if (first := next(units, None)) is None:
             return Joined()
-        kind, path, done = self.token_type(shape.id_limit), self.token_file(split), []
-        with folder.create(prefix + path) as file:
-            for unit in chain([first], units):
-                with folder.open(unit.path) as staged:
-                    file.write_all(read_array(staged, kind, unit.tokens))
-                done.append(unit)
-        return Joined([listed_shard(path, file, 0, done)])
+        name, size = self.token_file(split), self.token_type(shape.id_limit).itemsize
+        units, done = tee(chain([first], units))
+        file = joiner.join(
+            name, b"", (Piece(u.path, 0, u.tokens * size, u.tokens * size) for u in units)
+        )
+        return Joined([listed_shard(name, file, 0, list(done))], moves={joiner.path(name): name})
 
     def check_split(self, built: Built, split: str) -> None:
         listed, kind = (
@@ -160,6 +156,4 @@ def listed_shard(path: str, file: CountedFile, first_row: int, units: list[Stage
 
 def read_array(file: BinaryIO, kind: np.dtype, count: int) -> Iterator[np.ndarray]:
     """The next `count` values of a file, a few megabytes at a time."""
-    step = 2 * limits.MIB // kind.itemsize
-    for start in range(0, count, step):
-        yield np.frombuffer(file.read(min(step, count - start) * kind.itemsize), kind)
+    return (np.frombuffer(data, kind) for data in chunks(file, count * kind.itemsize))

@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from tokpack.formats.built_folder import Built
+from tokpack.formats.joining import Joiner
 from tokpack.formats.provenance import ListedFile, Shard
 from tokpack.identity.hashing import sha256
-from tokpack.storage.folder import CountedFile, Folder
+from tokpack.storage.folder import CountedFile
 
 _ROW_GROUP_TOKENS = 2**20
 
@@ -45,7 +46,7 @@ class StagedUnit(NamedTuple):
 class Joined:
     shards: list[Shard] = field(default_factory=list)
     files: list[ListedFile] = field(default_factory=list)  # Others, such as an index.
-    moves: dict[str, str] = field(default_factory=dict)  # Staged units that are shards as they are.
+    moves: dict[str, str] = field(default_factory=dict)  # From each staged file to its name.
 
 
 class Format(ABC):
@@ -79,10 +80,8 @@ class Format(ABC):
         """Stage a unit, and return the hashes of its outer rows. `footer()` tells what it is."""
 
     @abstractmethod
-    def join(
-        self, folder: Folder, prefix: str, split: str, units: Iterator[StagedUnit], shape: Shape
-    ) -> Joined:
-        """Make a split of staged units, which arrive in order. New files go under `prefix`."""
+    def join(self, joiner: Joiner, split: str, units: Iterator[StagedUnit], shape: Shape) -> Joined:
+        """Make a split of staged units, which arrive in order."""
 
     @abstractmethod
     def check_split(self, built: Built, split: str) -> None:

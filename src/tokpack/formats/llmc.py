@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from tokpack.core.errors import counted, named, warn
-from tokpack.formats.flat import NanoGpt, listed_shard, read_array
+from tokpack.formats.flat import NanoGpt, listed_shard
 from tokpack.formats.format import Joined, Shape, StagedUnit
+from tokpack.formats.joining import Joiner, Piece
 from tokpack.formats.provenance import Shard
-from tokpack.storage.folder import Folder
 
 HEADER_BYTES = 1024
 # The first two numbers of a header, by the type of the tokens.
@@ -57,9 +57,7 @@ class LlmC(NanoGpt):
     def header(self, kind: np.dtype, tokens: int) -> bytes:
         return np.array([*MAGIC[kind.str], tokens], "<i4").tobytes().ljust(HEADER_BYTES, b"\0")
 
-    def join(
-        self, folder: Folder, prefix: str, split: str, units: Iterator[StagedUnit], shape: Shape
-    ) -> Joined:
+    def join(self, joiner: Joiner, split: str, units: Iterator[StagedUnit], shape: Shape) -> Joined:
         kind, joined, first_row = self.token_type(shape.id_limit), Joined(), 0
         waiting: deque[StagedUnit] = deque()
         held = used = 0  # The tokens that wait, and those of the first unit that do not.
@@ -71,17 +69,18 @@ class LlmC(NanoGpt):
             if not (room := min(held, shape.shard_tokens)):
                 return joined
             path = f"{self.token_file(split).removesuffix('.bin')}_{len(joined.shards):06d}.bin"
-            begun = []
-            with folder.create(prefix + path) as file:
-                file.write(self.header(kind, room))
-                while room:
-                    begun += [] if used else [waiting[0]]
-                    count = min(room, waiting[0].tokens - used)
-                    with folder.open(waiting[0].path) as staged:
-                        staged.seek(used * kind.itemsize)
-                        file.write_all(read_array(staged, kind, count))
-                    room, held, used = room - count, held - count, used + count
-                    if used == waiting[0].tokens:
-                        used -= waiting.popleft().tokens
-            joined.shards.append(listed_shard(path, file, first_row, begun))
+            begun, pieces, header = [], [], self.header(kind, room)
+            while room:
+                unit, count = waiting[0], min(room, waiting[0].tokens - used)
+                begun += [] if used else [unit]
+                pieces.append(
+                    Piece(unit.path, *(n * kind.itemsize for n in (used, count, unit.tokens)))
+                )
+                room, held, used = room - count, held - count, used + count
+                if used == unit.tokens:
+                    used -= waiting.popleft().tokens
+            joined.shards.append(
+                listed_shard(path, joiner.join(path, header, pieces), first_row, begun)
+            )
+            joined.moves[joiner.path(path)] = path
             first_row += joined.shards[-1]["rows"]

@@ -10,7 +10,7 @@ import numpy as np
 from tokpack.formats.built_folder import Built
 from tokpack.formats.flat import LENGTH, NanoGpt, read_array
 from tokpack.formats.format import Joined, Shape, StagedUnit
-from tokpack.storage.folder import Folder
+from tokpack.formats.joining import Joiner
 
 # The magic, the version, the type's code, the sequences, and the documents plus one.
 HEADER = struct.Struct("<9sQBQQ")
@@ -32,24 +32,22 @@ class Megatron(NanoGpt):
     def names(self, splits: Iterable[str]) -> list[str]:
         return [split + suffix for split in splits for suffix in (".bin", ".idx")]
 
-    def join(
-        self, folder: Folder, prefix: str, split: str, units: Iterator[StagedUnit], shape: Shape
-    ) -> Joined:
+    def join(self, joiner: Joiner, split: str, units: Iterator[StagedUnit], shape: Shape) -> Joined:
         kind, (units, again) = self.token_type(shape.id_limit), tee(units)
-        joined, done = super().join(folder, prefix, split, units, shape), list(again)
+        joined, done = super().join(joiner, split, units, shape), list(again)
 
         def lengths() -> Iterator[np.ndarray]:
             for unit in done:
-                with folder.open(unit.path) as staged:
-                    staged.seek(unit.tokens * kind.itemsize)
-                    yield from read_array(staged, LENGTH, unit.receipt["ledger"]["rows"])
+                with joiner.rest(unit.path, unit.tokens * kind.itemsize) as rest:
+                    yield from read_array(rest, LENGTH, unit.receipt["ledger"]["rows"])
 
         for shard in joined.shards:
-            with folder.create(f"{prefix}{split}.idx") as file:
+            with joiner.folder.create(joiner.path(name := f"{split}.idx")) as file:
                 file.write(_index_header(kind, shard["rows"]))
                 file.write_all(chain(lengths(), _index_tail(lengths(), kind)))
-            listed: Any = {"path": f"{split}.idx", **file.describe("sha256")}
+            listed: Any = {"path": name, **file.describe("sha256")}
             joined.files.append(listed)
+            joined.moves[joiner.path(name)] = name
         return joined
 
     def check_split(self, built: Built, split: str) -> None:

@@ -19,9 +19,10 @@ from tokpack.core.ragged import regroup, same_rows
 from tokpack.engines.local import available_cores
 from tokpack.formats.built_folder import Built
 from tokpack.formats.format import Format, Joined, Shape, StagedUnit, note_outer_rows
+from tokpack.formats.joining import Joiner
 from tokpack.formats.provenance import PROVENANCE, Shard, describe_features
 from tokpack.storage.failures import failing
-from tokpack.storage.folder import CountedFile, Folder
+from tokpack.storage.folder import CountedFile
 from tokpack.storage.threads import write_behind
 
 FOOTER_KEY = "tokpack"
@@ -84,9 +85,7 @@ class Parquet(Format):
             writer.add_key_value_metadata({FOOTER_KEY: json.dumps(footer())})
         return hashes
 
-    def join(
-        self, folder: Folder, prefix: str, split: str, units: Iterator[StagedUnit], shape: Shape
-    ) -> Joined:
+    def join(self, joiner: Joiner, split: str, units: Iterator[StagedUnit], shape: Shape) -> Joined:
         joined, first_row, finished = Joined(), 0, list(units)
         for number, (unit, staged, receipt) in enumerate(finished):
             path, rows = _shard_path(split, number, len(finished)), receipt["ledger"]["rows"]

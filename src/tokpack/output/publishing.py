@@ -1,12 +1,12 @@
 """Turn a recipe's finished units into a whole folder: its data files, provenance and card."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from tokpack.core.errors import TokpackError
 from tokpack.core.ledger import Ledger
 from tokpack.engines.unit import Unit
 from tokpack.formats.format import StagedUnit
+from tokpack.formats.joining import Joiner
 from tokpack.formats.provenance import (
     FORMAT_VERSION,
     PROVENANCE,
@@ -51,11 +51,9 @@ def publish(
     listed = [
         ListedFile(path=path, bytes=len(data), sha256=sha256(data)) for path, data in files.items()
     ]
-    splits, moves = {}, dict[str, str]()
+    splits, moves, joiner = {}, dict[str, str](), Joiner(folder, staging.root)
     for split, units in recipe.plan.items():
-        joined = recipe.file_format.join(
-            folder, staging.waiting(""), split, staged(units), recipe.shape
-        )
+        joined = recipe.file_format.join(joiner, split, staged(units), recipe.shape)
         rowless = [unit for unit in units if not receipts[unit]["ledger"]["rows"]]
         splits[split] = Split(
             ledger=_total(units, receipts).as_dict(),
@@ -124,7 +122,4 @@ def _review(recipe: Recipe, staging: Staging, receipts: dict[Unit, Receipt]) -> 
 
 
 def _total(units: list[Unit], receipts: dict[Unit, Receipt]) -> Ledger:
-    return Ledger.total(
-        replace(Ledger.from_dict(r["ledger"]), examples=r["examples"], unread=r.get("unread", {}))
-        for r in (receipts[unit] for unit in units)
-    )
+    return Ledger.total(Ledger.from_receipt(receipts[unit]) for unit in units)

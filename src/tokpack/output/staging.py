@@ -2,10 +2,11 @@
 
     .tokpack/<job>/train-00007          a unit's rows
     .tokpack/<job>/train-00007.json     its receipt, written next: the unit is finished
-    .tokpack/<job>/whole/               joined files, the card, the tokenizer and the provenance
+    .tokpack/<job>/joined/              files of tokens, as formats/joining.py tells
+    .tokpack/<job>/whole/               the card, the tokenizer and the provenance
     .tokpack/moving/                    an empty file named for each path that is being replaced
     .tokpack/moving.json                the files under those paths that are tokpack's
-    .tokpack/moves.json                 where the units go
+    .tokpack/moves.json                 where the units and the joined files go
 
 Nothing appears under its final name before all is there, because `datasets` opens half a `data/`
 silently. No staged byte is trusted after a stop: a rerun takes back what was half published, keeps
@@ -28,6 +29,7 @@ import xxhash
 
 from tokpack.core.errors import TokpackError, listing
 from tokpack.engines.unit import Unit
+from tokpack.formats.joining import JOINED, take_apart
 from tokpack.formats.provenance import PROVENANCE, listed_files, read_provenance
 from tokpack.identity.fingerprint import Identity
 from tokpack.identity.hashing import digest
@@ -129,7 +131,7 @@ class Staging:
         folder.remove(STAGING)
 
     def take_back(self) -> None:
-        """Undo a publishing that was interrupted."""
+        """Undo a joining or a publishing that was interrupted."""
         folder = self.folder
         refuse_foreign(folder, filterfalse(_STAGED.fullmatch, folder.sizes(STAGING)))
         if not folder.exists(PROVENANCE):
@@ -143,12 +145,14 @@ class Staging:
             with suppress(FileNotFoundError, ValueError, AttributeError):
                 for unit, name in json.loads(folder.read(_MOVES)).items():
                     for place in sizes.keys() & {name, self.waiting(name)}:
-                        if unit.startswith(self.root) and unit + ".json" in sizes:
+                        is_joined = posixpath.dirname(unit) == f"{self.root}/{JOINED}"
+                        if is_joined or (unit.startswith(self.root) and unit + ".json" in sizes):
                             folder.move(place, unit)
             for top in tops:
                 folder.remove(top)
         for name in (_MOVES, _MOVING, _MOVING_FILES, self.waiting("")):
             folder.remove(name)
+        take_apart(folder, self.root)
 
 
 def refuse_foreign(folder: Folder, names: Iterable[str]) -> None:

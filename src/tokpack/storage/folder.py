@@ -160,6 +160,11 @@ class CountedFile:
         """
         write_behind(self._send, map(self._count, chunks))
 
+    def pass_over(self, chunks: Iterable[Any]) -> None:
+        """Count what the file holds already."""
+        for chunk in chunks:
+            self._count(chunk)
+
     def close(self) -> None:
         """Arrow closes what it writes to, but the file is `Folder.create`'s to finish."""
 
