@@ -23,6 +23,10 @@ class Run(NamedTuple):
     peak_bytes: int = 0
     busy_cores: float = 0
 
+    @property
+    def cpu_seconds(self) -> float:
+        return self.seconds * self.busy_cores
+
 
 def run_process(command: Sequence[object]) -> Run:
     """Wall time from start to exit, and the peak of the summed resident memory of all processes.

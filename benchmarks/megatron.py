@@ -21,7 +21,7 @@ def main(corpus: Path, work: Path) -> None:
         "tokpack": [*build, corpus, "--format=megatron", "--out", out],
         "gigatoken": [peer, corpus, out, work / "warm/tokenizer/tokenizer.json"],
     }
-    runs, names = take_turns(commands, out, 3, kept=work), ["train.bin", "train.idx"]
+    runs, names = take_turns(commands, out, 5, kept=work), ["train.bin", "train.idx"]
     same, _, _ = filecmp.cmpfiles(work / "tokpack", work / "gigatoken", names, shallow=False)
     print(f"The files {'are the same' if same == names else 'differ'}.\n")
     print_table(runs, "gigatoken")

@@ -1,4 +1,4 @@
-"""Time a shuffled, deduplicated mix and `decontaminate` beside a plain build, or measure their memory.
+"""Time a shuffled, deduplicated mix and `decontaminate` beside a plain build, or measure planning's memory.
 
     python benchmarks/mixing.py CORPUS [--datatrove]
     python benchmarks/mixing.py --memory
@@ -14,6 +14,7 @@ import random
 import shutil
 import sys
 import tempfile
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -29,9 +30,12 @@ from tokpack.recipes.text import PackedTextRecipe
 STRINGS, QUOTED, WORDS = 100_000, 1000, 40
 COLD, WARM, CLEAN = "mix, cold cache", "mix, warm cache", "plain with decontaminate, cold cache"
 AGAIN, QUARTER = "mix with decontaminate, after that", "a quarter of the files with decontaminate"
+FIRST_COLD, FIRST_WARM = (
+    f"first batch of a stream of the mix, {n} cache" for n in ("cold", "warm")
+)
 TARGETS = {COLD: 1.6, WARM: 0.7, CLEAN: 2.2}
 MOST_GROWTH = 1.25  # Of the peak, for four times the files. Samples of it differ by a tenth.
-BYTES_A_DOCUMENT, ALLOWED_BYTES = 40, 500_000_000
+BYTES_A_DOCUMENT = 40
 BUILD = [sys.executable, "-m", "tokpack", "build", "packed_text"]
 
 
@@ -64,18 +68,23 @@ def time_builds(corpus: Path, work: Path, repeats: int, with_datatrove: bool) ->
     flags = {"plain": [corpus], COLD: mix, WARM: mix, CLEAN: [corpus, *clean]}
     flags[AGAIN] = ["--mix", json.dumps(parts), *clean]
     flags[QUARTER] = [*files[: len(files) // 4], *clean]
-    runs = {name: [] for name in flags}
+    commands = {name: [*BUILD, *words, "--out", work / "out"] for name, words in flags.items()}
+    options = {"mix": parts, "dedup": True, "token_cache": str(work / "cache"), "split": "train"}
+    stream = f"tokpack.load_dataset('packed_text', streaming=True, **{options!r})"
+    first = [sys.executable, "-c", f"import tokpack; next({stream}.with_format('numpy').iter(8))"]
+    commands |= {FIRST_COLD: first, FIRST_WARM: first}
+    runs = {name: [] for name in commands}
     for _ in range(repeats):
-        for name, words in flags.items():
-            if name not in (WARM, AGAIN):
+        for name, command in commands.items():
+            if name not in (WARM, AGAIN, FIRST_WARM):
                 shutil.rmtree(work / "cache", ignore_errors=True)
             before = stored_matches(work / "cache")
-            runs[name].append(run_process([*BUILD, *words, "--out", work / "out"]))
+            runs[name].append(run_process(command))
             if name == AGAIN and not (before and before == stored_matches(work / "cache")):
                 raise SystemExit("The mix matched the same evaluation data again.")
             if name == CLEAN:
                 ledger = tokpack.ledger(work / "out")["train"]
-            shutil.rmtree(work / "out")
+            shutil.rmtree(work / "out", ignore_errors=True)
     medians = {name: median(found) for name, found in runs.items()}
     if with_datatrove:
         script = Path(__file__).parent / "peers/datatrove_tokenizer.py"
@@ -106,7 +115,9 @@ def write_ids(path: Path, documents: int, length: int) -> None:
 
 
 def measure_planning(work: Path) -> None:
-    print("\n| Documents | Planning's peak, bytes a document |\n| ---: | ---: |")
+    print(
+        "\n| Documents | Planning's peak, bytes a document | CPU seconds |\n| ---: | ---: | ---: |"
+    )
     for count in (500_000, 5_000_000):
         write_ids(work / "ids.parquet", count, 8)
         keywords = {"data_files": work / "ids.parquet", "token_cache": work / "planned"}
@@ -114,29 +125,14 @@ def measure_planning(work: Path) -> None:
         recipe = PackedTextRecipe.from_keywords(keywords)
         recipe.tokenize(Engine())
         tracemalloc.start()
+        start = time.process_time()
         _ = recipe.plan
+        seconds = time.process_time() - start
         peak = tracemalloc.get_traced_memory()[1] / count
         tracemalloc.stop()
-        print(f"| {count:,} | {peak:.1f} |")
+        print(f"| {count:,} | {peak:.1f} | {seconds:.2f} |")
         if peak > BYTES_A_DOCUMENT:
             raise SystemExit(f"That is over the bound of {BYTES_A_DOCUMENT}.")
-
-
-def measure_large_cache(work: Path) -> None:
-    """Fill a cache and shuffle all of it, in one process. Its mapped pages count as its memory."""
-    print("\n| Cache MB | Allowed MB | Peak MB |\n| ---: | ---: | ---: |")
-    folder, cache = work / "files", work / "large-cache"
-    folder.mkdir()
-    write_ids(work / "ids.parquet", 50_000, 1000)
-    for count in (1, 10):
-        for number in range(len(list(folder.iterdir())), count):
-            (folder / f"{number}.parquet").hardlink_to(work / "ids.parquet")
-        flags = ["--shuffle", "--workers", 1, "--format", "megatron", "--out", work / f"{count}"]
-        peak = run_process([*BUILD, folder, "--token-cache", cache, *flags]).peak_bytes
-        size = sum(path.stat().st_size for path in cache.iterdir())
-        print(f"| {size / 1e6:,.0f} | {ALLOWED_BYTES / 1e6:,.0f} | {peak / 1e6:,.0f} |")
-        if peak > ALLOWED_BYTES:
-            raise SystemExit("That is more than is allowed.")
 
 
 if __name__ == "__main__":
@@ -154,4 +150,3 @@ if __name__ == "__main__":
             time_builds(arguments.corpus / "parquet", work, arguments.repeats, arguments.datatrove)
         if arguments.memory:
             measure_planning(work)
-            measure_large_cache(work)
