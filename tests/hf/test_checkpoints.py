@@ -1,7 +1,7 @@
 """Checkpoints across epochs and passes."""
 
 import pickle
-from itertools import islice
+from itertools import chain, islice
 
 import datasets
 import pytest
@@ -63,6 +63,49 @@ def test_so_is_a_pass_in_batches():
     assert len(list(islice(first.iter(5), 5))) == 5
     second.load_state_dict(first.state_dict())
     assert [len(list(second.iter(5))) for _ in range(2)] == [7, 12]
+
+
+def batches(rows, size):
+    """With no size, it is read row by row."""
+    if size is None:
+        return (ids([row]) for row in rows)
+    return (list(map(list, batch["input_ids"])) for batch in rows.iter(size))
+
+
+def saved_after_two_batches(make, size):
+    first = make()
+    head = list(chain(*islice(batches(first, size), 2)))
+    return head, first.state_dict()
+
+
+@every_stream
+@pytest.mark.parametrize("saved, given", [(3, 2), (1, 3), (None, 3), (3, None)])
+def test_another_batch_size_gives_the_right_rows_or_is_refused_with_one_that_does(
+    make, saved, given, caplog
+):
+    (head, state), second = saved_after_two_batches(make, saved), make()
+    second.load_state_dict(state)
+    try:
+        rest = list(chain(*batches(second, given)))
+    except tokpack.TokpackError as error:
+        assert f".iter({saved or 1})" in str(error)
+        rest = list(chain(*batches(second, saved)))
+    assert head + rest == ids(make()) and "checkpoint" not in caplog.text
+
+
+def test_a_checkpoint_that_does_not_say_its_batch_size_still_resumes():
+    (head, state), second = saved_after_two_batches(STREAMS["plain"], 3), tokpack.stream("rows")
+    second.load_state_dict({key: state[key] for key in ("examples_iterable", "epoch")})
+    assert head + list(chain(*batches(second, 3))) == ids(tokpack.stream("rows"))
+
+
+def test_any_batch_size_may_read_from_the_first_row_or_a_later_epoch():
+    (_, state), rows = saved_after_two_batches(STREAMS["plain"], 3), tokpack.stream("rows")
+    rows.load_state_dict(rows.state_dict())
+    assert len(list(rows.iter(5))) == 12
+    rows.load_state_dict(state)
+    rows.set_epoch(1)
+    assert len(list(rows.iter(5))) == 12
 
 
 def test_a_look_at_the_first_row_keeps_the_checkpoint_and_says_so(caplog):

@@ -116,7 +116,7 @@ class MarkedShards(ArrowExamplesIterable):
 
 
 class Stream(datasets.IterableDataset):
-    """A checkpoint brings its epoch with it, and serves for one pass.
+    """A checkpoint brings its epoch with it, knows its batch size, and serves for one pass.
 
     The stock class ignores a checkpoint of another epoch, and starts every pass of the same epoch
     from it. What `map`, `with_format` and the like make of a `Stream` is a `Stream` too.
@@ -124,6 +124,7 @@ class Stream(datasets.IterableDataset):
 
     _guard: Callable[[], None] | None = None
     _has_resumed = False
+    _batch_size = 1
     _starting_state_dict: Any
 
     @classmethod
@@ -153,17 +154,20 @@ class Stream(datasets.IterableDataset):
         state = self._starting_state_dict
         if state and not self._has_resumed and state["epoch"] == self.epoch:
             return copy.deepcopy(state)
-        return super().state_dict()
+        return super().state_dict() | {"batch_size": self._batch_size}
 
     def __iter__(self) -> Iterator[Any]:
-        return self._one_pass(super().__iter__())
+        return self._one_pass(super().__iter__(), 1)
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
-        return self._one_pass(super().iter(batch_size, drop_last_batch))
+        return self._one_pass(super().iter(batch_size, drop_last_batch), batch_size)
 
-    def _one_pass(self, rows: Iterator[Any]) -> Iterator[Any]:
+    def _one_pass(self, rows: Iterator[Any], batch_size: int) -> Iterator[Any]:
         if state := self._starting_state_dict:
+            if state["epoch"] == self.epoch:
+                _check_batch_size(state, batch_size)
             self._review(state["epoch"])
+        self._batch_size = batch_size
         yield from rows
         # Only now, so that a look at the first rows, such as TRL takes, does not use it up.
         if self._starting_state_dict is state:
@@ -183,6 +187,18 @@ class Stream(datasets.IterableDataset):
         elif epoch == self.epoch and self._has_resumed:
             warn("The stream starts from its checkpoint again, since the last pass did not end.")
         self._has_resumed = True
+
+
+def _check_batch_size(state: Mapping[str, Any], batch_size: int) -> None:
+    """`datasets` counts its place in a table in batches. Earlier releases did not save their size."""
+    saved = state.get("batch_size", batch_size)
+    if saved != batch_size and state["examples_iterable"].get("num_chunks_since_previous_state"):
+        remedy = "row by row, or with .iter(1)" if saved == 1 else f"with .iter({saved})"
+        raise TokpackError(
+            f"This checkpoint was saved in batches of {saved}, so in batches of {batch_size} rows "
+            f"would be lost or repeated. Read the rest of this pass {remedy}, or start without it. "
+            "A run that reads through tokpack.Loader resumes with any batch size."
+        )
 
 
 def _keeping_stream(method: Callable[..., Any]) -> Callable[..., Any]:
