@@ -83,11 +83,12 @@ def test_a_run_resumed_on_other_ranks_gives_each_row_of_each_epoch_once(
         )
         for loader in loaders if state else []:
             loader.load_state_dict(json.loads(state))
-        taken = [list(islice(loader, steps)) for loader in loaders]
         (length,) = {len(loader) for loader in loaders}
-        for loader, batches in zip(loaders, taken, strict=True):
+        ahead = [list(map(loader.row_numbers, range(length)[:steps])) for loader in loaders]
+        taken = [list(islice(loader, steps)) for loader in loaders]
+        for expected, batches in zip(ahead, taken, strict=True):
             assert len(batches) == (length if steps is None else min(length, steps))
-            assert batches == [loader.row_numbers(step) for step in range(len(batches))]
+            assert batches == expected
         for step in zip(*taken, strict=True):
             seen += [batch[k] for k in range(batch_size) for batch in step if k < len(batch)]
         (state,) = {json.dumps(loader.state_dict()) for loader in loaders}
@@ -152,6 +153,14 @@ def test_a_pass_starts_where_the_last_began_unless_that_finished_a_loaded_state(
     assert list(loader) == whole[3:] and list(loader) == whole
     loader.load_state_dict(at_the_end)
     assert len(loader) == 0 and list(loader) == []
+
+
+def test_len_and_row_numbers_tell_of_the_whole_pass_that_follows_a_resumed_one(numbered):
+    loader = Loader(numbered[64], batch_size=8, start_row=8, collate=numbers)
+    loader.load_state_dict(loader.state_dict() | {"rows_consumed": 40})
+    assert len(list(loader)) == 3 and loader.state_dict()["rows_consumed"] == 64
+    assert len(loader) == 7
+    assert [loader.row_numbers(step) for step in range(7)] == list(loader)
 
 
 def test_a_state_loaded_in_the_loop_takes_effect_at_once(numbered):

@@ -95,8 +95,7 @@ class Loader:
         return steps + bool(leftover and not self._drop_last)
 
     def __iter__(self) -> Iterator[Any]:
-        # A loaded state holds until its pass is finished, so a later pass is not just its remainder.
-        self._go_to(self._start_row if self._is_finished else self._start)
+        self._go_to(self._start)
         return self._batches()
 
     def __getitem__(self, index: object) -> NoReturn:
@@ -143,7 +142,7 @@ class Loader:
                 f"The run ends after {counted(self._run_rows, 'row')}, so it cannot start at "
                 f"{position:,}. Set epochs to {-(-position // self._groups.rows):,} or more."
             )
-        self._start, self._consumed, self._is_finished = position, position, False
+        self._start = self._consumed = position
 
     def _batches(self) -> Iterator[Any]:
         refuse_second_division("Loader", self._world_size)
@@ -159,7 +158,8 @@ class Loader:
                     yield batch
                     if jumps != self._jumps:
                         break
-        self._is_finished = True
+        # A loaded state holds until its pass is finished, so a later pass is not just its remainder.
+        self._start = self._start_row
 
     def _warn_of_leftover(self) -> None:
         leftover = (self._run_rows - self._start) % self._step_rows
