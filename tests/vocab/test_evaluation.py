@@ -73,6 +73,12 @@ def test_the_command_scores_the_answers_of_chats_and_prints_them(home):
     assert line == ["bits_per_byte", f"{before:.3f}", f"{after:.3f}", f"{after / before - 1:+.1%}"]
 
 
+def test_a_warning_counts_each_record_once_though_two_tokenizers_read_it(home, caplog):
+    chat = {"prompt": "Who?", "completion": "A walrus.", "topic": "sea"}
+    reduce_model(home / "full", home / "map", "small", evaluate=write_jsonl("in.jsonl", [chat]))
+    assert "'topic' (1 record)" in caplog.text
+
+
 def test_what_cannot_be_scored_is_refused_with_nothing_written(home):
     full, vocab = home / "full", VocabMap.load(home / "map")
     narrow = transformers.AutoModelForCausalLM.from_pretrained(full)

@@ -149,8 +149,7 @@ def _observe(draft: Draft, options: SchemaOptions) -> None:
     ledger = Ledger()
     for answer in _answers(options, ledger):
         draft.observe(answer.value)
-    options.inputs.name_lines(ledger)
-    losses = "; ".join(ledger.losses())
+    losses = options.inputs.losses(ledger)
     if not draft.seen or not draft.fields:
         raise TokpackError(
             f"The input has no answer that is a JSON object with a key{losses and f' ({losses})'}. "

@@ -172,8 +172,7 @@ class RowBuilder(TableBuilder):
             del self._streamed[unit.split]
             self.recipe.review(unit.split, total)
         elif total.losses() and (not before.losses() or str(len(seen)).strip("0") == "1"):
-            self.recipe.inputs.name_lines(total)
-            warn(f"The {unit.split} stream so far: {'; '.join(total.losses())}.")
+            warn(f"The {unit.split} stream so far: {self.recipe.inputs.losses(total)}.")
 
     def _prepare_split(
         self, split_generator: Any, file_format: str = "arrow", num_proc: Any = None, **_: Any

@@ -82,6 +82,11 @@ class Inputs:
             if isinstance(case, dict) and (source := sources.get((case["source"], case["stamp"]))):
                 ledger.examples[name] = f"{source.line_at(case['offset'])} {case['problem']}"
 
+    def losses(self, ledger: Ledger) -> str:
+        """Those of the ledger as one phrase, with their lines named."""
+        self.name_lines(ledger)
+        return "; ".join(ledger.losses())
+
     def check_unchanged(self) -> None:
         for source in self.sources:
             if not source.is_unchanged():

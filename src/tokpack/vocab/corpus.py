@@ -54,8 +54,7 @@ def count(options: VocabOptions, width: int) -> tuple[Tally, Tally]:
     options.inputs.check_unchanged()
     # In the input's order, so that a warning's first case is the first.
     ledger = Ledger.total(ledgers[unit] for unit in units)
-    options.inputs.name_lines(ledger)
-    losses = "; ".join(ledger.losses())
+    losses = options.inputs.losses(ledger)
     if not whole.counts.documents:
         why = losses or ("no label is supervised" if ledger.documents else "it holds no documents")
         raise TokpackError(f"The input gave no tokens to count: {why}. Check it and its column.")

@@ -37,16 +37,17 @@ class Scored(NamedTuple):
 
 def read_scored(files: Any, tokenizers: Sequence[Tokenizer], token: Any) -> list[list[Scored]]:
     """The documents of these files, as each tokenizer gives them."""
-    ledger = Ledger()
+    ledgers = [Ledger() for _ in tokenizers]
     found: list[list[Scored]] = [[] for _ in tokenizers]
     keywords = {"data_files": {"train": files}, "tokenizer": tokenizers[0], "token": token}
     try:
         options = VocabOptions.from_keywords(keywords | {"size": 1})  # No map is chosen.
         units, columns = plan(options)
         text_column = columns.content[0] if columns else None
-        for unit in units:
-            for records in read_unit(options, unit, columns or options.chat.columns, ledger):
-                for documents, tokenizer in zip(found, tokenizers, strict=True):
+        # Each reads on its own, since records count in their ledger whenever they are encoded.
+        for documents, tokenizer, ledger in zip(found, tokenizers, ledgers, strict=True):
+            for unit in units:
+                for records in read_unit(options, unit, columns or options.chat.columns, ledger):
                     documents += _scored(records, text_column, options, tokenizer)
         if not all(found):
             raise TokpackError("These hold no text and no answer.")
@@ -54,8 +55,7 @@ def read_scored(files: Any, tokenizers: Sequence[Tokenizer], token: Any) -> list
         raise TokpackError(
             f"{named('evaluate')} takes files of chats, or of texts in the column 'text'. {error}"
         ) from error
-    options.inputs.name_lines(ledger)
-    if losses := "; ".join(ledger.losses()):
+    for losses in dict.fromkeys(filter(None, map(options.inputs.losses, ledgers))):
         warn(f"{named('evaluate')}: {losses}.")
     return found
 
