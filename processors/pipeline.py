@@ -8,13 +8,13 @@ from typing import Any
 import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, first_line, shorten
-from tokpack.core.ledger import Ledger
+from tokpack.core.ledger import DETAILS, Ledger
 from tokpack.core.ragged import same_rows
 from tokpack.engines.unit import Unit
 from tokpack.identity.user_code import CodeHash, hash_code, keeps_state
 from tokpack.processors.processor import Processor, apply_processor, name_of
 
-_LEDGER_KEYS = {*Ledger().as_dict(), "parts", "most_matched"}
+_LEDGER_KEYS = {*Ledger().as_dict(), *DETAILS}
 
 
 class MapFunction(Processor):

@@ -153,9 +153,8 @@ class ChatEncoding(Encoding):
         if self.prompt_format is not None:
             with blaming("prompt_format"):
                 PromptFormat.of(self.prompt_format)
-                if other := next(
-                    filter(vars(self).get, ("messages_column", "prompt_column")), None
-                ):
+                if self.messages_column or self.prompt_column:
+                    other = "messages_column" if self.messages_column else "prompt_column"
                     raise TokpackError(
                         f"{named('prompt_format')} and {named(other)} both give the prompt. Set one."
                     )

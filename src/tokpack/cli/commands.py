@@ -51,7 +51,7 @@ def verify() -> Command:
 
 
 def export() -> Command:
-    from tokpack.api import building as exporting
+    from tokpack.api import building
     from tokpack.output.options import OutputOptions
     from tokpack.recipes.export import Export
 
@@ -60,7 +60,7 @@ def export() -> Command:
             named = pairs(options.pop("splits", None))
         if len(caches) + bool(named) != 1:
             raise TokpackError("Name one CACHE, or give each of several as --split NAME=CACHE.")
-        provenance = exporting.export(named or caches[0], **options)
+        provenance = building.export(named or caches[0], **options)
         return Result(provenance, lambda: print_ledgers(provenance))
 
     split = Option(

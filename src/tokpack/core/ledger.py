@@ -21,7 +21,7 @@ _TALLIES = {
     "dropped": "dropped_by_reason",
     "lengths": "documents_by_length",
 }
-_DETAILS = ("parts", "most_matched")
+DETAILS = ("parts", "most_matched")
 _MOST_NAMES = 40
 # An example whose name starts with this opens the warning.
 URGENT = "!"
@@ -185,7 +185,7 @@ class Ledger:
         fields = {name: stored[name] for name in _TOTALS}
         fields |= {tally: Counter(stored[key]) for tally, key in _TALLIES.items()}
         others = {name: value for name, value in stored.items() if name not in fixed}
-        details = {name: others.pop(name) for name in _DETAILS if name in others}
+        details = {name: others.pop(name) for name in DETAILS if name in others}
         return cls(**fields, counts=Counter(others), details=details)
 
 

@@ -89,9 +89,6 @@ def stored_reference(folder: Folder) -> tokenizers.Tokenizer:
 
 
 def read_stored(folder: Folder, path: str, parse: Callable[[bytes], Any]) -> Any:
-    try:
+    # `tokenizers` and `safetensors` raise plain exceptions.
+    with failing(f"Cannot read {folder.label}/{path}", "Run `tokpack verify`.", Exception):
         return parse(folder.read(path))
-    except Exception as error:  # `tokenizers` and `safetensors` raise plain exceptions.
-        raise TokpackError(
-            f"Cannot read {folder.label}/{path}: {first_line(error)}. Run `tokpack verify`."
-        ) from error

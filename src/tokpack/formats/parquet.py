@@ -55,6 +55,12 @@ class ShardFile(pq.ParquetFile):
         return self.read_row_group(number, columns, use_threads=False)
 
 
+def chunk_range(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
+    """Where one column of a row group starts and stops in its file."""
+    start = chunk.dictionary_page_offset or chunk.data_page_offset
+    return start, start + chunk.total_compressed_size
+
+
 class Parquet(Format):
     name = "parquet"
     holds_rows = True

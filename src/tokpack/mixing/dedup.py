@@ -20,7 +20,7 @@ _ONLY_AS_IDS = "duplicates_only_as_ids"
 
 
 def skip_duplicates(selection: Selection, options: MixOptions, engine: Engine) -> Selection:
-    if not (options.dedup and len(pairs := later_copies(selection, options.is_stable))):
+    if not (options.dedup and len(pairs := _copy_pairs(selection, options.is_stable))):
         return selection
     labels = selection.index.column("labels_hash")[pairs]
     may_stay = np.flatnonzero((np.ptp(labels, 1) > 0) & (np.ptp(selection.splits[pairs], 1) == 0))
@@ -37,7 +37,7 @@ def skip_duplicates(selection: Selection, options: MixOptions, engine: Engine) -
     return selection.skipping(pairs[:, 0], "duplicate")
 
 
-def later_copies(selection: Selection, is_stable: bool) -> np.ndarray:
+def _copy_pairs(selection: Selection, is_stable: bool) -> np.ndarray:
     """Of the documents in use, each whose ids came before, paired with the first that has them."""
     ties = _stable_ranks(selection) if is_stable else []
     hashes, is_train = selection.index.column("ids_hash"), selection.is_in("train")

@@ -46,28 +46,17 @@ class Documents:
     def concat(batches: Sequence["Documents"]) -> "Documents":
         if len(batches) == 1:
             return batches[0]
-        masks = [batch.loss_mask for batch in batches if batch.loss_mask is not None]
-        extra_columns = [
-            batch.extra_columns for batch in batches if batch.extra_columns is not None
-        ]
-        return Documents(
-            Ragged.concat([batch.ids for batch in batches]),
-            Ragged.concat(masks) if masks else None,
-            pa.concat_tables(extra_columns) if extra_columns else None,
-        )
+        masks, extra_columns = _masks_and_columns(batches)
+        ids = Ragged.concat([batch.ids for batch in batches])
+        return Documents(ids, Ragged.concat(masks) if masks else None, extra_columns)
 
     @staticmethod
     def taker(batches: Sequence["Documents"]) -> Callable[[np.ndarray], "Documents"]:
         """`concat(batches).take`, with one copy of the tokens instead of two."""
-        masks = [batch.loss_mask for batch in batches if batch.loss_mask is not None]
-        extra_columns = [
-            batch.extra_columns for batch in batches if batch.extra_columns is not None
-        ]
+        masks, extra_columns = _masks_and_columns(batches)
         take_ids = Ragged.taker([batch.ids for batch in batches])
         take_mask = Ragged.taker(masks) if masks else lambda order: None
-        take_extra_columns = (
-            pa.concat_tables(extra_columns).take if extra_columns else lambda order: None
-        )
+        take_extra_columns = (lambda order: None) if extra_columns is None else extra_columns.take
         return lambda order: Documents(take_ids(order), take_mask(order), take_extra_columns(order))
 
     def __len__(self) -> int:
@@ -122,6 +111,12 @@ class Documents:
     ) -> "Documents":
         mask = None if self.loss_mask is None else move(self.loss_mask)
         return Documents(move(self.ids), mask, extra_columns)
+
+
+def _masks_and_columns(batches: Sequence[Documents]) -> tuple[list[Ragged], pa.Table | None]:
+    masks = [batch.loss_mask for batch in batches if batch.loss_mask is not None]
+    tables = [batch.extra_columns for batch in batches if batch.extra_columns is not None]
+    return masks, pa.concat_tables(tables) if tables else None
 
 
 @dataclass(frozen=True)

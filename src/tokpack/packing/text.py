@@ -90,8 +90,7 @@ class FramedPacking(Packing):
 
     def check_ids(self, ids: SpecialIds) -> None:
         if self.frame:  # Its EOS can pad too.
-            for role in ("bos", "eos"):
-                ids.role_id(role, f"set {named('frame', False)}")
+            _frame_ids(ids)
         elif self.short_rows == "pad":
             try:
                 _ = ids.pad_id
@@ -103,9 +102,7 @@ class FramedPacking(Packing):
         for payloads in concatenate(batches, width, ledger, drop_short_row=drops):
             content = payloads.content
             if self.frame:
-                bos_id, eos_id = (
-                    ids.role_id(role, f"set {named('frame', False)}") for role in ("bos", "eos")
-                )
+                bos_id, eos_id = _frame_ids(ids)
                 content = delimit(content, np.ones(len(content), bool), bos_id, eos_id, ledger)
             rows = one_a_row(content)
             is_short = content.tokens < self.seq_len  # A remainder comes alone.
@@ -123,6 +120,10 @@ class FramedPacking(Packing):
         mask = Ragged.from_lengths(_ones(tokens.bit_length())[:tokens], real)
         mask = mask.extend(0, 0, self.seq_len - real, 0)
         return [rows.content.ids.to_arrow(), mask.to_arrow()]
+
+
+def _frame_ids(ids: SpecialIds) -> list[int]:
+    return [ids.role_id(role, f"set {named('frame', False)}") for role in ("bos", "eos")]
 
 
 @functools.lru_cache(maxsize=8)

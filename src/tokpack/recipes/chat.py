@@ -61,9 +61,8 @@ class PackedChatRecipe(MixableRecipe):
                 f"schema. Set {named('overflow', 'drop')}, or {named('on_invalid', 'blocks')} to "
                 "give those plain blocks."
             )
-        for part in (
-            part for part in self.given_parts if part.builder and (kept or scaffold.schema)
-        ):
+        part = next((part for part in self.given_parts if part.builder), None)
+        if part and (kept or scaffold.schema):
             refuse(
                 f"The part {part.name!r} is text, which has no {'columns to keep' if kept else 'answers'}. "
                 f"Leave out the part or {named('keep_columns' if kept else 'schema')}.",

@@ -48,16 +48,10 @@ class Export(Recipe):
 
     @functools.cached_property
     def datasets(self) -> dict[str, "Dataset"]:
-        splits = (
-            {} if isinstance(self.cache, Mapping) else dataset_splits(self.cache, own_name=True)
-        )
-        for name, rows in self.cache.items() if isinstance(self.cache, Mapping) else []:
-            splits[str(name)], *others = (found := dataset_splits(rows)).values()
-            if others:
-                place = os.fspath(rows) if isinstance(rows, str | os.PathLike) else "that cache"
-                raise TokpackError(
-                    f"The split {name!r} needs one set of rows, and {place} has {listing(found)}."
-                )
+        if isinstance(self.cache, Mapping):
+            splits = {str(name): _only_split(name, rows) for name, rows in self.cache.items()}
+        else:
+            splits = dataset_splits(self.cache, own_name=True)
         for name in splits:
             check_split_name(name)
         return splits
@@ -183,3 +177,13 @@ class Export(Recipe):
         ledger.documents += len(table)
         ledger.text_tokens += real
         ledger.pad_tokens += padding
+
+
+def _only_split(name: str, cache: Any) -> "Dataset":
+    rows, *others = (found := dataset_splits(cache)).values()
+    if others:
+        place = os.fspath(cache) if isinstance(cache, str | os.PathLike) else "that cache"
+        raise TokpackError(
+            f"The split {name!r} needs one set of rows, and {place} has {listing(found)}."
+        )
+    return rows

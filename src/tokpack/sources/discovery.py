@@ -142,12 +142,12 @@ class FileFinder:
             if is_built(filesystem, folder):
                 raise TokpackError(f"{shown(folder)} is a built folder. Give it with no wildcard.")
 
-        def named(path: str) -> str:
+        def source_of(path: str) -> str:
             index = path.removesuffix(".bin") + ".idx"
             is_tokens = path.endswith(".bin") and not self.settings.input_format
             return index if is_tokens and filesystem.isfile(index) else path
 
-        return list(dict.fromkeys(map(named, paths)))
+        return list(dict.fromkeys(map(source_of, paths)))
 
     def _matches(self, filesystem: AbstractFileSystem, path: str, pattern: str) -> list[str]:
         # A path that exists is taken literally, whatever brackets it holds.

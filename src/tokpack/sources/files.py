@@ -5,6 +5,7 @@ import copy
 import functools
 import io
 import lzma
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,7 @@ from tokpack.sources.columns import Columns
 from tokpack.sources.source import Source
 from tokpack.storage.urls import locate, shown
 
+UNDECODED = re.compile("[\udc80-\udcff\0]")  # What shows in a text that is not UTF-8.
 NOT_UTF8 = (
     f"is not UTF-8 text. Set {named('encoding')}, for example to cp1252 or utf-16, or if it is "
     "compressed, give it that extension."

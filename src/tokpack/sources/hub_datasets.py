@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 from urllib.parse import quote
 
-from tokpack.core import limits
 from tokpack.core.errors import TokpackError, first_line, listing, named, shorten
-from tokpack.sources.files import FileSource, encoding_name, read_more, too_long
+from tokpack.sources.files import FileSource, encoding_name
 from tokpack.sources.text_files import CsvFile, TextFile
 from tokpack.storage.urls import locate
 
@@ -137,19 +136,9 @@ class TextSamples(TextFile):
     def _documents(self, text: TextIO) -> Iterator[tuple[str, int, int]]:
         separator = "\n" if self.by_line else "\n\n"
         ending = "\n" if self.by_line and self.keeps_line_breaks else ""
-        held, line = "", 1
-        while more := read_more(text, len(held)):
-            *samples, held = (held + more).split(separator)
-            for sample in samples:
-                if sample or self.by_line:
-                    yield sample + ending, len(sample), line
-                line += sample.count("\n") + len(separator)
-            if len(held) >= limits.DOCUMENT_BYTES:
-                raise too_long(
-                    f"{self.label}, line {line}", "this document", f"Set {named('doc_separator')}."
-                )
-        if held:
-            yield held, len(held), line
+        for sample, line, is_last in self._cut(text, separator):
+            if sample or (self.by_line and not is_last):
+                yield sample if is_last else sample + ending, len(sample), line
 
 
 def card_settings(dataset: HubDataset, urls: list[str]) -> dict[str, Any]:

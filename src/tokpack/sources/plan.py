@@ -95,7 +95,7 @@ class _Layout:
                 segments = [segments[0]._replace(records=0)]
             return [(index, segment) for segment in segments]
 
-        def counted(found: tuple[int, Segment]) -> tuple[int, Segment]:
+        def with_count(found: tuple[int, Segment]) -> tuple[int, Segment]:
             index, segment = found
             if segment.records is not None or not columns:
                 return found
@@ -113,7 +113,7 @@ class _Layout:
         with ThreadPoolExecutor(8) as pool:
             each: Any = pool.map if is_threaded else map
             segments = chain.from_iterable(each(cut, range(len(self._sources))))
-            for index, segment in each(counted, segments) if columns else segments:
+            for index, segment in each(with_count, segments) if columns else segments:
                 self._segments.append((index, segment))
                 total += segment.records or 0
                 if enough is not None and total >= enough:

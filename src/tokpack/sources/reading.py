@@ -66,7 +66,7 @@ def checksum_unit(options: InputOptions, unit: InputUnit, columns: Columns) -> s
     # The unit may read very little of a large file, and opening tiny files is most of their cost.
     if options.max_docs is not None or len(unit.extents) > _MOST_CHECKSUMS:
         return None
-    columns = columns.with_paths([c.column for group in options.filters for c in group])
+    columns = _with_filters(columns, options)
     checksums = []
     for extent in unit.extents:
         with reading(options.inputs.splits[unit.origin][extent.source]) as source:
@@ -85,7 +85,7 @@ def read_unit(
 ) -> Iterator[Records]:
     if checks_filters and unit.index == 0:
         check_filter_columns(options, unit.origin, columns, ledger)
-    columns = columns.with_paths([c.column for group in options.filters for c in group])
+    columns = _with_filters(columns, options)
     split, skip_bad = options.inputs.splits[unit.origin], options.on_bad_record == "skip"
     for blocks in _batches(_blocks(options, unit, columns)):
         records = Records(blocks, columns, ledger, skip_bad, split)
@@ -102,7 +102,7 @@ def check_filter_columns(
     It reads on its own, so the answer is the same however the split is cut into units.
     """
     unseen, start = [condition for group in options.filters for condition in group], None
-    columns = columns.with_paths([condition.column for condition in unseen])
+    columns = _with_filters(columns, options)
     for block in _first_blocks(options, split, columns) if unseen else ():
         records = Records([block], columns, Ledger(), skip_bad=True)
         start = start or (records.place(0) if records.live.any() else None)
@@ -110,6 +110,10 @@ def check_filter_columns(
             return
     if start:
         _doubt_names(unseen, start, ledger, options.on_bad_record == "skip")
+
+
+def _with_filters(columns: Columns, options: InputOptions) -> Columns:
+    return columns.with_paths([c.column for group in options.filters for c in group])
 
 
 def _first_blocks(options: InputOptions, split: str, columns: Columns) -> Iterator[Block]:

@@ -29,6 +29,12 @@ def example(place: Place, problem: str) -> str | dict[str, Any]:
     return f"{place} {problem}"
 
 
+def bad_record(place: Place, problem: str) -> TokpackError:
+    return TokpackError(
+        f"{place} {problem}\nTo skip and count such records, set {named('on_bad_record', 'skip')}."
+    )
+
+
 def is_null(value: Any) -> bool:
     """pandas writes a blank as NaN."""
     return value is None or (isinstance(value, float) and value != value)
@@ -126,10 +132,7 @@ class Records:
         if not self.live[index]:
             return
         if not self._skip_bad:
-            raise TokpackError(
-                f"{self.place(index)} {problem}\nTo skip and count such records, set "
-                f"{named('on_bad_record', 'skip')}."
-            )
+            raise bad_record(self.place(index), problem)
         self.note("bad_record", index, problem)
         self._ledger.skipped["bad_record"] += 1
         self.events.append((True, "bad_record", [index]))

@@ -15,6 +15,7 @@ import xxhash
 
 from tokpack.core import limits
 from tokpack.core.ragged import holds_integer_lists
+from tokpack.formats.parquet import FOOTER_KEY, chunk_range
 from tokpack.identity.fingerprint import require_private
 from tokpack.sources.columns import Columns, MissingColumn
 from tokpack.sources.files import FileSource, too_long
@@ -95,7 +96,7 @@ class ParquetFile(_GroupedFile):
         with self.open_stored() as stored:
             # With these settings a row group is read page by page, however large it is.
             file = pq.ParquetFile(stored, buffer_size=limits.BATCH_BYTES, pre_buffer=False)
-            is_shard = b"tokpack" in (file.metadata.metadata or {})  # Its writer signs the footer.
+            is_shard = FOOTER_KEY.encode() in (file.metadata.metadata or {})
             found = columns.in_header(file.schema_arrow.names, self.label, is_shard)
             unread = columns.unread(file.schema_arrow.names, found)
             for index in groups:
@@ -118,8 +119,7 @@ class ParquetFile(_GroupedFile):
             if row < stop and start < row + group.num_rows:
                 for chunk in map(group.column, range(group.num_columns)):
                     if f"{chunk.path_in_schema}.".startswith(wanted):
-                        first = chunk.dictionary_page_offset or chunk.data_page_offset
-                        ranges.append((first, first + chunk.total_compressed_size))
+                        ranges.append(chunk_range(chunk))
             row += group.num_rows
         return ranges
 

@@ -13,10 +13,9 @@ from typing import Any, TextIO
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted, named
 from tokpack.sources.columns import Columns, spellings
-from tokpack.sources.files import NOT_UTF8, FileSource, read_more, too_long
+from tokpack.sources.files import NOT_UTF8, UNDECODED, FileSource, read_more, too_long
 from tokpack.sources.source import BadRecord, Block, Doubted, in_blocks
 
-_UNDECODED = re.compile("[\udc80-\udcff\0]")
 # Excel's way to name the delimiter, on a line before the header.
 _DELIMITER_HINT = re.compile(r'("?)sep=([^\w"\n])\1(?:\2| )*\n?', re.IGNORECASE)
 _RAW_QUOTES = f"{named('csv_quotes', False)} if quotes in this file are ordinary text."
@@ -41,22 +40,28 @@ class TextFile(FileSource):
     def _documents(self, text: TextIO) -> Iterator[tuple[str, int, int]]:
         # Every line break is read as `\n`.
         separator = re.sub("\r\n?", "\n", self.settings.doc_separator or "")
-        held, line = "", 1
+        for document, line, is_last in self._cut(text, separator):
+            # In a file of many documents, the line breaks at its end do not belong to the last one.
+            if is_last and separator:
+                document = document.rstrip("\n")
+            if not separator or document.strip("\n"):
+                yield document, len(document), line
+
+    def _cut(self, text: TextIO, separator: str) -> Iterator[tuple[str, int, bool]]:
+        """The texts around any separators, each with its line and whether it ends the file."""
+        held, line, breaks = "", 1, separator.count("\n")
         while more := read_more(text, len(held)):
             held += more
             if separator:
                 *documents, held = held.split(separator)
                 for document in documents:
-                    if document.strip("\n"):
-                        yield document, len(document), line
-                    line += document.count("\n") + separator.count("\n")
+                    yield document, line, False
+                    line += document.count("\n") + breaks
             if len(held) >= limits.DOCUMENT_BYTES:
                 raise too_long(
                     f"{self.label}, line {line}", "this document", f"Set {named('doc_separator')}."
                 )
-        # In a file of many documents, the line breaks at its end do not belong to the last one.
-        if not separator or (held := held.rstrip("\n")):
-            yield held, len(held), line
+        yield held, line, True
 
 
 class CsvFile(FileSource):
@@ -91,7 +96,7 @@ class CsvFile(FileSource):
                 return
             row, _, line = first
             header = row[0] if isinstance(row, tuple) else row
-            if _UNDECODED.search("".join(header)):
+            if UNDECODED.search("".join(header)):
                 raise TokpackError(f"{self.label} {NOT_UTF8}")
             try:
                 found = columns.in_header(header, self.label)

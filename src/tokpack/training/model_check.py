@@ -69,7 +69,7 @@ def check_model(model: Any, collator: Collator | DiffusionCollator | None = None
             f"collator must be a Collator(...) or a DiffusionCollator(...), not {type(collator).__name__}."
         )
     model = _unwrapped(model)
-    with _evaluating(model):
+    with _leaving_no_trace(model), inference(model):
         cause = None
         try:
             fault = _Check(model, collator).fault()
@@ -259,8 +259,24 @@ def _unwrapped(model: Any) -> Any:
 
 
 @contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
-    """No dropout and no gradients, and afterwards each mode and random state is as it was."""
+def inference(model: Any) -> Iterator[None]:
+    """No dropout and no gradients. Each module then goes back to the mode that it had."""
+    import torch
+
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():  # Parents come first, so each child has the last word.
+            if module.training != mode:
+                module.train(mode)
+
+
+@contextmanager
+def _leaving_no_trace(model: Any) -> Iterator[None]:
+    """Nothing is compiled, and afterwards each random state is as it was."""
     import torch
 
     with ExitStack() as stack:
@@ -270,17 +286,9 @@ def _evaluating(model: Any) -> Iterator[None]:
         for device in {weight.device for weight in model.parameters()}:
             if device.type not in ("cpu", "meta"):
                 stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
-        modes = [(module, module.training) for module in model.modules()]
         # Compiling for these shapes would be slow, and make the run's own shapes dynamic.
         if hasattr(torch.compiler, "set_stance"):  # New in torch 2.6.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
-        try:
-            model.eval()
-            with torch.no_grad():
-                yield
-        finally:
-            for module, mode in modes:  # Parents come first, so each child has the last word.
-                if module.training != mode:
-                    module.train(mode)
+        yield

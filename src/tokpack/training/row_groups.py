@@ -14,7 +14,7 @@ from tokpack.core.errors import TokpackError, suggestion
 from tokpack.core.ragged import cut_runs, offsets_of
 from tokpack.formats import FORMATS
 from tokpack.formats.built_folder import Built
-from tokpack.formats.parquet import ShardFile
+from tokpack.formats.parquet import ShardFile, chunk_range
 from tokpack.formats.provenance import read_provenance
 from tokpack.hub.locating import open_dataset
 from tokpack.identity.hashing import digest
@@ -74,12 +74,10 @@ class RowGroups:
     def _read_bytes(self, shard: int, number: int) -> tuple[int, bytes]:
         """Where a group starts in its file, and all its columns from one request."""
         group = self._footer(shard).row_group(number)
-        columns = [group.column(index) for index in range(group.num_columns)]
-        start = columns[0].dictionary_page_offset or columns[0].data_page_offset
-        last = columns[-1].dictionary_page_offset or columns[-1].data_page_offset
+        (start, _), (_, stop) = (chunk_range(group.column(i)) for i in (0, group.num_columns - 1))
         with self.built.folder.open_unbuffered(self.shards[shard]["path"]) as file:
             file.seek(start)
-            return start, file.read(last + columns[-1].total_compressed_size - start)
+            return start, file.read(stop - start)
 
 
 def open_split(

@@ -19,8 +19,8 @@ from tokpack.sources.reading import read_unit
 from tokpack.sources.records import Records
 from tokpack.tokenizing.token_bytes import token_table
 from tokpack.tokenizing.tokenizer import Tokenizer
+from tokpack.training.model_check import inference
 from tokpack.vocab.corpus import plan
-from tokpack.vocab.model import inference
 from tokpack.vocab.options import VocabOptions
 
 # The float32 logits of this many tokens take 1.2 GB with Qwen's vocabulary.

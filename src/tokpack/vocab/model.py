@@ -5,8 +5,8 @@ The configs are read as plain JSON, so any architecture will do and none of its 
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -106,21 +106,6 @@ def _read_json(path: Path) -> dict[str, Any]:
         if not isinstance(config, dict):
             raise ValueError("it holds no JSON object")
     return config
-
-
-@contextmanager
-def inference(model: Any) -> Iterator[None]:
-    """No dropout and no gradients. Each module then goes back to the mode that it had."""
-    import torch
-
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def as_map(vocab: Any) -> VocabMap:

@@ -28,15 +28,10 @@ from tokpack.storage.urls import Location, shown
 from tokpack.tokenizing.loading import load_tokenizer
 from tokpack.tokenizing.tokenizer import Tokenizer
 from tokpack.tokenizing.vocab_map import VocabMap
+from tokpack.training.model_check import inference
 from tokpack.vocab.evaluation import read_scored, score
 from tokpack.vocab.lossless_tokenizer import reduced_files, template_ids
-from tokpack.vocab.model import (
-    as_map,
-    checked_tokenizer,
-    inference,
-    read_model,
-    usable_head,
-)
+from tokpack.vocab.model import as_map, checked_tokenizer, read_model, usable_head
 
 _TURNS = [{"role": role, "content": "1"} for role in ("system", "user", "assistant", "user")]
 _PROBED_TOKENS = 16

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -11,18 +10,17 @@ from tokpack.core import limits
 from tokpack.core.errors import TokpackError, listing, named
 from tokpack.core.ledger import Ledger
 from tokpack.sources.columns import Columns
-from tokpack.sources.files import NOT_UTF8, FileSource
+from tokpack.sources.files import NOT_UTF8, UNDECODED, FileSource
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.json_files import JsonFile
 from tokpack.sources.reading import reading
-from tokpack.sources.records import Records
+from tokpack.sources.records import Records, bad_record
 from tokpack.sources.source import BadRecord, Block, in_blocks
 from tokpack.sources.text_files import CsvFile, TextFile
 
 # The options that an error in a file may advise.
 READING = ("input_format", "encoding", "delimiter", "csv_quotes", "on_bad_record")
 _LFS_POINTER = b"version https://git-lfs"
-_UNDECODED = re.compile("[\udc80-\udcff\0]")
 _EVERYTHING = Columns(("text",), named("decontaminate"), takes_all=True)
 
 
@@ -103,10 +101,7 @@ def _records(source: FileSource, columns: Collection[str], skips_bad: bool) -> I
                     yield block.parse(item)
                 except BadRecord as error:
                     if not skips_bad:
-                        raise TokpackError(
-                            f"{block.place(number)} {error}\nTo skip and count such records, set "
-                            f"{named('on_bad_record', 'skip')}."
-                        ) from None
+                        raise bad_record(block.place(number), str(error)) from None
                     yield None
 
 
@@ -151,7 +146,7 @@ def _blocks(source: FileSource, columns: Collection[str]) -> Iterator[Block]:
 
 
 def _decoded(text: str) -> str:
-    if _UNDECODED.search(text):
+    if UNDECODED.search(text):
         raise BadRecord(NOT_UTF8)
     return text
 
