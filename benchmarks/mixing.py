@@ -25,6 +25,7 @@ from measure import median, print_table, run_process
 
 import tokpack
 from tokpack.engines.engine import Engine
+from tokpack.recipes.recipe import Recipe
 from tokpack.recipes.text import PackedTextRecipe
 
 STRINGS, QUOTED, WORDS = 100_000, 1000, 40
@@ -114,23 +115,27 @@ def write_ids(path: Path, documents: int, length: int) -> None:
     )
 
 
+def planning_cost(recipe: Recipe, documents: int) -> tuple[float, float]:
+    """The peak in bytes and the CPU microseconds, for each document, from a full cache."""
+    recipe.tokenize(Engine())
+    tracemalloc.start()
+    start = time.process_time()
+    _ = recipe.plan
+    seconds, peak = time.process_time() - start, tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / documents, seconds * 1e6 / documents
+
+
 def measure_planning(work: Path) -> None:
     print(
-        "\n| Documents | Planning's peak, bytes a document | CPU seconds |\n| ---: | ---: | ---: |"
+        "\n| Documents | Planning's peak, bytes a document | CPU µs a document |\n| ---: | ---: | ---: |"
     )
     for count in (500_000, 5_000_000):
         write_ids(work / "ids.parquet", count, 8)
         keywords = {"data_files": work / "ids.parquet", "token_cache": work / "planned"}
         keywords |= {"dedup": True, "shuffle": True, "validation_fraction": 0.01}
-        recipe = PackedTextRecipe.from_keywords(keywords)
-        recipe.tokenize(Engine())
-        tracemalloc.start()
-        start = time.process_time()
-        _ = recipe.plan
-        seconds = time.process_time() - start
-        peak = tracemalloc.get_traced_memory()[1] / count
-        tracemalloc.stop()
-        print(f"| {count:,} | {peak:.1f} | {seconds:.2f} |")
+        peak, microseconds = planning_cost(PackedTextRecipe.from_keywords(keywords), count)
+        print(f"| {count:,} | {peak:.1f} | {microseconds:.2f} |")
         if peak > BYTES_A_DOCUMENT:
             raise SystemExit(f"That is over the bound of {BYTES_A_DOCUMENT}.")
 

@@ -11,15 +11,13 @@ import shutil
 import statistics
 import sys
 import tempfile
-import tracemalloc
 from pathlib import Path
 
 import yaml
 from measure import median, print_table, run_process
-from mixing import write_ids
+from mixing import planning_cost, write_ids
 
 import tokpack
-from tokpack.engines.engine import Engine
 from tokpack.hf.recipes import open_recipe
 
 MAIN, SIZES = 0.7, {"a quarter": 1 / 4, "a fortieth": 1 / 40}
@@ -72,12 +70,7 @@ def measure_planning(work: Path) -> None:
             for number in range(1, earlier + 1):
                 after = {"after": f"{number - 1}.yaml", "max_repeats": number + 1}
                 path = write_recipe(work / f"{number}.yaml", **keys, **after)
-            recipe = open_recipe(path, {})
-            recipe.tokenize(Engine())
-            tracemalloc.start()
-            _ = recipe.plan
-            peaks.append(tracemalloc.get_traced_memory()[1] / count)
-            tracemalloc.stop()
+            peaks.append(planning_cost(open_recipe(path, {}), count)[0])
             print(f"| {count:,} | {earlier} | {peaks[-1]:.1f} |", flush=True)
     if max(peaks) > BYTES_A_DOCUMENT:
         raise SystemExit(f"That is over the bound of {BYTES_A_DOCUMENT}.")

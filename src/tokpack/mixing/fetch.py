@@ -13,12 +13,11 @@ from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import batch_edges
 from tokpack.documents.arrangement import Runs
 from tokpack.engines.unit import Unit
-from tokpack.mixing.cache.entries import TokenLayout, read_stored
+from tokpack.mixing.cache.entries import BATCH_TOKENS, TokenLayout, read_stored
 from tokpack.mixing.index import Index
 from tokpack.mixing.sampling import SampledUnit
 from tokpack.packing.documents import Documents, origin_columns, with_labels
 
-_BATCH_TOKENS = 2**19
 # For some documents in their order, their `number` in the index and their `needed_columns`.
 Located = dict[str, np.ndarray]
 
@@ -74,7 +73,7 @@ def fetch(index: Index, has_labels: bool, located: Located, ledger: Ledger) -> I
     ledger.count_lengths(lengths - added)
     if "text_bytes" in located:
         ledger.count_text_bytes(located["text_bytes"])
-    for start, stop in pairwise(batch_edges(lengths, _BATCH_TOKENS)):
+    for start, stop in pairwise(batch_edges(lengths, BATCH_TOKENS)):
         which = back[start:stop]
         found = _decoded(layouts, kinds[which], stored, which, lengths[start:stop], has_labels)
         found = found if origins is None else found.with_columns(origins.take(which))

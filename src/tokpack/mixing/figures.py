@@ -1,20 +1,17 @@
 """How much of each document reaches the rows, and a split's ledger with its table of parts."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
 
 from tokpack.core.errors import counted, named
 from tokpack.core.ledger import Ledger
-from tokpack.core.ragged import batch_edges, offsets_of
+from tokpack.core.ragged import offsets_of
 from tokpack.mixing.cache.entries import Entry
 from tokpack.mixing.index import Index
 from tokpack.mixing.quotas import Pool
 from tokpack.packing.packing import Packing
-
-_BATCH_TOKENS = 2**20
 
 
 @dataclass(frozen=True)
@@ -100,9 +97,8 @@ def _supervised(entry: Entry, rows: np.ndarray, kept: np.ndarray) -> np.ndarray:
     """Of chats. Only those that are truncated need to be read."""
     counts = rows["supervised"] * (kept > 0)
     cut = np.flatnonzero((kept > 0) & (kept < rows["length"]))
-    for start, stop in pairwise(batch_edges(rows["length"][cut], _BATCH_TOKENS)):
-        some = cut[start:stop]
-        mask = entry.read(rows[some]).loss_mask
+    for batch, documents in entry.batches(rows[cut]):
+        some, mask = cut[batch], documents.loss_mask
         assert mask is not None
         before, starts = offsets_of(mask.values), mask.offsets[:-1]
         counts[some] = before[starts + kept[some]] - before[starts]

@@ -44,15 +44,15 @@ class Index:
         """Those that its documents came in. One document has another content in each."""
         forms = set()
         for entry in self.entries:
-            is_token_file = {isinstance(source, TokenFile) for source in entry.sources}
-            forms |= {"token file"} if True in is_token_file else set()
-            if False in is_token_file and entry.part.encoding.HAS_LABELS:
-                forms.add("text")
-            elif False in is_token_file:
-                texts = np.count_nonzero(entry.rows()["text_bytes"])
-                forms |= {
-                    name for name, n in [("text", texts), ("ids", entry.documents - texts)] if n
-                }
+            are_tokens = [isinstance(source, TokenFile) for source in entry.sources]
+            if any(are_tokens):
+                forms.add("token file")
+            if not all(are_tokens):
+                texts = entry.documents  # A chat has no `text_bytes`, and is never ids.
+                if not entry.part.encoding.HAS_LABELS:
+                    texts = int(np.count_nonzero(entry.rows()["text_bytes"]))
+                counts = {"text": texts, "ids": entry.documents - texts}
+                forms |= {name for name, count in counts.items() if count}
         return forms
 
     def first_samples(self, chosen: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from tokpack.core.ragged import batch_edges, offsets_of
 from tokpack.documents.arrangement import Arrangement, Plan, Runs
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
-from tokpack.mixing.cache.entries import EVENT
+from tokpack.mixing.cache.entries import EVENT, record_keys
 from tokpack.mixing.cache.fill import fill
 from tokpack.mixing.cache.store import TokenCache
 from tokpack.mixing.fetch import fetch, needed_columns
@@ -24,8 +24,7 @@ from tokpack.packing.documents import Documents
 from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import InputUnit
 
-_RECORD_BITS = 40
-_CHUNK_TOKENS = 2**23
+_CHUNK_TOKENS = 2**23  # Held at a time: as many as a unit of the default size has.
 
 
 @dataclass(frozen=True)
@@ -69,13 +68,12 @@ class Replay(Arrangement):
 def _replayed(index: Index, split: str, units: list[InputUnit]) -> list[ReplayedUnit]:
     """Entries and units are cut at other places, so each record is given to its unit by number."""
     entries = {n: entry for n, entry in enumerate(index.entries) if entry.unit.split == split}
-    starts = np.array(
-        [(u.extents[0].source << _RECORD_BITS) + u.extents[0].first + u.skip for u in units]
-    )
+    firsts = [(unit.extents[0].source, unit.extents[0].first + unit.skip) for unit in units]
+    starts = record_keys(*np.array(firsts, np.int64).reshape(-1, 2).T)
 
     def units_of(number: int, rows: np.ndarray) -> np.ndarray:
         sources = np.array([extent.source for extent in entries[number].unit.extents])
-        places = (sources[rows["source"]] << _RECORD_BITS) + index.record_numbers(number, rows)
+        places = record_keys(sources[rows["source"]], index.record_numbers(number, rows))
         return np.maximum(starts.searchsorted(places, "right") - 1, 0)
 
     counts, ledgers = np.zeros(len(units), np.int64), [Ledger() for _ in units]

@@ -110,8 +110,7 @@ def _review(recipe: Recipe, staging: Staging, receipts: dict[Unit, Receipt]) -> 
     total = _total(recipe.units, receipts)
     try:
         if not total.rows:
-            recipe.inputs.name_lines(total)
-            why = "; ".join(total.losses()) or "the input holds no documents"
+            why = recipe.inputs.losses(total) or "the input holds no documents"
             raise TokpackError(f"The build gave no rows: {why}.")
         for split, units in recipe.plan.items():
             recipe.review(split, _total(units, receipts))

@@ -58,6 +58,10 @@ class ComposedRecipe(Recipe):
         """As the options name them, before anything is loaded."""
         return [Part(self.input, self.encoding)]
 
+    @property
+    def _is_mix(self) -> bool:
+        return any(part.name for part in self.given_parts)
+
     @functools.cached_property
     def inputs(self) -> Inputs:
         splits: dict[str, list[Source]] = {}
@@ -65,8 +69,7 @@ class ComposedRecipe(Recipe):
             with blaming(*(("mix", part.name) if part.name else ("data_files",))), part.in_errors():
                 for split, sources in part.input.inputs.splits.items():
                     splits.setdefault(split, []).extend(sources)
-        is_mix = any(part.name for part in self.given_parts)
-        return Inputs(splits, None if is_mix else self.input.inputs.hub)
+        return Inputs(splits, None if self._is_mix else self.input.inputs.hub)
 
     @functools.cached_property
     def loaded_tokenizer(self) -> Tokenizer:
@@ -164,8 +167,7 @@ class ComposedRecipe(Recipe):
             tokenizer = {"tokenizer": path if path.exists() else os.fspath(given)}
         else:  # The folder has a copy.
             tokenizer = {} if given == self.loaded_tokenizer.name else {"tokenizer": "tokenizer"}
-        is_mix = any(part.name for part in self.given_parts)
-        return tokenizer | ({} if is_mix else input_keywords(self.input))
+        return tokenizer | ({} if self._is_mix else input_keywords(self.input))
 
     def with_script(self, script: dict[str, Any]) -> Self:
         unread = dataclasses.replace(self.input)  # The script supplies its sources.

@@ -7,7 +7,7 @@ hash, so reading it takes nothing else from the entry.
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
@@ -16,7 +16,7 @@ import xxhash
 
 from tokpack.core.errors import TokpackError, warn
 from tokpack.core.ledger import Ledger
-from tokpack.core.ragged import Ragged, offsets_of
+from tokpack.core.ragged import Ragged, batch_edges, offsets_of
 from tokpack.documents.encoding import Encoding
 from tokpack.documents.part import Part
 from tokpack.mixing.cache.store import CacheFile, TokenCache, write_tail
@@ -27,6 +27,7 @@ from tokpack.sources.records import Records
 from tokpack.sources.source import Source
 
 LAYOUT = 3  # Raise it when what an entry holds changes.
+BATCH_TOKENS = 2**19  # Decoded at a time. Many more would fall out of a core's cache.
 # Both count from the entry's own start, so that no other file matters to it.
 PLACE = [("source", "<u4"), ("record", "<i8")]
 INDEX = np.dtype(
@@ -144,9 +145,12 @@ class Entry:
             file = self.mended()
         return file.array("index", INDEX)
 
-    def read(self, rows: np.ndarray) -> Documents:
-        stored = read_stored([self], np.zeros(len(rows), int), rows)
-        return TokenLayout.of(self.part.encoding).decode(stored, rows["length"].astype(np.int64))
+    def batches(self, rows: np.ndarray) -> Iterator[tuple[slice, Documents]]:
+        """The documents of some of its rows, each batch with its place among those."""
+        layout, lengths = TokenLayout.of(self.part.encoding), rows["length"].astype(np.int64)
+        for some in starmap(slice, pairwise(batch_edges(lengths, BATCH_TOKENS))):
+            stored = read_stored([self], np.zeros(len(rows[some]), int), rows[some])
+            yield some, layout.decode(stored, lengths[some])
 
     def ledger(self) -> Ledger:
         """What was skipped and counted as it was read."""
@@ -208,6 +212,11 @@ def placed(kind: np.dtype, places: np.ndarray) -> np.ndarray:
     rows = np.zeros(len(places), kind)
     rows["source"], rows["record"] = places["source"], places["record"]
     return rows
+
+
+def record_keys(sources: np.ndarray, records: np.ndarray) -> np.ndarray:
+    """One number for each record, in the order of the input."""
+    return (sources.astype(np.int64) << 40) + records
 
 
 def _write(part: Part, unit: EntryUnit, file: BinaryIO) -> None:

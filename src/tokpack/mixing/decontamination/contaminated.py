@@ -8,7 +8,7 @@ import numpy as np
 from tokpack.core.errors import shorten
 from tokpack.core.ledger import URGENT, Ledger
 from tokpack.engines.engine import Engine
-from tokpack.mixing.cache.entries import PLACE, Entry, placed
+from tokpack.mixing.cache.entries import PLACE, Entry, placed, record_keys
 from tokpack.mixing.cache.fill import scan
 from tokpack.mixing.decontamination.evaluation import Evaluation
 from tokpack.mixing.decontamination.ngram_index import NgramIndex
@@ -87,7 +87,7 @@ def _matches(index: NgramIndex, entry: Entry) -> np.ndarray:
 
 
 def _keys(rows: np.ndarray) -> np.ndarray:
-    return rows["source"].astype(np.int64) << 40 | rows["record"]
+    return record_keys(rows["source"], rows["record"])
 
 
 def _report(

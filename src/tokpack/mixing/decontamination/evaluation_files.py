@@ -21,7 +21,7 @@ from tokpack.sources.text_files import CsvFile, TextFile
 # The options that an error in a file may advise.
 READING = ("input_format", "encoding", "delimiter", "csv_quotes", "on_bad_record")
 _LFS_POINTER = b"version https://git-lfs"
-_EVERYTHING = Columns(("text",), named("decontaminate"), takes_all=True)
+EVERYTHING = Columns(("text",), named("decontaminate"), takes_all=True)
 
 
 @dataclasses.dataclass
@@ -120,7 +120,7 @@ def _records_in(value: Any) -> list[Any]:
 def _blocks(source: FileSource, columns: Collection[str]) -> Iterator[Block]:
     """Unlike a corpus's, a record may be any JSON value, a line of text or a CSV file's first line."""
     if isinstance(source, TextFile):
-        for block in source.read_as(doc_separator="\n").read(0, source.size, _EVERYTHING):
+        for block in source.read_as(doc_separator="\n").read(0, source.size, EVERYTHING):
             yield dataclasses.replace(block, parse=_decoded)
     elif isinstance(source, CsvFile):
         header = [cell.strip() for cell in next(source.rows(), ([], 0, 0))[0]]
@@ -136,9 +136,9 @@ def _blocks(source: FileSource, columns: Collection[str]) -> Iterator[Block]:
         yield from in_blocks(source.rows(), f"{source.label}, line", parse)
     else:
         for segment in source.segments(source.size + 1):
-            for block in source.read(segment.start, segment.stop, _EVERYTHING):
+            for block in source.read(segment.start, segment.stop, EVERYTHING):
                 if not isinstance(block.items, list):
-                    table = Records([block], _EVERYTHING, Ledger(), skip_bad=False)
+                    table = Records([block], EVERYTHING, Ledger(), skip_bad=False)
                     rows = zip(*map(table.values, table.columns), strict=True)
                     items = [dict(zip(table.columns, row, strict=True)) for row in rows]
                     block = dataclasses.replace(block, items=items)

@@ -2,35 +2,29 @@
 
 import functools
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from tokpack.core.errors import named
 from tokpack.core.ledger import Ledger
-from tokpack.core.ragged import batch_edges
 from tokpack.engines.engine import Engine
 from tokpack.identity.hashing import sha256
 from tokpack.mixing.cache.entries import Entry
 from tokpack.mixing.cache.fill import scan
+from tokpack.mixing.decontamination.evaluation_files import EVERYTHING
 from tokpack.mixing.decontamination.ngram_index import NgramIndex, count_distinct
 from tokpack.mixing.options import MixOptions
 from tokpack.mixing.selection import Selection
-from tokpack.sources.columns import Columns
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import read_unit
 from tokpack.tokenizing.tokenizer import Tokenizer
 
-_EVERYTHING = Columns(("text",), named("decontaminate"), takes_all=True)
-_BATCH_TOKENS = 2**19
-
 
 def token_runs(files: InputOptions, tokenizer: Tokenizer, ngram: int) -> tuple[np.ndarray, ...]:
     """The ids of every string, and the runs in them of which at least half are distinct."""
-    units = plan_units(files, _EVERYTHING)["train"]
-    batches = (batch for unit in units for batch in read_unit(files, unit, _EVERYTHING, Ledger()))
+    units = plan_units(files, EVERYTHING)["train"]
+    batches = (batch for unit in units for batch in read_unit(files, unit, EVERYTHING, Ledger()))
     strings = {s for batch in batches for n in batch.columns for s in _strings_in(batch.values(n))}
     ids = tokenizer.encode(sorted(strings), special_text=True)
     starts = np.arange(len(ids.values))
@@ -63,11 +57,11 @@ def _quotes(index: NgramIndex, ngram: int, entry: Entry) -> np.ndarray:
     """Whether each document holds a run."""
     rows = entry.checked_rows()
     quotes = np.zeros(len(rows), bool)
-    for start, stop in pairwise(batch_edges(rows["length"], _BATCH_TOKENS)):
-        ids = entry.read(rows[start:stop]).ids
+    for some, documents in entry.batches(rows):
+        ids = documents.ids
         places, _ = index.find(ids.values.astype(np.uint64))
         owners = ids.offsets.searchsorted(places, "right") - 1
-        quotes[start + owners[places + ngram <= ids.offsets[owners + 1]]] = True
+        quotes[some.start + owners[places + ngram <= ids.offsets[owners + 1]]] = True
     return quotes
 
 
