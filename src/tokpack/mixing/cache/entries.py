@@ -91,7 +91,8 @@ class TokenLayout(NamedTuple):
         if self.kept:
             cuts = list(zip(stored, (lengths * self.kind.itemsize).tolist(), strict=True))
             stream = b"".join([self.kept.serialize(), *(data[end:] for data, end in cuts)])
-            kept = pa.ipc.open_stream(stream).read_all().combine_chunks()
+            options = pa.ipc.IpcReadOptions(use_threads=False)  # Each message is one row.
+            kept = pa.ipc.open_stream(stream, options=options).read_all().combine_chunks()
             stored = [data[:end] for data, end in cuts]
         tokens = np.frombuffer(b"".join(stored), self.kind).astype(np.int32)
         if not self.has_labels:
