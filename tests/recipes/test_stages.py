@@ -229,3 +229,14 @@ def test_repeats_takes_the_least_seen_for_its_last_pass_and_says_what_it_repeats
     build("next", data_files=path, after="main", repeats=1.5)
     assert list((documents_in("main") + documents_in("next")).values()) == [2] * 100
     assert "repeats makes the input give 400 tokens that earlier stages trained on" in caplog.text
+
+
+def test_a_stage_that_leaves_out_an_earlier_ones_decontamination_is_warned_of(build, caplog):
+    path = write_part(0, [4] * 100)
+    tests = write_jsonl("eval.jsonl", ["How far has the noon train gone after two whole hours?"])
+    build("plain", data_files=path, total_tokens=80)
+    build("main", data_files=path, total_tokens=80, after="plain", decontaminate=tests)
+    build("anneal", data_files=path, total_tokens=80, after="main", decontaminate=tests)
+    assert "was decontaminated" not in caplog.text
+    build("last", data_files=path, after="main")
+    assert "the earlier stage main was decontaminated, but this one is not" in caplog.text

@@ -1,5 +1,7 @@
 """What an earlier stage held out is never trained on, and what it trained on is never held out."""
 
+from tokpack.core.errors import named
+from tokpack.core.ledger import URGENT, Ledger
 from tokpack.engines.engine import Engine
 from tokpack.mixing.options import MixOptions
 from tokpack.mixing.selection import Selection
@@ -13,4 +15,17 @@ def skip_across_stages(selection: Selection, options: MixOptions, engine: Engine
         selection = selection.skipping(
             others[view.trained.has(hashes[others])], "trained_on_earlier"
         )
-    return selection
+    return selection.with_finding("train", _lapsed_decontamination(options))
+
+
+def _lapsed_decontamination(options: MixOptions) -> Ledger:
+    """What an earlier stage skipped is unseen, so a later one draws it before any repeat."""
+    stages = options.history.stages if options.history else ()
+    labels = [stage.label for stage in stages if stage.is_decontaminated]
+    if options.decontaminate or not labels:
+        return Ledger()
+    phrase = (
+        f"the earlier stage {labels[0]} was decontaminated, but this one is not, and may train on "
+        f"what that skipped (set {named('decontaminate')} here too)"
+    )
+    return Ledger(examples={f"{URGENT}decontaminate": phrase})

@@ -6,7 +6,7 @@ reads both text and tokens, documents are known by their ids too.
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -72,6 +72,9 @@ class Drawn:
     index: "Index"
     trained: np.ndarray
     held_out: np.ndarray
+    _: KW_ONLY
+    label: str = ""  # Of the stage, for messages.
+    is_decontaminated: bool = False
 
 
 @dataclass(frozen=True)

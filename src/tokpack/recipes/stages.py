@@ -7,7 +7,7 @@ which reads no tokens, and the plan is checked against the ledger of its folder.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,9 +62,11 @@ class Stage:
         if self._history is None:
             with _about(self.label):
                 log.info("Planning the earlier stage %s again.", printable(self.label))
-                self._history, ledgers = self.recipe.mix(engine, self.by_token_rule).history(engine)
+                drawn, ledgers = self.recipe.mix(engine, self.by_token_rule).history(engine)
                 if self.built:
                     self._check(self.built, ledgers)
+            is_decontaminated = bool(self.recipe.ordering.decontaminate)
+            self._history = replace(drawn, label=self.label, is_decontaminated=is_decontaminated)
         return self._history
 
     def _check(self, built: Built, ledgers: Mapping[str, Mapping[str, Any]]) -> None:
