@@ -62,6 +62,13 @@ def test_documents_that_are_equal_only_as_ids_are_warned_of(caplog):
     assert "duplicates_only_as_ids" not in skipped(["Rain", "Rain"])
 
 
+def test_chats_that_differ_only_in_what_the_template_leaves_out_blame_the_template(caplog):
+    question, answer = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}
+    chats = [{"messages": [question, answer | {"reasoning": why}]} for why in ("Greet.", "Reply.")]
+    tokpack.stats("packed_chat", write_jsonl("a.jsonl", chats), tokenizer=SMOL, dedup=True)
+    assert "but another text. The template may leave out what differs" in caplog.text
+
+
 def test_dedup_finds_every_copy_among_thousands(tiny):
     path = write_jsonl("a.jsonl", [{"text": [n % 50, n // 50 % 60]} for n in range(9000)])
     assert (

@@ -10,6 +10,7 @@ import numpy as np
 
 from tokpack.core.ledger import Ledger
 from tokpack.engines.engine import Engine
+from tokpack.mixing.index import Index
 from tokpack.mixing.options import MixOptions
 from tokpack.mixing.order import smallest_first
 from tokpack.mixing.selection import Selection
@@ -29,12 +30,21 @@ def skip_duplicates(selection: Selection, options: MixOptions, engine: Engine) -
     unlike = pairs[np.ptp(selection.index.column("content_hash")[pairs], 1) > 0]
     for number, split in enumerate(selection.split_names):
         if len(own := unlike[selection.splits[unlike[:, 0]] == number]):
-            skipped, kept = map(selection.index.place, own[own[:, 0].argmin()].tolist())
-            case = f"{skipped} has the ids of {kept}, but another text"
-            examples = {_ONLY_AS_IDS: f"{case}. The tokenizer may lack its characters"}
-            finding = Ledger(counts=Counter({_ONLY_AS_IDS: len(own)}), examples={**examples})
+            case = _equal_only_as_ids(selection.index, *own[own[:, 0].argmin()].tolist())
+            counts = Counter({_ONLY_AS_IDS: len(own)})
+            finding = Ledger(counts=counts, examples={_ONLY_AS_IDS: case})
             selection = selection.with_finding(split, finding)
     return selection.skipping(pairs[:, 0], "duplicate")
+
+
+def _equal_only_as_ids(index: Index, skipped: int, kept: int) -> str:
+    entry, _, _ = index.locate(skipped)
+    cause = (
+        "The template may leave out what differs, or the tokenizer lack its characters"
+        if entry.part.encoding.HAS_LABELS
+        else "The tokenizer may lack its characters"
+    )
+    return f"{index.place(skipped)} has the ids of {index.place(kept)}, but another text. {cause}"
 
 
 def _copy_pairs(selection: Selection, is_stable: bool) -> np.ndarray:
