@@ -206,3 +206,12 @@ def test_only_train_gives_documents_to_validation(tiny):
     files = {"train": write_part(0, [1] * 40), "test": write_part(1, [1] * 40)}
     found = tokpack.stats("packed_text", files, tokenizer=tiny, validation_fraction=0.5)
     assert found["test"]["documents"] == 40 > found["validation"]["documents"] > 0
+
+
+def test_a_validation_split_that_the_hash_leaves_empty_blames_the_fraction(tiny, caplog):
+    mix = {"few": write_part(0, [4] * 3), "many": write_part(1, [4] * 300)}
+    options = {"mix": mix, "validation_fraction": 0.02, "validation_per_part": True}
+    ledgers = tokpack.stats("packed_text", tokenizer=tiny, workers=1, **options)
+    assert not ledgers["validation_few"]["rows"] and ledgers["validation_many"]["rows"]
+    assert "validation_few split has no rows: validation_fraction held out no" in caplog.text
+    assert "validation_many" not in caplog.text

@@ -24,7 +24,13 @@ def assign_splits(index: Index) -> Selection:
         if (fraction := part.options.validation_fraction) and entry.unit.split == "train":
             is_held_out = entry.rows()["split_hash"] < np.uint64(fraction * 2**64)
             own[is_held_out] = names.index(part.split_name("validation"))
-    return Selection(index, names, splits, np.zeros(len(index), np.uint8))
+    selection = Selection(index, names, splits, np.zeros(len(index), np.uint8))
+    by_hash = {p.split_name("validation") for p in index.parts if p.options.validation_fraction}
+    for name in names:
+        if name in by_hash and not selection.is_in(name).any():
+            why = f"{named('validation_fraction')} held out no document, so raise it"
+            selection = selection.with_finding(name, Ledger(examples={"none held out": why}))
+    return selection
 
 
 def leaks(index: Index, held_out: np.ndarray, is_trained: np.ndarray) -> Ledger:
