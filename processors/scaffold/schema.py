@@ -126,6 +126,11 @@ def load_schema(source: Any) -> Schema:
         raise TokpackError(f"{label} is nested past the limit of {MAX_DEPTH} levels.") from None
     except (ValueError, TypeError) as error:
         raise TokpackError(f"{label} is not valid JSON ({first_line(error)}). Mend it.") from None
+    if isinstance(content, dict) and "properties" in content and "sections" not in content:
+        raise TokpackError(
+            f"{label} is a JSON Schema, which has no slots. Make a schema from it and your answers "
+            "with tokpack schema --json-schema, or tokpack.infer_schema."
+        )
     try:
         return _checked(content)
     except TokpackError as error:

@@ -211,6 +211,11 @@ def test_a_bad_schema_file_is_named_with_its_fault(content, message):
         Scaffold(SMOL, Path("bad.json"))
 
 
+def test_a_json_schema_given_as_the_schema_leads_to_the_command_that_converts_it():
+    with pytest.raises(TokpackError, match="is a JSON Schema.*tokpack schema --json-schema"):
+        Scaffold(SMOL, {"properties": {"town": {"type": "string"}}, "type": "object"})
+
+
 @pytest.mark.parametrize(
     "value", ["stop in 3 s", "unknown", "[[1 m, 2 m]]", "2024-01-05", "1.2.3", "[- 3]", "3秒"]
 )
