@@ -238,5 +238,10 @@ def test_a_stage_that_leaves_out_an_earlier_ones_decontamination_is_warned_of(bu
     build("main", data_files=path, total_tokens=80, after="plain", decontaminate=tests)
     build("anneal", data_files=path, total_tokens=80, after="main", decontaminate=tests)
     assert "was decontaminated" not in caplog.text
-    build("last", data_files=path, after="main")
-    assert "the earlier stage main was decontaminated, but this one is not" in caplog.text
+    others = write_jsonl("other.jsonl", ["Which of these four rivers is the longest in Europe?"])
+    for out, options in {"none": {}, "other": {"decontaminate": others}}.items():
+        caplog.clear()
+        build(out, data_files=path, after="main", **options)
+        assert (
+            "stage main was decontaminated against eval.jsonl, but this one is not" in caplog.text
+        )

@@ -307,3 +307,19 @@ def test_labels_are_int64_as_a_loss_needs_whatever_the_arrays_hold(names):
     row = dict.fromkeys(names, np.array([5, 6, 7], np.int32)) | {"seq_lengths": [3]}
     for make in (tokpack.Collator, functools.partial(tokpack.DiffusionCollator, 9)):
         assert make(return_tensors="np")([row])["labels"].dtype == np.int64
+
+
+@pytest.mark.parametrize(
+    ("rank", "world_size", "warns"), [(1, 1, True), (1, 2, False), (0, 1, False)]
+)
+def test_a_second_rank_that_reads_every_row_is_warned(numbered, caplog, rank, world_size, warns):
+    """Rank 0 alone may well read a whole split, for a validation loss."""
+    from torch import distributed
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=2)
+    try:
+        next(iter(Loader(numbered[64], batch_size=8, world_size=world_size, collate=numbers)))
+    finally:
+        distributed.destroy_process_group()
+    assert ("Give the Loader its rank and world_size" in caplog.text) == warns

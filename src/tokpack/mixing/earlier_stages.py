@@ -20,12 +20,13 @@ def skip_across_stages(selection: Selection, options: MixOptions, engine: Engine
 
 def _lapsed_decontamination(options: MixOptions) -> Ledger:
     """What an earlier stage skipped is unseen, so a later one draws it before any repeat."""
-    stages = options.history.stages if options.history else ()
-    labels = [stage.label for stage in stages if stage.is_decontaminated]
-    if options.decontaminate or not labels:
-        return Ledger()
-    phrase = (
-        f"the earlier stage {labels[0]} was decontaminated, but this one is not, and may train on "
-        f"what that skipped (set {named('decontaminate')} here too)"
-    )
-    return Ledger(examples={f"{URGENT}decontaminate": phrase})
+    for stage in options.history.stages if options.history else ():
+        for file in stage.evaluation_files:
+            if not (options.evaluation and options.evaluation.has(file)):
+                phrase = (
+                    f"the earlier stage {stage.label} was decontaminated against {file.name}, but "
+                    "this one is not, and may train on what that skipped (add it to "
+                    f"{named('decontaminate')} here too)"
+                )
+                return Ledger(examples={f"{URGENT}decontaminate": phrase})
+    return Ledger()

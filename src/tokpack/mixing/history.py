@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from tokpack.sources.source import Source
+
 if TYPE_CHECKING:
     from tokpack.mixing.index import Index
 
@@ -74,7 +76,7 @@ class Drawn:
     held_out: np.ndarray
     _: KW_ONLY
     label: str = ""  # Of the stage, for messages.
-    is_decontaminated: bool = False
+    evaluation_files: Sequence[Source] = ()
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,8 @@ class Stage:
                 drawn, ledgers = self.recipe.mix(engine, self.by_token_rule).history(engine)
                 if self.built:
                     self._check(self.built, ledgers)
-            is_decontaminated = bool(self.recipe.ordering.decontaminate)
-            self._history = replace(drawn, label=self.label, is_decontaminated=is_decontaminated)
+            files = self.recipe.other_inputs.sources
+            self._history = replace(drawn, label=self.label, evaluation_files=files)
         return self._history
 
     def _check(self, built: Built, ledgers: Mapping[str, Mapping[str, Any]]) -> None:

@@ -19,7 +19,12 @@ from tokpack.storage.urls import Location
 from tokpack.training.collator import Collator
 from tokpack.training.lanes import LANES, RunOrder
 from tokpack.training.row_groups import open_split
-from tokpack.training.trainers import NOT_A_DATASET, check_loader_holder, refuse_second_division
+from tokpack.training.trainers import (
+    NOT_A_DATASET,
+    check_loader_holder,
+    refuse_second_division,
+    warn_of_undivided_loader,
+)
 
 Row = dict[str, Any]
 
@@ -146,6 +151,7 @@ class Loader:
 
     def _batches(self) -> Iterator[Any]:
         refuse_second_division("Loader", self._world_size)
+        warn_of_undivided_loader(self._world_size)
         jumps = None
         while jumps != self._jumps:  # A state may be loaded in the middle of the caller's loop.
             jumps, position = self._jumps, self._start

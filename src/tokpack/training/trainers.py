@@ -12,6 +12,7 @@ own. So the only sure sign is that accelerate is among the callers.
 
 import functools
 import inspect
+import sys
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -89,6 +90,18 @@ def check_loader_holder(loader: object, world_size: int) -> None:
                 f"accelerate does not divide a Loader, so all {owner.num_processes} ranks would get "
                 f"the same rows. Give the Loader its rank and world_size. {REMEDY}"
             )
+
+
+def warn_of_undivided_loader(world_size: int) -> None:
+    """Rank 0 alone may well read a whole split, and ranks that share a model do read the same rows."""
+    ranks = sys.modules.get("torch.distributed")
+    if not (ranks and ranks.is_available() and ranks.is_initialized()):
+        return
+    if world_size == 1 and ranks.get_rank() == 1:
+        warn(
+            f"This Loader gives the same rows to each of the {ranks.get_world_size()} ranks. Give the "
+            "Loader its rank and world_size, unless the ranks share one model's work."
+        )
 
 
 def _callers(*modules: str) -> Iterator[tuple[str, dict[str, Any]]]:

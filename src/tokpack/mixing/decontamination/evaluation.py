@@ -21,6 +21,7 @@ from tokpack.identity.hashing import sha256
 from tokpack.mixing.decontamination.evaluation_files import EvaluationFile
 from tokpack.mixing.decontamination.ngram_index import NgramIndex, count_distinct
 from tokpack.mixing.decontamination.words import BREAK, WORD, Words
+from tokpack.sources.source import Source
 
 _FEWEST_WORDS = 8
 _BATCH_CHARACTERS = 2**20
@@ -59,6 +60,10 @@ class Evaluation:
     @functools.cached_property
     def index(self) -> NgramIndex:
         return NgramIndex(self._words, self._starts, self._lengths)
+
+    def has(self, source: Source) -> bool:
+        """By its size, since a file may have been renamed."""
+        return any(file.source.size == source.size for file in self._files)
 
     def records_of(self, runs: np.ndarray) -> np.ndarray:
         """Those in which they start."""
