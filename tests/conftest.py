@@ -1,3 +1,5 @@
+import functools
+import gc
 import os
 import runpy
 import shutil
@@ -23,6 +25,12 @@ os.environ |= {
     "PYTHONPATH": os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(STARTUP)])),
     # Tests run side by side, and torch's idle threads would spin on the other test's core.
     "OMP_NUM_THREADS": "1",
+    # With huge pages, filling a large tensor takes far fewer page faults.
+    "THP_MEM_ALLOC_ENABLE": "1",
+    # Before its first kernel, torch would compile a header for later ones, and a trial program.
+    "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0",
+    "TORCHINDUCTOR_VEC_ISA_OK": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
     # No test reports usage or looks for cloud credentials.
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
@@ -43,6 +51,25 @@ settings.load_profile("tokpack")
 def pytest_unconfigure():
     if OWNS_CACHE:
         shutil.rmtree(CACHE, ignore_errors=True)
+
+
+def pytest_collection_finish():
+    """What is imported by now lives to the end, and every `Trainer` would look through it."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remember_tokenizers():
+    """Ask the Hub for a tokenizer's commit once, and keep more backends loaded than a user needs."""
+    from tokpack.tokenizing import loading
+    from tokpack.tokenizing.backends import fastokens, tokenizers
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "hf_hub_download", functools.cache(loading.hf_hub_download))
+        patch.setattr(fastokens, "_load", functools.lru_cache(10)(fastokens._load))
+        patch.setattr(tokenizers, "load", functools.lru_cache(20)(tokenizers.load))
+        yield
 
 
 @pytest.fixture(autouse=True)

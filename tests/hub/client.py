@@ -18,10 +18,10 @@ from hub.server import Hub
 
 from tokpack import TokpackError
 
-_GUARD = """
-import gc, sys
+from support import ROOT
 
-gc.set_threshold(100_000)  # As the file that this one hides does.
+_GUARD = """
+import sys
 
 def guard(event, arguments):
     if event == "socket.connect":
@@ -65,7 +65,8 @@ def environment(hub, home):
     """For a process that may reach only `hub`. Other hosts that it tries are noted in `strays`."""
     (home / "strays").touch()
     guard = _GUARD.format(port=hub.server_port, strays=str(home / "strays"))
-    (home / "sitecustomize.py").write_text(guard)
+    hidden = (ROOT / "tests/startup/sitecustomize.py").read_text()
+    (home / "sitecustomize.py").write_text(hidden + guard)
     inherited = {
         name: value
         for name, value in os.environ.items()

@@ -1,5 +1,6 @@
 """One of two ranks. It trains in every set-up, and writes what its model saw, or the error."""
 
+import gc
 import json
 import logging
 import os
@@ -171,6 +172,7 @@ def outcome(set_up):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Each `Trainer` collects garbage, and would look through all that is imported.
     logging.getLogger("tokpack").addHandler(logging.FileHandler(f"{RANK}.log"))
     store = torch.distributed.FileStore("store", 2)
     torch.distributed.init_process_group("gloo", store=store, rank=RANK, world_size=2)
