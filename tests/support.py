@@ -1,12 +1,17 @@
 """Helpers that tests share."""
 
+import contextlib
 import functools
+import io
 import json
+import logging
 import os
+import runpy
 import subprocess
 import sys
 from itertools import chain
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -104,3 +109,27 @@ def run_python(*arguments, env=None, check=True):
 
 def run_cli(*arguments, **settings):
     return run_python("-m", "tokpack", *arguments, **settings)
+
+
+def call_cli(*arguments):
+    """Run a command that succeeds in this process, and return its output, notes and warnings."""
+    from tokpack.cli import app
+    from tokpack.core.errors import log
+
+    handler, level = logging.StreamHandler(io.StringIO()), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        with contextlib.redirect_stdout(handler.stream):
+            assert not app([*map(str, arguments)], standalone_mode=False)
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+    return handler.stream.getvalue()
+
+
+def call_script(path):
+    """Run a script in this process, which has its libraries imported, and return what it prints."""
+    with mock.patch("sys.argv", [str(path)]), contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(path), run_name="__main__")
+    return output.getvalue()

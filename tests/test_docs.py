@@ -1,11 +1,8 @@
 """Every example in the README, the docs and the docstrings runs, and so does examples/."""
 
-import contextlib
 import doctest
 import importlib
-import io
 import json
-import logging
 import math
 import os
 import re
@@ -19,10 +16,8 @@ import pytest
 from xxhash import xxh3_64_intdigest
 
 import tokpack
-from tokpack.cli import app
-from tokpack.core.errors import log
 
-from support import GPT2, ROOT, run_python, write_jsonl
+from support import GPT2, ROOT, call_cli, call_script, run_python, write_jsonl
 
 README = ROOT / "README.md"
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
@@ -61,17 +56,8 @@ def run_shell(code):
 
 
 def run_tokpack(command):
-    """Its output, with its notes and warnings. A process of its own would spend seconds on imports."""
-    handler, level = logging.StreamHandler(io.StringIO()), log.level
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    try:
-        with contextlib.redirect_stdout(handler.stream):
-            assert not app(shlex.split(command)[1:], standalone_mode=False)
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(level)
-    return handler.stream.getvalue()
+    """A process of its own would spend seconds on imports."""
+    return call_cli(*shlex.split(command)[1:])
 
 
 def check_output(code, shown):
@@ -219,7 +205,5 @@ def test_the_demo_shows_a_row():
 
 def test_the_training_example_lowers_its_loss():
     pytest.importorskip("accelerate")
-    first, last = map(
-        float, re.findall(r"loss: ([\d.]+)", run_python(ROOT / "examples/train.py").stdout)
-    )
+    first, last = map(float, re.findall(r"loss: ([\d.]+)", call_script(ROOT / "examples/train.py")))
     assert last < first - 1

@@ -1,4 +1,5 @@
 import ast
+import functools
 import re
 
 import pytest
@@ -16,12 +17,17 @@ LAYERS = """
 """.split()  # noqa: SIM905
 
 
+@functools.cache
+def parsed(path):
+    return ast.parse(path.read_text())
+
+
 def modules():
     """Each source file, the package that it is in, and its syntax tree."""
     for folder in ("src/tokpack", "builders", "processors"):
         for path in (ROOT / folder).rglob("*.py"):
             top = path.relative_to(ROOT / folder).parts[0].removesuffix(".py")
-            yield path.name, top if "/" in folder else folder, ast.parse(path.read_text())
+            yield path.name, top if "/" in folder else folder, parsed(path)
 
 
 def imported(tree):

@@ -5,7 +5,7 @@ import pytest
 import tokpack
 from tokpack import TokpackError
 
-from support import folder_rows, run_cli
+from support import call_cli, folder_rows
 
 
 def mdlm_cache(rows, start=0):
@@ -22,7 +22,7 @@ def mdlm_cache(rows, start=0):
 def test_a_saved_cache_exports_unchanged():
     cache = datasets.DatasetDict(train=mdlm_cache(50), validation=mdlm_cache(7, 100))
     cache.save_to_disk("cache.dat", num_shards={"train": 3, "validation": 1})
-    run_cli("export", "cache.dat", "--out", "out", "--unit-bytes", 500)
+    call_cli("export", "cache.dat", "--out", "out", "--unit-bytes", 500)
     opened = datasets.load_dataset("out", cache_dir="opened")
     assert list(opened) == ["train", "validation"]
     for name, rows in cache.items():

@@ -8,7 +8,7 @@ import tokpack
 from tokpack import TokpackError
 from tokpack.processors import Blocks, ReduceVocab, Scaffold
 
-from support import ROOT, SMOL, folder_rows, run_cli, write_jsonl
+from support import ROOT, SMOL, call_cli, folder_rows, write_jsonl
 
 OPTIONS = {"tokenizer": SMOL, "add_tokens": ADDED}
 
@@ -130,7 +130,7 @@ def test_the_folder_carries_the_schema_and_its_command_builds_the_same_rows(tmp_
     assert r"| `a\|b` | 1 | Beta(1, 1) |" in card
 
     Path("out/schema.json").rename("schema.json")
-    run_cli(*json.loads(provenance)["command"][1:], "--workers", 2)
+    call_cli(*json.loads(provenance)["command"][1:], "--workers", 2)
     assert folder_rows("OUT") == folder_rows("out")
     rebuilt = json.loads(Path("OUT/provenance.json").read_text())
     assert rebuilt["fingerprint"] == json.loads(provenance)["fingerprint"]

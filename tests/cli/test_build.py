@@ -11,7 +11,7 @@ import pytest
 
 import tokpack
 
-from support import folder_files, prose, run_cli, run_python, write_jsonl, write_parquet
+from support import call_cli, folder_files, prose, run_cli, run_python, write_jsonl, write_parquet
 
 
 def test_a_build_shows_progress_and_ends_with_the_ledger():
@@ -107,7 +107,7 @@ TIMES = pa.array([1_000_000_001, 2 * 10**18 + 1], pa.timestamp("ns"))
 
 def test_a_small_build_imports_no_library_that_it_does_not_use(tiny):
     build = ["build", "packed_text", write_jsonl("a.jsonl", ["1 2"]), "--tokenizer", tiny]
-    run_cli(*build, "--out", "first")  # The tokenizer is now cached.
+    call_cli(*build, "--out", "first")  # The tokenizer is now cached.
     lines = run_python("-X", "importtime", "-m", "tokpack", *build, "--out", "out").stderr
     imported = {line.rpartition("|")[2].strip() for line in lines.splitlines()}
     assert "pyarrow.parquet" in imported

@@ -21,10 +21,12 @@ from tokpack.cli import main
 # Even with usage reports off, the dashboard process asks the cloud metadata addresses where it
 # runs, and reports that reports are off. Ray has no setting for that, and tasks do not need it.
 Node.start_api_server = lambda *_, **__: None
+# Each of these would be one more Python.
+UNUSED = {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
 
 if nodes := int(sys.argv.pop(1)):
     cluster = Cluster()
     for _ in range(nodes):
-        cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", include_dashboard=False)
+        cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", **UNUSED)
     os.environ["RAY_ADDRESS"] = cluster.address
 main()

@@ -13,6 +13,7 @@ import tokpack
 from tokpack.builders import BY_NAME, PackedText
 from tokpack.core.ledger import Ledger
 from tokpack.packing.documents import Rows
+from tokpack.tokenizing.loading import load_tokenizer
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 from support import (
@@ -142,6 +143,7 @@ def test_the_cache_hits_across_processes_and_misses_on_any_edit():
         rows = tokpack.load_dataset("packed_text", **options)
         return Path(rows.cache_files[0]["filename"]), rows[0]["input_ids"][:4]
 
+    load_tokenizer("tokenizer")  # The other process then needs neither transformers nor torch.
     code = f"import tokpack; print(tokpack.load_dataset('packed_text', **{options}).cache_files[0]['filename'])"
     file = Path(run_python("-c", code).stdout.strip())
     written = file.stat().st_mtime_ns

@@ -27,6 +27,7 @@ os._exit(0)
 def test_stock_datasets_opens_the_folder(version):
     # Online, 2.18 first looks for prepared rows in Google's storage.
     env = {"HF_DATASETS_CACHE": "cache", "HF_DATASETS_OFFLINE": "1"}
+    env["USE_TORCH"] = "0"  # A stream would import it, only to be ready for a DataLoader.
     if version == "2.18":
         if "TOKPACK_TEST_DATASETS_2_18" not in os.environ:
             pytest.skip("datasets 2.18 is not installed; `make test` installs it")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import tokpack
 from tokpack.processors import Blocks, Positions
 
-from support import BOS, EOS, SMOL, folder_rows, prose, run_cli, write_jsonl
+from support import BOS, EOS, SMOL, call_cli, folder_rows, prose, run_cli, write_jsonl
 
 # A row is its documents, each a list of whether a token is supervised, and its padding.
 packed_rows = st.lists(
@@ -174,7 +174,7 @@ def test_a_changed_setting_changes_the_cache_key(first, second):
 
 
 def test_flags_give_the_processors():
-    run_cli(
+    call_cli(
         "build",
         "packed_text",
         write_jsonl("in.jsonl", prose(9)),
@@ -223,7 +223,7 @@ def test_the_eos_id_of_blocks_has_a_flag_that_the_card_repeats(tiny):
     path = write_jsonl("in.jsonl", ["1 2 3", "4 5"])
     command = ["build", "openwebtext", path, "--tokenizer", tiny, "--seq-len", 9, "--out", "out"]
     assert "Give it with --blocks." in run_cli(*command, "--blocks-eos-id", EOS, check=False).stderr
-    run_cli(*command, "--blocks", 2, "--blocks-eos-id", EOS)
+    call_cli(*command, "--blocks", 2, "--blocks-eos-id", EOS)
     (row,) = folder_rows("out")
     assert row["input_ids"] == [BOS, 1, 2, 3, EOS, 4, 5, EOS, EOS]
     assert row["block_idx"] == [0, 0, 1, 1, 2, 3, 3, 4, 5]

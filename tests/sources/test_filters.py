@@ -11,7 +11,7 @@ import tokpack
 from tokpack import TokpackError
 from tokpack.sources.filters import as_filters
 
-from support import folder_files, run_cli, write_jsonl, write_parquet
+from support import call_cli, folder_files, write_jsonl, write_parquet
 
 COLUMNS = {
     "score": [0.95, 0.5, None, 1.0, 0.9],
@@ -102,7 +102,7 @@ def test_a_rare_column_can_be_filtered_by(read, caplog, monkeypatch):
 
 def test_filtered_records_are_counted_and_the_flag_is_in_the_card():
     path = write_jsonl("a.jsonl", RECORDS)
-    run_cli(
+    call_cli(
         "build",
         "packed_text",
         path,
