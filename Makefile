@@ -43,7 +43,7 @@ test:
 	$(MAKE) --jobs 3 lint test-newest test-oldest
 
 test-core: link
-	$(BIN)/pytest -q $(CORE)
+	$(BIN)/pytest -q -n 2 --dist worksteal $(CORE)
 
 test-newest: link $(OLD)/datasets-3.6 $(OLD)/datasets-2.18
 	TOKPACK_TEST_DATASETS_2_18=$(OLD)/datasets-2.18 TOKPACK_TEST_DATASETS_3_6=$(OLD)/datasets-3.6 \
