@@ -15,7 +15,6 @@ def run(*command):
     # With bytecode kept, the second build compiles no library again.
     unset = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
     env = {name: value for name, value in os.environ.items() if name not in unset}
-    env["PYTHONPATH"] = str(ROOT / "tests/startup")
     result = subprocess.run(command, capture_output=True, text=True, env=env)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
