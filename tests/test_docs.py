@@ -9,6 +9,7 @@ import re
 import shlex
 import subprocess
 import sys
+from itertools import groupby
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -71,14 +72,21 @@ def check_output(code, shown):
     assert is_equal, f"{code}printed:\n{printed}\nThe page shows:\n{shown}"
 
 
+def is_plain(command):
+    return bool(re.fullmatch(r"tokpack ([^'\"|<>$*&#;]|'[^']*')+", command))
+
+
 def run_unchecked(code, _):
-    """A block of nothing but plain `tokpack` commands needs no shell."""
-    commands = code.replace("\\\n", "").splitlines()
-    if all(re.fullmatch(r"tokpack ([^'\"|<>$*&#;]|'[^']*')+", command) for command in commands):
-        for command in commands:
-            run_tokpack(command)
-    else:
+    """Plain `tokpack` commands need no shell, unless the block changes their surroundings."""
+    if re.search(r"^(cd|export|source) ", code, re.MULTILINE):
         run_shell(code)
+        return
+    for are_plain, commands in groupby(code.replace("\\\n", "").splitlines(), is_plain):
+        if are_plain:
+            for command in commands:
+                run_tokpack(command)
+        else:
+            run_shell("\n".join(commands))
 
 
 def run_page(page, run_commands):
