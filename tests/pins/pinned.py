@@ -1,5 +1,6 @@
 """The recipes, streams and public names that are pinned, in terms that every release understands."""
 
+import functools
 import hashlib
 import importlib
 import inspect
@@ -124,11 +125,15 @@ def result_of(name, options, out):
     return {"rows": content_of(out), "fingerprint": provenance["fingerprint"], "ledgers": ledgers}
 
 
+@functools.cache
+def long_rows():
+    return datasets.Dataset.from_dict({"input_ids": [[i] * 2048 for i in range(2600)]})
+
+
 def numbered():
     """Rows so long that a shard has several row groups, and so many that a part has several tables."""
     if not Path("numbered").exists():
-        rows = datasets.Dataset.from_dict({"input_ids": [[i] * 2048 for i in range(2600)]})
-        tokpack.export(rows, out="numbered", unit_bytes=9_000_000, workers=1)
+        tokpack.export(long_rows(), out="numbered", unit_bytes=9_000_000, workers=1)
     return "numbered"
 
 
