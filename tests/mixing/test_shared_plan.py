@@ -159,3 +159,32 @@ def test_what_a_worker_is_given_does_not_grow_with_the_documents(tiny, engine):
         return len(pickle.dumps([recipe.for_workers(), recipe.units[1]]))
 
     assert sizes(8000) - sizes(500) < 500
+
+
+@pytest.fixture
+def follow(tiny):
+    """A script's stage, which drew "1" and now reads "2". A rank has planned to follow its recipe."""
+    Path("mine.py").write_text(SCRIPT)
+    Path("own.txt").write_text("1\n")
+    options = {"tokenizer": tiny, "token_cache": "cache", "workers": 1}
+    tokpack.build("mine.py", out="main", **options)
+    Path("own.txt").write_text("2\n")
+    path = write_jsonl("a.jsonl", "12")
+
+    def run(out, after="main/recipe.yaml", **more):
+        tokpack.build("packed_text", path, out=out, after=after, **options, **more)
+
+    run("local")
+    run("ranked", rank=0, world_size=1)
+    return run
+
+
+def test_no_plan_outlives_what_an_earlier_stages_script_reads_by_itself(follow):
+    Path("own.txt").write_text("1\n")
+    follow("out")
+    assert pieces(folder_rows("out")) == [[2, EOS]]
+
+
+def test_a_plan_that_follows_a_recipe_file_does_not_hide_that_its_folder_is_stale(follow):
+    with pytest.raises(TokpackError, match="Cannot follow the stage main.*differs from the rows"):
+        follow("out", after="main")

@@ -98,9 +98,11 @@ class MixableRecipe(ComposedRecipe):
         return Mix(parts, options, self.packer, cache, self.input.unit_bytes)
 
     def _shared_mix(self) -> SharedMix:
+        # Planning checks each stage's folder, so a plan vouches only for those that it saw.
+        built = [stage.built and stage.built.provenance["splits"] for stage in self.stages]
         return SharedMix(
             functools.partial(self.mix, self.runs_on),
-            digest([self.identity.key, self.places])[:32],
+            digest([self.identity.key, self.places, built])[:32],
             self.settled(self.given_parts),
             [s.recipe.settled(s.recipe.given_parts) for s in self.stages],
             self.packer.has_labels,
