@@ -85,3 +85,13 @@ def test_last_does_not_fall_back_on_an_earlier_answer(labels):
 def test_arguments_are_read_under_each_name(labels, key):
     calling = said("assistant", "", tool_calls=[{"name": "6", key: {"a": 7}}])
     assert labels({"messages": [ASK, calling]}) == [6, 7, EOS]
+
+
+def test_a_prompts_last_answer_is_not_supervised_after_a_system_column(labels):
+    record = {"system": "5", "prompt": [ASK, REPLY], "completion": [ASK_AGAIN, LAST]}
+    assert labels(record) == [4, EOS]
+
+
+def test_arguments_are_found_beside_an_empty_cell_of_another_name(labels):
+    call = {"name": "6", "arguments": "", "input": {"a": 7}}
+    assert labels({"messages": [ASK, said("assistant", "", tool_calls=[call])]}) == [6, 7, EOS]

@@ -12,6 +12,7 @@ import pytest
 
 import tokpack
 from tokpack import TokpackError
+from tokpack.formats.joining import take_apart
 from tokpack.output import writing
 from tokpack.storage.folder import CountedFile, Folder
 
@@ -149,3 +150,12 @@ def test_a_build_needs_little_more_room_than_its_files(tiny, monkeypatch, format
     options = {"tokenizer": tiny, "unit_bytes": unit_bytes, "format": format, "workers": 1}
     tokpack.build("packed_text", path, out="out", **options)
     assert max(seen) < 1.15 * used()
+
+
+def test_taking_apart_does_not_lengthen_a_file_that_was_cut(monkeypatch):
+    folder, sizes = Folder.at("out"), []
+    folder.write("job/joined/train.bin", b"12")
+    folder.write("job/train-00001.rest", b'[["train.bin", 1000, 2]]\n')
+    before_each_step(monkeypatch, lambda: sizes.extend(folder.sizes("job/joined").values()))
+    take_apart(folder, "job")
+    assert max(sizes) == 2

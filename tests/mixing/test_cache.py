@@ -445,3 +445,22 @@ def test_an_entry_that_is_made_again_from_other_input_stops_the_build(tiny, monk
     monkeypatch.setattr("tokpack.sources.files.FileSource.is_unchanged", lambda _: True)
     with pytest.raises(TokpackError, match="changed while it was read"):
         list(stream)
+
+
+def test_an_entry_that_another_has_replaced_since_planning_is_made_again(build, tiny):
+    build(data_files=write_part(1, [1]), token_cache="other")
+    options = {"data_files": write_part(0, [1]), "tokenizer": tiny, "token_cache": "cache"}
+    stream = tokpack.load_dataset("packed_text", streaming=True, split="train", **options)
+    (own,), (other,) = Path("cache").glob("*.tokens"), Path("other").glob("*.tokens")
+    other.replace(own)
+    assert pieces(stream) == [[*document(0, 0, 1), EOS]]
+
+
+def test_a_build_leaves_the_draft_of_an_entry_that_another_is_writing(build):
+    def write(file):
+        build(data_files=write_part(0, [1]))
+        entries.write_tail(file, {}, {})
+
+    cache, name = entries.TokenCache.at("cache"), f"{'ab' * 16}.tokens"
+    cache.store(name, write)
+    assert cache.has(name)

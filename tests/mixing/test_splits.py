@@ -215,3 +215,11 @@ def test_a_validation_split_that_the_hash_leaves_empty_blames_the_fraction(tiny,
     assert not ledgers["validation_few"]["rows"] and ledgers["validation_many"]["rows"]
     assert "validation_few split has no rows: validation_fraction held out no" in caplog.text
     assert "validation_many" not in caplog.text
+
+
+def test_a_copy_that_train_drops_for_its_length_is_no_leak(tiny):
+    texts = ["1", "2 " * 9]
+    files = {split: write_jsonl(f"{split}.jsonl", texts) for split in ("train", "test")}
+    options = {"shuffle": True, "packing": "best_fit", "overflow": "drop", "seq_len": 4}
+    test = tokpack.stats("packed_text", files, tokenizer=tiny, workers=1, **options)["test"]
+    assert test["documents_also_in_train"] == 1

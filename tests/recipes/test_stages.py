@@ -245,3 +245,14 @@ def test_a_stage_that_leaves_out_an_earlier_ones_decontamination_is_warned_of(bu
         assert (
             "stage main was decontaminated against eval.jsonl, but this one is not" in caplog.text
         )
+
+
+def test_a_conversation_was_seen_as_often_as_its_most_drawn_sample(tiny):
+    turns = [{"role": role, "content": "1"} for role in ["user", "assistant"] * 2]
+    template = "{% for m in messages %}{{ m.role | length }} {{ m.content }} </s> {% endfor %}"
+    options = {"data_files": write_jsonl("a.jsonl", [{"messages": turns}]), "tokenizer": tiny}
+    options |= WHOLE | {"chat_template": template, "supervise": "each", "workers": 1}
+    tokpack.build("packed_chat", out="main", repeats=1.1, **options)
+    assert sorted(documents_in("main").values()) == [1, 2]
+    with pytest.raises(TokpackError, match="has 0 of its .* left after the earlier stages"):
+        tokpack.build("packed_chat", out="next", after="main", max_repeats=2, **options)

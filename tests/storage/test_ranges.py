@@ -64,3 +64,12 @@ def test_a_system_without_pread_reads_the_same(paths, monkeypatch):
     for name in ("pread", "posix_fadvise"):
         monkeypatch.delattr(os, name, raising=False)
     assert read(paths, [(1, 3, 2), (1, 7, 1)]) == [b"\4\5", b"\10"]
+
+
+def test_a_range_may_lie_past_four_gigabytes():
+    with Path("sparse").open("wb") as file:
+        file.write(b"near")
+        file.seek(2**32)
+        file.write(b"far")
+    found = read_ranges(["sparse"], *np.array([[0, 0], [0, 2**32], [4, 3]]))
+    assert list(map(bytes, found)) == [b"near", b"far"]

@@ -78,3 +78,8 @@ def test_one_compiled_flex_kernel_serves_uneven_batches_with_the_dense_masks_res
 )
 def test_check_model_takes_a_collator_that_pads(collate):
     assert check_model(tiny_llama(), collate) is None
+
+
+@pytest.mark.parametrize("collate", [Collator(pad_to=12), DiffusionCollator(MASK, pad_to=12)])
+def test_a_row_may_be_exactly_as_long(collate):
+    assert collate(ROWS)["labels"].shape == (2, 12)

@@ -243,3 +243,11 @@ def test_rows_that_may_have_lost_their_boundaries_are_warned_about(caplog):
     assert not caplog.records
     assert blocks_of({"input_ids": [1, 2]}) == blocks_of({"input_ids": [3, 4]}) == [[0, 1]]
     assert caplog.text.count("remove_unused_columns=False") == 1
+
+
+def test_the_same_tokens_in_other_rows_get_other_noise():
+    def levels(*rows):
+        batch = collate([{"input_ids": ids, "seq_lengths": [len(ids)]} for ids in rows])
+        return batch["t"][:, 0].tolist()
+
+    assert levels([1, 2], [3]) != levels([1], [2, 3])

@@ -118,3 +118,9 @@ def test_sections_come_from_a_scaffold_a_schema_or_the_output_folder():
         assert np.allclose(collate([row])["loss_weights"][0] * np.count_nonzero(expected), expected)
     with pytest.raises(tokpack.TokpackError, match="Give Scaffold a schema"):
         DiffusionCollator(MASK, "block", sections=Scaffold(SMOL, add_tokens=ADDED))
+
+
+def test_short_blocks_of_neighbouring_documents_do_not_contradict_block_size():
+    row = {"input_ids": [5, 6, 7, 8], "seq_lengths": [2, 2], "block_idx": [0, 0, 1, 1]}
+    collate = DiffusionCollator(MASK, "block", block_size=4, t_range=(1, 1), return_tensors="np")
+    assert collate([row])["labels"].tolist() == [[5, 6, 7, 8]]
