@@ -13,7 +13,7 @@ from pathlib import Path
 # Each heading's script and arguments. datatrove is slow, and runs on the small corpus.
 TABLES = {
     "OpenWebText-style rows": ["text", "LARGE", "--skip=datatrove"],
-    "The same on the small corpus": ["text", "SMALL"],
+    "Beside datatrove": ["text", "SMALL"],
     "Megatron's files": ["megatron", "LARGE"],
     "Kinds and sizes of input": ["scaling", "LARGE"],
     "Ten times the input, with bad records": ["bad_records", "SMALL"],
