@@ -360,7 +360,7 @@ class FileValues:
 
     def _warn_of_comment(self, node: yaml.Node) -> None:
         pattern, end = _CUT_END if node.value else _COMMENT, node.end_mark
-        if _is_bare(node) and (found := pattern.match(end.buffer or "", end.pointer)):
+        if _is_bare(node) and (found := pattern.match(end.buffer or "", end.index)):
             whole = f"{node.value} {found[1]}".strip().replace("'", "''")
             self._warn(
                 node,
