@@ -26,7 +26,8 @@ STOCK = templates_in(Path(TRL.origin).parent / "chat_templates") if TRL else {}
 KINDS = templates_in(Path(__file__).parent / "templates/kinds")
 CALL = '{"name": "tool1ax", "arguments": {"city": "value1ax"}}'
 # The differences from transformers' assistant mask that docs/chat-templates.md gives reasons for.
-ONLY_THEIRS = re.compile(r"\s*(</s>)?|(<assistant>|<\|start\|>assistant)?(</?think>)?\s*")
+HEADER = r"<assistant>|<\|start\|>assistant|<\|im_start\|>assistant"
+ONLY_THEIRS = re.compile(rf"\s*(</s>)?|({HEADER})?(</?think>)?\s*")
 ONLY_OURS = re.compile(r"(\s|</?think>|<\|channel>thought|<channel\|>|thought\dx)*")
 
 
@@ -68,10 +69,9 @@ def test_a_stock_template_is_masked_rightly_or_refused_for_a_true_cause(checker,
             record = script.CASES[case][0]
             differences = differences_from_generation_marks(checker, source, record)
             if checker.runs(checker.encoding(source), record)[2].counts["tool_calls_left_out"]:
-                side, text = differences.pop(
-                    0
-                )  # The call's turn is empty, so only its end is left.
-                assert side < 0 and script.STOP.fullmatch(text.strip())
+                # The call's turn is empty, so only its header and its end are left.
+                side, text = differences.pop(0)
+                assert side < 0 and script.STOP.fullmatch(re.sub(f"^({HEADER})", "", text).strip())
             for side, text in differences:
                 assert (ONLY_OURS if side > 0 else ONLY_THEIRS).fullmatch(text)
 
