@@ -26,8 +26,7 @@ STOCK = templates_in(Path(TRL.origin).parent / "chat_templates") if TRL else {}
 KINDS = templates_in(Path(__file__).parent / "templates/kinds")
 CALL = '{"name": "tool1ax", "arguments": {"city": "value1ax"}}'
 # The differences from transformers' assistant mask that docs/chat-templates.md gives reasons for.
-HEADER = r"<assistant>|<\|start\|>assistant|<\|im_start\|>assistant"
-ONLY_THEIRS = re.compile(rf"\s*(</s>)?|({HEADER})?(</?think>)?\s*")
+ONLY_THEIRS = re.compile(r"\s*(</s>)?|(<assistant>|<\|start\|>assistant)?(</?think>)?\s*")
 ONLY_OURS = re.compile(r"(\s|</?think>|<\|channel>thought|<channel\|>|thought\dx)*")
 
 
@@ -68,10 +67,16 @@ def test_a_stock_template_is_masked_rightly_or_refused_for_a_true_cause(checker,
         if re.search(r"\{%-?\s*generation", source) and results[case][0] == "right":
             record = script.CASES[case][0]
             differences = differences_from_generation_marks(checker, source, record)
+            if name == "smollm3":  # Its tags cover this header, unlike those of its later versions.
+                header = "<|im_start|>assistant\n"
+                differences = [
+                    (side, text.removeprefix(header) if side < 0 else text)
+                    for side, text in differences
+                ]
             if checker.runs(checker.encoding(source), record)[2].counts["tool_calls_left_out"]:
-                # The call's turn is empty, so only its header and its end are left.
+                # The call's turn is empty, so only its end is left.
                 side, text = differences.pop(0)
-                assert side < 0 and script.STOP.fullmatch(re.sub(f"^({HEADER})", "", text).strip())
+                assert side < 0 and script.STOP.fullmatch(text.strip())
             for side, text in differences:
                 assert (ONLY_OURS if side > 0 else ONLY_THEIRS).fullmatch(text)
 
