@@ -186,9 +186,8 @@ def collators():
     }
 
 
-def batch_of(name):
+def batch_of(name, recipe, collate):
     """A hash of each key of the batch of the first and the last two rows."""
-    recipe, collate = collators()[name]
     options = pinned.recipes(Path("release-1"))[recipe]()
     tokpack.build(recipe.split()[0], out=name, workers=1, **options)
     rows = folder_rows(name)

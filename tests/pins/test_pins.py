@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import datasets
@@ -11,7 +12,7 @@ import transformers
 
 import tokpack
 
-from pins import pinned, pinned_2
+from pins import pinned, pinned_2, pinned_3
 from pins.declared import declared_options, help_text
 from support import folder_files, folder_rows
 
@@ -21,7 +22,8 @@ FOLDERS = {
     "megatron": "packed_text megatron",
     "nanogpt": "packed_text nanogpt",
 }
-RELEASES = [1, 2]
+RELEASES = [1, 2, 3]
+LATER = {2: pinned_2, 3: pinned_3}
 CHECKPOINTS = "checkpoints-3" if datasets.__version__[:2] == "3." else "checkpoints-5"
 # The keys that a ledger may have gained since it was pinned, at any depth. A pinned key is compared
 # even if it is listed here.
@@ -30,6 +32,16 @@ NEW_LEDGER_KEYS = {"text_bytes", "documents_also_in_train", "supervised_tokens",
 
 def stored(name, release=1):
     return json.loads((PINS.parent / f"release-{release}/{name}.json").read_text())
+
+
+def cases(name):
+    """The release and the name of each pin in the later releases' files of this name."""
+    return [(release, key) for release in LATER for key in stored(name, release)]
+
+
+def has_other_bytecode(name):
+    is_of_script = pinned_3.SCRIPT in name or "a script" in name
+    return is_of_script and sys.version_info[:2] != pinned_3.PYTHON
 
 
 def public(kind, release):
@@ -92,11 +104,14 @@ def test_a_vocabulary_of_the_release_opens_whole_and_is_chosen_again():
     assert len(transformers.AutoTokenizer.from_pretrained(PINS / "vocab/tokenizer")) == len(loaded)
 
 
-@pytest.mark.parametrize("name", stored("rows", 2))
-def test_a_recipe_gives_the_rows_and_the_fingerprint_of_the_second_release(name):
+@pytest.mark.parametrize("release, name", cases("rows"))
+def test_a_recipe_gives_the_rows_and_the_fingerprint_of_a_later_release(release, name):
     pinned_2.copy_pins()
-    result = pinned.result_of(name, pinned_2.recipes()[name](), "out")
-    assert_as_pinned(result, stored("rows", 2)[name])
+    result = pinned.result_of(name, LATER[release].recipes()[name](), "out")
+    pin = stored("rows", release)[name]
+    if has_other_bytecode(name):
+        del result["fingerprint"], pin["fingerprint"]
+    assert_as_pinned(result, pin)
 
 
 def test_stats_are_those_of_the_second_release():
@@ -114,10 +129,13 @@ def test_a_recipe_file_of_the_second_release_builds_its_rows_and_is_written_agai
     assert Path("built/out/recipe.yaml").read_text() == file.read_text()
 
 
-@pytest.mark.parametrize("folder, name", pinned_2.FOLDERS.items())
-def test_a_folder_of_the_second_release_verifies_and_is_not_built_again(folder, name):
+@pytest.mark.parametrize(
+    "release, folder, name",
+    [(n, *item) for n, pins in LATER.items() for item in pins.FOLDERS.items()],
+)
+def test_a_folder_of_a_later_release_verifies_and_is_not_built_again(release, folder, name):
     pinned_2.copy_pins()
-    folder, pin = Path("release-2", folder), stored("rows", 2)[name]
+    folder, pin = Path(f"release-{release}", folder), stored("rows", release)[name]
     provenance, file = json.loads((folder / "provenance.json").read_text()), folder / "recipe.yaml"
     assert tokpack.verify(folder, against=file, sample=None) == provenance
     assert_as_pinned(tokpack.ledger(folder), pin["ledgers"])
@@ -127,9 +145,9 @@ def test_a_folder_of_the_second_release_verifies_and_is_not_built_again(folder, 
     assert pinned.content_of("again") == pinned.content_of(folder) == pin["rows"]
 
 
-@pytest.mark.parametrize("name", ["mix", "decontaminated"])
-def test_a_folder_of_the_second_release_verifies_loads_and_streams_without_its_input(name):
-    folder = shutil.copytree(PINS.parent / "release-2" / name, "out")
+@pytest.mark.parametrize("name", ["release-2/mix", "release-2/decontaminated", pinned_3.ANNEAL])
+def test_a_folder_of_a_later_release_verifies_loads_and_streams_without_its_input(name):
+    folder = shutil.copytree(PINS.parent / name, "out")
     provenance = json.loads(Path("out/provenance.json").read_text())
     assert tokpack.verify(folder) == provenance
     for split, entry in provenance["splits"].items():
@@ -140,18 +158,37 @@ def test_a_folder_of_the_second_release_verifies_loads_and_streams_without_its_i
         assert list(tokpack.stream(folder, split, seed=None)) == rows
 
 
-@pytest.mark.parametrize("name", stored(CHECKPOINTS, 2))
-def test_a_checkpoint_of_the_second_release_resumes(name):
+@pytest.mark.parametrize(
+    "release, name", [case for case in cases(CHECKPOINTS) if not has_other_bytecode(case[1])]
+)
+def test_a_checkpoint_of_a_later_release_resumes(release, name):
     pinned_2.copy_pins()
-    stream, pin = pinned_2.streams()[name.partition(",")[0]](), stored(CHECKPOINTS, 2)[name]
-    stream.load_state_dict(pin["state"])
-    assert pinned.next_rows(stream) == pin["rest"]
+    stream = LATER[release].streams()[name.partition(",")[0]]()
+    stream.load_state_dict(stored(CHECKPOINTS, release)[name]["state"])
+    assert pinned.next_rows(stream) == stored(CHECKPOINTS, release)[name]["rest"]
 
 
-@pytest.mark.parametrize("name", stored("batches", 2))
-def test_a_collator_gives_the_batch_of_the_second_release(name):
+@pytest.mark.parametrize("release, name", cases("batches"))
+def test_a_collator_gives_the_batch_of_a_later_release(release, name):
     pinned_2.copy_pins()
-    assert pinned_2.batch_of(name) == stored("batches", 2)[name]
+    batch = pinned_2.batch_of(name, *LATER[release].collators()[name])
+    assert batch == stored("batches", release)[name]
+
+
+def test_a_loader_has_the_order_and_saves_the_states_of_the_third_release():
+    pinned_2.copy_pins()
+    assert pinned_3.loader_orders() == stored("loader-orders", 3)
+    assert pinned_3.loader_states() == stored("loader-states", 3)
+
+
+@pytest.mark.parametrize("name, settings", pinned_3.LOADERS.items())
+def test_a_loaders_state_of_the_third_release_resumes(name, settings):
+    loader, pin = (
+        pinned_3.loader(PINS.parent / pinned_3.MAIN, **settings),
+        stored("loader-states", 3)[name],
+    )
+    loader.load_state_dict(pin["state"])
+    assert pinned.hash_of(list(loader)) == pin["rest"]
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -32,6 +32,11 @@ def write_input():
     write_jsonl(PINS.parent / pinned_2.QUESTIONS, [{"question": max(texts[:30], key=len)}])
 
 
+def write_batches(pins, collators):
+    batches = {name: pinned_2.batch_of(name, *collator) for name, collator in collators.items()}
+    write_json(pins / "batches.json", batches)
+
+
 def write_results():
     """Each folder is built two levels down, where it is stored, so its paths lead to the input."""
     results = {
@@ -40,9 +45,7 @@ def write_results():
     }
     write_json(PINS / "rows.json", results)
     write_json(PINS / "stats.json", pinned_2.stats())
-    write_json(
-        PINS / "batches.json", {name: pinned_2.batch_of(name) for name in pinned_2.collators()}
-    )
+    write_batches(PINS, pinned_2.collators())
     write_public(PINS, pinned_2.COMMANDS)
     (PINS / "recipes").mkdir()
     for file, name in pinned_2.RECIPE_FILES.items():
