@@ -21,7 +21,7 @@ from tokpack.core.options import Option, off_defaults
 from tokpack.identity.hashing import digest
 
 # Raise it when a wrong result is corrected, so that no row from before is reused.
-ROWS_VERSION = 3
+ROWS_VERSION = 4
 TIMES = "the input's modification times"
 
 
