@@ -8,37 +8,66 @@ import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO, TextIO
 
+import jiter
 import numpy as np
-import orjson
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError
+from tokpack.core.errors import TokpackError, named
 from tokpack.sources.columns import Columns
 from tokpack.sources.files import NOT_UTF8, FileSource, read_more, too_long
 from tokpack.sources.source import BadRecord, Block, Line, Segment, in_blocks
 
 _SPACE = re.compile(r"[ \t\r\n]*")
+# An array whose first line is not the whole of it.
+_OPEN_ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[(?:\s*\{.*[^\]\s])?[ \t\r]*\n")
+# An escaped backslash, an escaped surrogate pair, or as the group half of one.
+_HALF = re.compile(rb"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..|\\u(d[89a-f][0-9a-f]{2})")
+_HIDING = "\ufdd0half "
+_HIDDEN_HALF = re.compile(f"{_HIDING}(....)")
 
 
 class JsonLinesFile(FileSource):
     """A line belongs to the byte range in which it starts, so ranges need no reading to plan."""
 
     def segments(self, weight: int) -> list[Segment]:
-        pieces = max(1, -(-self.size // weight)) if self.is_plain_utf8 else 1
+        can_be_cut = self.size > weight and self.is_plain_utf8 and self._has_a_record_a_line
+        pieces = -(-self.size // weight) if can_be_cut else 1
         edges = [self.size * piece // pieces for piece in range(pieces + 1)]
         return [Segment(edges[i], edges[i + 1], edges[i + 1] - edges[i]) for i in range(pieces)]
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
-        return (self._block(data, position) for data, position in self._whole_lines(start, stop))
+        for data, position in self._whole_lines(start, stop):
+            if not position and _OPEN_ARRAY.match(data):
+                yield from self._values(stop)
+                return
+            yield self._block(data, position)
 
     def counts(self, start: int, stop: int, columns: Columns) -> Iterator[int]:
         """Quicker than reading, as no unit starts until `validation_docs` has counted all input."""
         for data, position in self._whole_lines(start, stop):
+            if not position and _OPEN_ARRAY.match(data):
+                yield from super().counts(start, stop, columns)
+                return
             # Where every line opens an object, none is blank, and none need be cut out to be counted.
             text = np.frombuffer(data, np.uint8)
             firsts = text[np.append(0, np.flatnonzero(text[:-1] == ord("\n")) + 1)]
             none_is_blank = (firsts == ord("{")).all()
             yield len(firsts if none_is_blank else self._block(data, position).items)
+
+    @functools.cached_property
+    def _has_a_record_a_line(self) -> bool:
+        if "://" in self.url:  # Planning downloads nothing.
+            return True
+        with self.open_bytes() as stream:
+            return not _OPEN_ARRAY.match(stream.read(2**16))
+
+    def _values(self, stop: int) -> Iterator[Block]:
+        if stop < self.size:
+            raise TokpackError(
+                f"{self.label} holds one array, and not a record a line. Set {named('input_format', 'json')}."
+            )
+        with self.open_text() as text:
+            yield from in_blocks(_Values(text, self.label), f"{self.label}, line")
 
     def byte_ranges(
         self, stored: BinaryIO, start: int, stop: int, columns: Columns
@@ -85,38 +114,44 @@ class JsonLinesFile(FileSource):
 
 
 def _parse_line(line: bytes) -> Any:
+    # Files that were joined have a byte-order mark at each seam.
+    line = line.removeprefix(codecs.BOM_UTF8)
     try:
-        return orjson.loads(line)
-    except orjson.JSONDecodeError:
-        pass
-    # `json` also takes NaN, huge integers and lone surrogates, which real metadata holds.
-    try:
-        return json.loads(line.decode("utf-8-sig").rstrip("\r\n"))
-    except UnicodeDecodeError:
-        raise BadRecord(NOT_UTF8) from None
-    except json.JSONDecodeError as error:
-        if b"}\r{" in line:
-            raise BadRecord("holds records parted by bare CRs. Save it with LF or CRLF.") from None
-        problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise BadRecord(f"is not one JSON record ({problem}). Mend the line.") from None
-    except (RecursionError, ValueError):
-        raise BadRecord("is nested too deeply, or holds a number too long, to read.") from None
+        return jiter.from_json(line, cache_mode="keys")
+    except ValueError as error:
+        problem = str(error).replace("line 1 column", "column").partition(" at line")[0]
+    # JSON allows half of a surrogate pair, and text that was cut inside an emoji has one. jiter does
+    # not. A search of every line for halves would take as long as the parsing.
+    if (hidden := _HALF.sub(_hide_half, line)) != line:
+        return _with_halves(_parse_line(hidden))
+    if b"\0" in line or line.decode(errors="replace").encode() != line:
+        raise BadRecord(NOT_UTF8)
+    if b"}\r{" in line:
+        raise BadRecord("holds records parted by bare CRs. Save it with LF or CRLF.")
+    if problem.startswith(("recursion limit", "number out of range")):
+        raise BadRecord("is nested too deeply, or holds a number too long, to read.")
+    raise BadRecord(f"is not one JSON record ({problem}). Mend the line.")
+
+
+def _hide_half(found: re.Match[bytes]) -> bytes:
+    return _HIDING.encode() + found[1] if found[1] else found[0]
+
+
+def _with_halves(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_with_halves(key): _with_halves(item) for key, item in value.items()}
+    if isinstance(value, str):
+        return _HIDDEN_HALF.sub(lambda found: chr(int(found[1], 16)), value)
+    return list(map(_with_halves, value)) if isinstance(value, list) else value
 
 
 class JsonFile(JsonLinesFile):
     """`.json` is the name of arrays, of indented objects and, as in C4, of JSON Lines."""
 
-    def segments(self, weight: int) -> list[Segment]:
-        if self.size > weight and self.is_plain_utf8 and self._has_a_record_a_line:
-            return super().segments(weight)
-        return [Segment(0, self.size, self.size)]
-
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
-        if self._has_a_record_a_line:
-            yield from super().read(start, stop, columns)
-        else:
-            with self.open_text() as text:
-                yield from in_blocks(_Values(text, self.label), f"{self.label}, line")
+        return (
+            super().read(start, stop, columns) if self._has_a_record_a_line else self._values(stop)
+        )
 
     def counts(self, start: int, stop: int, columns: Columns) -> Iterator[int]:
         counts = JsonLinesFile.counts if self._has_a_record_a_line else FileSource.counts
@@ -126,8 +161,11 @@ class JsonFile(JsonLinesFile):
     def _has_a_record_a_line(self) -> bool:
         with self.open_text() as text:
             head = text.read(2**16).lstrip()
-        first_line, line_break, _ = head.partition("\n")
-        return head.startswith("{") and (not line_break or first_line.rstrip().endswith("}"))
+            if not head.startswith("{"):
+                return False
+            head += text.readline(limits.DOCUMENT_BYTES) + text.read(2**10)
+        first_line, _, rest = (part.strip() for part in head.partition("\n"))
+        return not rest or (first_line.endswith("}") and rest[0] not in ",]}")
 
 
 class _Values:
