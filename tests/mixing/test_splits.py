@@ -12,6 +12,8 @@ from mixing.mixed import write_part
 import tokpack
 from tokpack import TokpackError
 from tokpack.cli import app
+from tokpack.mixing.cache.entries import Entry
+from tokpack.mixing.selection import Selection
 
 from support import GPT2, SMOL, folder_rows, prose, write_jsonl, write_parquet
 
@@ -223,3 +225,42 @@ def test_a_copy_that_train_drops_for_its_length_is_no_leak(tiny):
     options = {"shuffle": True, "packing": "best_fit", "overflow": "drop", "seq_len": 4}
     test = tokpack.stats("packed_text", files, tokenizer=tiny, workers=1, **options)["test"]
     assert test["documents_also_in_train"] == 1
+
+
+def test_a_plain_build_says_the_same_whether_or_not_stats_ran_before(tiny, caplog):
+    files = {
+        "train": write_jsonl("a.jsonl", ["1", "2"]),
+        "validation": write_jsonl("b.jsonl", ["2"]),
+    }
+    tokpack.build("packed_text", files, tokenizer=tiny, out="before")
+    before = caplog.messages
+    tokpack.stats("packed_text", files, tokenizer=tiny)
+    assert "documents_also_in_train" in caplog.text
+    caplog.clear()
+    tokpack.build("packed_text", files, tokenizer=tiny, out="after")
+    assert caplog.messages == before
+
+
+@pytest.mark.parametrize("records", [[], [""]])
+def test_an_empty_input_is_not_blamed_on_the_fraction(tiny, records):
+    options = {"tokenizer": tiny, "validation_fraction": 0.1, "out": "out"}
+    with pytest.raises(TokpackError, match="holds no documents|1 document: empty") as error:
+        tokpack.build("packed_text", write_jsonl("a.jsonl", records), **options)
+    assert "raise it" not in str(error.value)
+
+
+@pytest.mark.parametrize("options", [{}, {"stable_sample": True}])
+def test_the_work_of_a_split_for_each_part_is_linear_in_the_parts(tiny, monkeypatch, options):
+    calls = []
+    for owner, name in [(Selection, "pool"), (Entry, "open")]:
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, real=real: calls.append(0) or real(*given))
+
+    def work(parts):
+        calls.clear()
+        mix = {f"p{n}": write_jsonl(f"{n}.jsonl", map(str, range(20))) for n in range(parts)}
+        splitting = {"validation_fraction": 0.3, "validation_per_part": True}
+        tokpack.stats("packed_text", mix=mix, tokenizer=tiny, workers=1, **splitting, **options)
+        return len(calls)
+
+    assert work(30) <= 10 * work(3)

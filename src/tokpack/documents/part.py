@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +12,7 @@ from tokpack.core.errors import TokpackError, named, printable
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import Ragged
 from tokpack.documents.encoding import Encoding
+from tokpack.documents.groups import group_key
 from tokpack.documents.pretokenized import decoded, id_bytes, token_documents
 from tokpack.identity.user_code import keeps_state
 from tokpack.packing.documents import Documents, origin_columns
@@ -107,7 +106,7 @@ class Part:
                 f"{records.place(int(lacking[0]))} has no {self.split_by!r}, so its split cannot be "
                 f"told. Check {named('validation_by')}, or skip such records with {named('filters')}."
             )
-        return list(map(_as_text, values))
+        return list(map(group_key, values))
 
     def documents(
         self, unit: InputUnit, ledger: Ledger, origins: bool = False
@@ -124,12 +123,3 @@ class Part:
                     origin_columns(names.take(records.sources[owners]), records.numbers[owners])
                 )
             yield found
-
-
-def _as_text(value: Any) -> bytes:
-    """CSV has only text, and pandas makes floats of whole numbers."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if isinstance(value, dict | list):
-        value = json.dumps(value, sort_keys=True, default=str)
-    return value if isinstance(value, bytes) else str(value).encode(errors="surrogatepass")

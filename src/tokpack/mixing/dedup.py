@@ -70,5 +70,6 @@ def _stable_ranks(selection: Selection) -> list[np.ndarray]:
     index, hashes = selection.index, selection.index.column("content_hash")
     parts = [index.in_part(number) for number in range(len(index.parts))]
     pools = [own.start + np.flatnonzero(selection.skips[own] == 0) for own in parts]
-    ranks = np.argsort(smallest_first(index, pools, hashes)).astype(np.min_scalar_type(len(parts)))
+    order = smallest_first(list(zip(index.parts, pools, strict=True)), hashes)
+    ranks = np.argsort(order).astype(np.min_scalar_type(len(parts)))
     return [hashes.astype(np.uint32), np.repeat(ranks, [own.stop - own.start for own in parts])]

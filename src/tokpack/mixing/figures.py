@@ -45,8 +45,9 @@ class Sizes:
 def split_ledger(pools: list[Pool], draws: list[np.ndarray], sizes: Sizes, split: str) -> Ledger:
     whole, parts = Ledger(), {}
     for pool, draw in zip(pools, draws, strict=True):
-        is_drawn = np.zeros(len(sizes.tokens), bool)
-        is_drawn[draw] = True
+        lowest, highest = pool.documents[[0, -1]].tolist() if len(draw) else (0, 0)
+        is_drawn = np.zeros(highest + 1 - lowest, bool)
+        is_drawn[draw - lowest] = True
         ledger, distinct = Ledger.total([pool.ledger]), int(is_drawn.sum())
         ledger.skipped["not_sampled"] += len(pool.documents) - distinct
         if len(draw) > distinct:

@@ -73,6 +73,9 @@ class Index:
     def part_of_entry(self) -> np.ndarray:
         return np.array([entry.unit.part for entry in self.entries], int)
 
+    def entries_of(self, part: int) -> list[Entry]:
+        return self.entries[slice(*self.part_of_entry.searchsorted([part, part + 1]).tolist())]
+
     def in_part(self, part: int) -> slice:
         return slice(*self.starts[self.part_of_entry.searchsorted([part, part + 1])].tolist())
 

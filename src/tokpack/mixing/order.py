@@ -5,8 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokpack.mixing.history import Tally
-from tokpack.mixing.index import Index
+from tokpack.mixing.parts import MixPart
 from tokpack.packing.shuffle import scramble, scrambled
+
+# Parts, each with the numbers of some of its documents.
+Pools = list[tuple[MixPart, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,11 @@ class ByContent:
     keys: np.ndarray  # For each document a hash of its content, and of how many copies came before.
 
     @classmethod
-    def of(cls, seed: int, split: str, index: Index, pools: list[np.ndarray]) -> "ByContent":
-        keys = index.column("content_hash")
-        documents = np.concatenate([pools[n] for n in smallest_first(index, pools, keys)])
+    def of(cls, seed: int, split: str, keys: np.ndarray, pools: Pools) -> "ByContent":
+        """`keys` are the hashes of all documents' content. It changes those of the split's copies."""
+        documents = np.concatenate([pools[n][1] for n in smallest_first(pools, keys)])
         # Only copies are put in a stable order, which takes more time and memory than a plain sort.
-        documents = documents[_repeated(keys[documents]).has(keys)[documents]]
+        documents = documents[_repeated(keys[documents]).has(keys[documents])]
         later, before = later_copies(keys[documents])
         keys[documents[later]] += scramble(before.astype(np.uint64), "copy")
         return cls(seed, split, keys)
@@ -51,11 +54,11 @@ class ByContent:
 Order = ByPlace | ByContent
 
 
-def smallest_first(index: Index, pools: list[np.ndarray], hashes: np.ndarray) -> list[int]:
+def smallest_first(pools: Pools, hashes: np.ndarray) -> list[int]:
     """The parts' numbers, in an order that is not the recipe's. It says which copy is the first."""
     traits = [
         (len(pool), hashes[pool].min(initial=2**64 - 1), p.options.share or p.options.repeats or 0)
-        for pool, p in zip(pools, index.parts, strict=True)
+        for p, pool in pools
     ]
     return sorted(range(len(pools)), key=traits.__getitem__)
 

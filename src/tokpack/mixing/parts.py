@@ -91,9 +91,21 @@ def parts_of(
 
 
 def split_names(parts: list[MixPart]) -> list[str]:
-    own = [part.split_name(name) for part in parts for name in part.splits]
-    by_hash = [part.split_name("validation") for part in parts if part.options.validation_fraction]
-    return list(dict.fromkeys(own + by_hash))
+    return list(parts_by_split(parts))
+
+
+def parts_by_split(parts: list[MixPart]) -> dict[str, list[int]]:
+    """The splits of the rows, each with the numbers of the parts that can give it documents."""
+    own = [(part.split_name(name), n) for n, part in enumerate(parts) for name in part.splits]
+    own += [
+        (p.split_name("validation"), n)
+        for n, p in enumerate(parts)
+        if p.options.validation_fraction
+    ]
+    found: dict[str, set[int]] = {}
+    for name, number in own:
+        found.setdefault(name, set()).add(number)
+    return {name: sorted(numbers) for name, numbers in found.items()}
 
 
 def check_splits(options: MixOptions, parts: list[MixPart]) -> None:

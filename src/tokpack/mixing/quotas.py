@@ -20,6 +20,7 @@ class Pool(NamedTuple):
     """The documents of one split that a part may give."""
 
     part: MixPart
+    number: int  # The part's.
     documents: np.ndarray
     seen: np.ndarray | None  # With earlier stages, how often they saw each document of the index.
     by_seen: list[int]  # Its tokens that would reach a row: those never seen, those seen once, ...

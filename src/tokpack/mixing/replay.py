@@ -45,6 +45,11 @@ class Replay(Arrangement):
         plan = plan_units(self.part.input, self.part.columns, with_firsts=True)
         index = Index([self.part], fill([self.part], self.cache, engine))
         units = {split: _replayed(index, split, plan[split]) for split in plan}
+        # A cache that only happens to be there must not change what a build says.
+        if not self.cache.is_read_only:
+            for split, found in leaks(index, *_by_split(index)).items():
+                # It is kept out of the figures, which are the same without the cache.
+                units[split][0].ledger.examples |= zip(found.counts, found.losses(), strict=True)
         return Plan(units, functools.partial(self._read, index))
 
     def _read(self, index: Index, unit: ReplayedUnit, ledger: Ledger) -> Runs:
@@ -98,8 +103,6 @@ def _replayed(index: Index, split: str, units: list[InputUnit]) -> list[Replayed
         ledgers[first].add(
             Ledger(counts=+unplaced.counts, examples=examples, unread=unplaced.unread)
         )
-    if split != "train" and ledgers:
-        ledgers[0].examples |= _leak_warning(index, split)
     edges = pairwise((index.starts[min(entries, default=0)] + offsets_of(counts)).tolist())
     return [
         ReplayedUnit(
@@ -109,13 +112,9 @@ def _replayed(index: Index, split: str, units: list[InputUnit]) -> list[Replayed
     ]
 
 
-def _leak_warning(index: Index, split: str) -> dict[str, str]:
-    """It is kept out of the figures, which are the same without the cache."""
-
-    def is_in(name: str) -> np.ndarray:
-        return np.repeat(
-            [entry.unit.split == name for entry in index.entries], np.diff(index.starts)
-        )
-
-    found = leaks(index, np.flatnonzero(is_in(split)), is_in("train"))
-    return dict(zip(found.counts, found.losses(), strict=True))
+def _by_split(index: Index) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The documents of each split but train, and a mask of those of train."""
+    splits = np.array([entry.unit.split for entry in index.entries], str)
+    masks = {str(name): np.repeat(splits == name, np.diff(index.starts)) for name in set(splits)}
+    is_trained = masks.pop("train", np.zeros(len(index), bool))
+    return {name: np.flatnonzero(mask) for name, mask in masks.items()}, is_trained

@@ -8,6 +8,7 @@
 A document that earlier stages saw n times sits out the first n passes.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +19,7 @@ from tokpack.mixing.figures import Sizes, split_ledger
 from tokpack.mixing.index import check_count
 from tokpack.mixing.options import MixOptions
 from tokpack.mixing.order import ByContent, ByPlace, Order, later_copies
+from tokpack.mixing.parts import parts_by_split
 from tokpack.mixing.quotas import BYTES_A_DRAW, Pool, documents_drawn, misses, quotas_of
 from tokpack.mixing.selection import Selection
 from tokpack.mixing.splits import leaks
@@ -37,16 +39,28 @@ class SampledUnit(Unit):
 def sample(
     selection: Selection, options: MixOptions, packing: Packing, unit_bytes: int
 ) -> dict[str, list[SampledUnit]]:
-    index, units = selection.index, dict[str, list[SampledUnit]]()
+    index, units, held_out = selection.index, dict[str, list[SampledUnit]](), {}
     sizes, is_trained = Sizes.of(index, packing), np.zeros(len(index), bool)
+    keys, givers = (
+        index.column("content_hash") if options.is_stable else None,
+        parts_by_split(index.parts),
+    )
     for split in sorted(selection.split_names, key=lambda name: name != "train"):
-        draws, ledger, order = _draw_split(selection, split, sizes, options)
+        # With a split for each part, a look at every part for each would take quadratic time.
+        is_own = options.validation_per_part and split != "train"
+        parts = givers[split] if is_own else range(len(index.parts))
+        pools = _pools(selection, split, parts, sizes, options)
+        order: Order = ByPlace(options.seed, split)
+        if keys is not None:
+            order = ByContent.of(options.seed, split, keys, [(p.part, p.documents) for p in pools])
+        draws, ledger = _draw_split(selection, split, pools, sizes, options, order)
+        del pools
         if split == "train":
             for draw in draws:
                 is_trained[draw] = True
             is_trained &= sizes.tokens > 0
         elif not options.dedup:
-            ledger.add(leaks(index, np.concatenate(draws), is_trained))
+            held_out[split] = np.concatenate(draws)
         has_repeats = ledger.counts["repeated_documents"] > 0 and packing.sorts_by_length
         units[split] = []
         for number, documents in enumerate(_cut(draws, sizes, unit_bytes)):
@@ -56,45 +70,47 @@ def sample(
             unit = SampledUnit(split, number, weight, documents, own, has_repeats=has_repeats)
             units[split].append(unit)
         del draws, order  # The next split needs the room.
+    del keys
+    for split, found in leaks(index, held_out, is_trained).items():
+        units[split][0].ledger.add(found)
     return {split: units[split] for split in selection.split_names}
 
 
 def _draw_split(
-    selection: Selection, split: str, sizes: Sizes, options: MixOptions
-) -> tuple[list[np.ndarray], Ledger, Order]:
-    """The documents that each part gives, the split's ledger, and its order."""
-    pools, is_train = _pools(selection, split, sizes, options), split == "train"
-    total = options.total_tokens if is_train else None
-    quotas = quotas_of(pools, total) if is_train else [pool.tokens for pool in pools]
+    selection: Selection,
+    split: str,
+    pools: list[Pool],
+    sizes: Sizes,
+    options: MixOptions,
+    order: Order,
+) -> tuple[list[np.ndarray], Ledger]:
+    """The documents that each part gives, and the split's ledger."""
+    total = options.total_tokens if split == "train" else None
+    quotas = quotas_of(pools, total) if split == "train" else [pool.tokens for pool in pools]
     check_count(documents_drawn(pools, quotas), BYTES_A_DRAW)
-    order: Order = ByPlace(options.seed, split)
-    if options.is_stable:
-        order = ByContent.of(options.seed, split, selection.index, [p.documents for p in pools])
-    draws = [
-        _draw(pool, number, quota, sizes, order)
-        for number, (pool, quota) in enumerate(zip(pools, quotas, strict=True))
-    ]
+    draws = [_draw(pool, quota, sizes, order) for pool, quota in zip(pools, quotas, strict=True)]
     findings = [ledger for name, ledger in selection.findings if name == split]
     off_target = misses(pools, quotas, list(map(sizes.total, draws)), total)
-    ledger = Ledger.total([split_ledger(pools, draws, sizes, split), *findings, off_target])
-    return draws, ledger, order
+    return draws, Ledger.total([split_ledger(pools, draws, sizes, split), *findings, off_target])
 
 
-def _pools(selection: Selection, split: str, sizes: Sizes, options: MixOptions) -> list[Pool]:
+def _pools(
+    selection: Selection, split: str, parts: Iterable[int], sizes: Sizes, options: MixOptions
+) -> list[Pool]:
     index, seen, pools = selection.index, None, []
     if options.history and split == "train":
         seen = options.history.seen(index, selection.is_used_in(split))
-    for number, part in enumerate(index.parts):
+    for number in parts:
         documents, ledger = selection.pool(split, number)
-        elsewhere = int((~selection.is_in(split)[index.in_part(number)]).sum())
+        elsewhere = int((~selection.is_in(split, index.in_part(number))).sum())
         by_seen = [sizes.total(documents)]
         if seen is not None:
             by_seen = np.bincount(seen[documents], sizes.tokens[documents], 1).astype(int).tolist()
-        pools.append(Pool(part, documents, seen, by_seen, ledger, elsewhere))
+        pools.append(Pool(index.parts[number], number, documents, seen, by_seen, ledger, elsewhere))
     return pools
 
 
-def _draw(pool: Pool, part: int, quota: int, sizes: Sizes, order: Order) -> np.ndarray:
+def _draw(pool: Pool, quota: int, sizes: Sizes, order: Order) -> np.ndarray:
     options, seen, passes = pool.part.options, pool.seen, [pool.documents[:0]]
     number, left = 0, quota
     while left > 0 or not (pool.tokens or number):  # Documents that reach no row are still counted.
@@ -102,7 +118,7 @@ def _draw(pool: Pool, part: int, quota: int, sizes: Sizes, order: Order) -> np.n
         if seen is not None and not options.repeats:
             documents, size = documents[seen[documents] <= number], sum(pool.by_seen[: number + 1])
         if options.is_shuffled or size > left:
-            documents = documents[np.argsort(order.for_pass(documents, part, number))]
+            documents = documents[np.argsort(order.for_pass(documents, pool.number, number))]
         if size > left:
             if seen is not None and options.repeats:
                 documents = documents[np.argsort(seen[documents], kind="stable")]

@@ -19,9 +19,9 @@ class Selection:
     skip_reasons: tuple[str, ...] = ()
     findings: tuple[tuple[str, Ledger], ...] = ()  # What else a split's ledger is to show.
 
-    def is_in(self, split: str) -> np.ndarray:
+    def is_in(self, split: str, which: slice = slice(None)) -> np.ndarray:
         names = self.split_names
-        return self.splits == (names.index(split) if split in names else len(names))
+        return self.splits[which] == (names.index(split) if split in names else len(names))
 
     def is_used_in(self, split: str) -> np.ndarray:
         return self.is_in(split) & (self.skips == 0)
@@ -37,12 +37,10 @@ class Selection:
 
     def pool(self, split: str, part: int) -> tuple[np.ndarray, Ledger]:
         """A part's usable documents in a split, and the ledger of all that it has there."""
-        name_of = self.index.parts[part].split_name
-        entries = (
-            e for e in self.index.entries if (e.unit.part, name_of(e.unit.split)) == (part, split)
-        )
-        ledger, own = Ledger.total(entry.ledger() for entry in entries), self.index.in_part(part)
-        is_here = self.splits[own] == self.split_names.index(split)
+        name_of, entries = self.index.parts[part].split_name, self.index.entries_of(part)
+        ledger = Ledger.total(e.ledger() for e in entries if name_of(e.unit.split) == split)
+        own = self.index.in_part(part)
+        is_here = self.is_in(split, own)
         skips = self.skips[own][is_here]
         counts = {name: int((skips == n).sum()) for n, name in enumerate(self.skip_reasons, 1)}
         ledger.add(Ledger(len(skips), skipped=Counter(counts)))

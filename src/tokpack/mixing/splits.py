@@ -1,6 +1,7 @@
 """Give each document its split, and tell of held-out documents that train has too."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -16,34 +17,35 @@ _BYTES_A_DOCUMENT = 20  # The least that selecting and sampling hold.
 def assign_splits(index: Index) -> Selection:
     """That of its input, or validation by a hash."""
     check_count(len(index), _BYTES_A_DOCUMENT)
-    names = split_names(index.parts)
-    splits = np.empty(len(index), np.min_scalar_type(len(names)))
+    numbers = {name: number for number, name in enumerate(split_names(index.parts))}
+    splits = np.empty(len(index), np.min_scalar_type(len(numbers)))
+    parted, filled = set[str](), set[str]()
     for number, entry in enumerate(index.entries):
         own, part = splits[index.in_entry(number)], index.parts[entry.unit.part]
-        own[:] = names.index(part.split_name(entry.unit.split))
-        if (fraction := part.options.validation_fraction) and entry.unit.split == "train":
+        own[:] = numbers[name := part.split_name(entry.unit.split)]
+        filled |= {name} if len(own) else set()
+        if (fraction := part.options.validation_fraction) and name == "train" and len(own):
             is_held_out = entry.rows()["split_hash"] < np.uint64(fraction * 2**64)
-            own[is_held_out] = names.index(part.split_name("validation"))
-    selection = Selection(index, names, splits, np.zeros(len(index), np.uint8))
-    by_hash = {p.split_name("validation") for p in index.parts if p.options.validation_fraction}
-    for name in names:
-        if name in by_hash and not selection.is_in(name).any():
-            why = f"{named('validation_fraction')} held out no document, so raise it"
-            selection = selection.with_finding(name, Ledger(examples={"none held out": why}))
-    return selection
+            own[is_held_out] = numbers[name := part.split_name("validation")]
+            (filled if is_held_out.any() else parted).add(name)
+    why = f"{named('validation_fraction')} held out no document, so raise it"
+    findings = tuple((name, Ledger(examples={"none held out": why})) for name in parted - filled)
+    return Selection(index, list(numbers), splits, np.zeros(len(index), np.uint8), (), findings)
 
 
-def leaks(index: Index, held_out: np.ndarray, is_trained: np.ndarray) -> Ledger:
-    """It counts those of the documents `held_out` whose ids are also trained on."""
-    if not (len(held_out) and is_trained.any()):
-        return Ledger()
-    hashes = index.column("ids_hash")[:, 0]
+def leaks(
+    index: Index, held_out: Mapping[str, np.ndarray], is_trained: np.ndarray
+) -> dict[str, Ledger]:
+    """By split, a count of its documents whose ids are also trained on, where it has any."""
+    if not (held_out and is_trained.any()):
+        return {}
+    hashes, ledgers = index.column("ids_hash")[:, 0], {}
     trained = hashes[is_trained]
     trained.sort()
-    found = trained.take(trained.searchsorted(hashes[held_out]), mode="clip") == hashes[held_out]
-    if not found.any():
-        return Ledger()
-    first = index.place(int(held_out[found].min()))
-    case = f"{first} has the ids of a document of train. Set {named('dedup', True)}"
-    name = "documents_also_in_train"
-    return Ledger(counts=Counter({name: int(found.sum())}), examples={name: case})
+    for split, documents in held_out.items():
+        own = hashes[documents]
+        if len(found := documents[trained.take(trained.searchsorted(own), mode="clip") == own]):
+            first, name = index.place(int(found.min())), "documents_also_in_train"
+            case = f"{first} has the ids of a document of train. Set {named('dedup', True)}"
+            ledgers[split] = Ledger(counts=Counter({name: len(found)}), examples={name: case})
+    return ledgers

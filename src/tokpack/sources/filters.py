@@ -54,7 +54,7 @@ class Condition(NamedTuple):
         """`value` as the operand's kind. CSV has only text, and an empty cell for null."""
         if value is None or operand is None:
             return value
-        like = _moment(value)
+        like = as_moment(value)
         if like == "" and isinstance(operand, str) and _ISO_DATE.match(operand):
             return None
         if isinstance(like, str) and not isinstance(operand, str):
@@ -126,13 +126,13 @@ def _condition(given: Any) -> Condition:
 
 
 def _plain(operand: Any) -> Any:
-    operand = _moment(operand.item() if hasattr(operand, "item") else operand)
+    operand = as_moment(operand.item() if hasattr(operand, "item") else operand)
     if not isinstance(operand, str | int | float | None):
         raise _unreadable(operand)
     return operand
 
 
-def _moment(value: Any) -> Any:
+def as_moment(value: Any) -> Any:
     """A date or a time, or ISO text of one, as text in one form that sorts. Zones become UTC."""
     if isinstance(value, datetime.date):
         value = value.isoformat()
