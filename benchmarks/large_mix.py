@@ -41,10 +41,12 @@ def run(command: str, files: Path, *flags: object) -> Run:
 
 
 def link(corpus: Path, files: Path, copies: int) -> Path:
+    """By hard links, since a folder's symbolic links to one file are read once."""
     files.mkdir()
-    for copy in range(copies):
-        for file in corpus.iterdir():
-            (files / f"{copy}-{file.name}").symlink_to(file)
+    for file in corpus.iterdir():
+        first = shutil.copy(file, files / f"0-{file.name}")
+        for copy in range(1, copies):
+            (files / f"{copy}-{file.name}").hardlink_to(first)
     return files
 
 

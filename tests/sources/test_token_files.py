@@ -161,7 +161,7 @@ def test_bare_megatron_files_are_read_by_their_index(tiny):
         tokpack.load_dataset("packed_text", **options)
 
 
-def test_tokens_that_would_be_misread_are_refused(tiny, caplog):
+def test_tokens_that_would_be_misread_are_refused(tiny):
     write_megatron([[1, 200]], [0, 1])
     build(tiny, [3, 4], format="nanogpt", validation_docs=1)
     shutil.copy("out/train.bin", "loose.bin")
@@ -182,8 +182,18 @@ def test_tokens_that_would_be_misread_are_refused(tiny, caplog):
     ]:
         with pytest.raises(TokpackError, match=message):
             back(source, **options)
-    back("out/*.bin")
-    assert "the files of several splits" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "format, files",
+    [("parquet", "out/data/*.parquet"), ("nanogpt", "out/*.bin"), ("megatron", "out/*.idx")],
+)
+def test_the_files_of_several_splits_of_a_folder_are_not_joined(tiny, format, files):
+    options = {"tokenizer": tiny, "validation_docs": 1, "format": format, "out": "out"}
+    tokpack.build("packed_text", write_jsonl("a.jsonl", ["1", "2"]), **options)
+    for source in (files, list(Path().glob(files))):
+        with pytest.raises(TokpackError, match="files of both .* Give the folder .*out itself"):
+            tokpack.build("packed_text", source, out="again")
 
 
 @pytest.mark.parametrize("format", ["megatron", "nanogpt", "llmc"])

@@ -1,6 +1,5 @@
 """The commands that take a builder: `build`, `stats` and `tokenize`."""
 
-import posixpath
 import re
 import sys
 from collections.abc import Callable
@@ -140,14 +139,16 @@ def with_inputs(inputs: list[str], options: dict[str, Any]) -> dict[str, Any]:
             files = {}
         for name, source in splits:
             files[name] = [*files.get(name, []), *(inputs if source == "train" else [source])]
-    return options | ({"data_files": files} if files else {})
+    # A lone folder may have splits of its own.
+    is_lone = len(inputs) == 1 and files == {"train": inputs}
+    return options | ({"data_files": inputs[0] if is_lone else files} if files else {})
 
 
 def _files_listed_in(path: str) -> dict[str, list[str]]:
     from tokpack.formats.provenance import read_provenance
     from tokpack.storage.folder import Folder
-    from tokpack.storage.urls import as_path
+    from tokpack.storage.urls import as_path, split_location
 
-    folder, name = posixpath.split(path)
+    folder, name = split_location(path)
     sources = read_provenance(Folder.at(folder or "."), name).get("sources", {})
     return {split: [as_path(s["name"]) for s in found] for split, found in sources.items()}

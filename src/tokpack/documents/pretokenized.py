@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, named, warn
+from tokpack.core.errors import TokpackError, named
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import Ragged, holds_integer_lists, offsets_of
 from tokpack.formats.built_folder import stored_tokenizer
@@ -50,22 +50,23 @@ def settle_tokenizer(options: TokenizerOptions, is_named: bool, inputs: Inputs) 
     for file in files:
         if isinstance(file, TokenStream) and file.eos_id(tokenizer.role_ids.get("eos")) is None:
             tokenizer.role_id("eos", "give files that have an index")
-    _doubt_splits(inputs)
+    _refuse_joined_splits(inputs)
     return tokenizer
 
 
-def _doubt_splits(inputs: Inputs) -> None:
+def _refuse_joined_splits(inputs: Inputs) -> None:
     """A shard's name starts with its split's."""
-    splits = {
-        (file.built.folder.url, re.sub(r".*/|(-\d+-of-\d+|_\d{6})?\.\w+$", "", file.url))
-        for file in inputs.splits.get("train", [])
-        if isinstance(file, TokenFile) and file.built
-    }
-    if len(splits) > len(dict(splits)):
-        warn(
-            "train is given the files of several splits of a built folder. To keep those apart, "
-            "give the folder itself."
-        )
+    for split, sources in inputs.splits.items():
+        stored_splits: dict[str, str] = {}
+        for file in sources:
+            if isinstance(file, TokenFile) and file.built:
+                own = re.sub(r".*/|(-\d+-of-\d+|_\d{6})?\.\w+$", "", file.url)
+                other = stored_splits.setdefault(file.built.folder.url, own)
+                if other != own:
+                    raise TokpackError(
+                        f"{split} is given the files of both {other!r} and {own!r} of a built folder. "
+                        f"Give the folder {file.built.folder.label} itself, which keeps them apart."
+                    )
 
 
 def id_lists(column: list[Any] | pa.Array | None) -> pa.Array | None:

@@ -12,7 +12,6 @@ Only a value with no declared type, such as a template's argument, is still gues
 
 import json
 import os
-import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -27,6 +26,7 @@ from tokpack.core.options import SWITCH_WORDS, Option, from_text, kinds_of
 from tokpack.recipes.mixable import ENCODINGS
 from tokpack.recipes.registry import RECIPES
 from tokpack.sources.filters import Filters, is_condition
+from tokpack.storage.urls import join_location
 
 RECIPE_FILE = "recipe.yaml"
 SUFFIXES = (".yaml", ".yml", ".json")
@@ -338,7 +338,7 @@ class FileValues:
         if "://" in path:
             return path
         # The system follows `..` from where a linked folder really lies.
-        path = posixpath.normpath(posixpath.join(self._home.resolve().as_posix(), path))
+        path = os.path.normpath(join_location(self._home.resolve(), path))
         is_set = any((found[1] or found[2]) in os.environ for found in _VARIABLE.finditer(value))
         if is_set and not _VARIABLE.match(value) and not _exists(path):
             warn(f"{self._name}: {shorten(value)} is taken as it stands, as no variable opens it.")

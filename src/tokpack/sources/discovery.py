@@ -17,11 +17,13 @@ from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import PROVENANCE
 from tokpack.sources.built import SUFFIXES, FindBuilt, find_built, is_built, token_file
 from tokpack.sources.files import FileSettings, FileSource, split_compression
+from tokpack.sources.folder_splits import named_as_held_out, splits_by_name
 from tokpack.sources.json_files import JsonFile, JsonLinesFile
 from tokpack.sources.tables import ArrowFile, ParquetFile
 from tokpack.sources.text_files import CsvFile, TextFile, TsvFile
 from tokpack.storage.failures import failing
-from tokpack.storage.urls import common_start, locate, shown
+from tokpack.storage.links import each_file_once, following_links
+from tokpack.storage.urls import common_start, locate, shown, split_location
 
 FORMATS: dict[str, type[FileSource]] = {
     "parquet": ParquetFile,
@@ -38,6 +40,9 @@ _EXTENSIONS = {
     **dict.fromkeys(["txt", "md", "rst"], "text"),
 }
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|dataset_infos?|provenance)(\.\w+)?", re.IGNORECASE)
+_INPUT_FORMAT = named("input_format")
+# A file's URL, and what its filesystem says of it.
+Found = tuple[str, Mapping[str, Any]]
 
 
 def _listing(pattern: str) -> AbstractContextManager[None]:
@@ -51,9 +56,15 @@ def _format_by_name(url: str) -> str | None:
     return _EXTENSIONS.get(posixpath.splitext(name)[1][1:])
 
 
-def _doubt_text(names: list[str], patterns: Iterable[str]) -> None:
-    others = [name for name in names if _format_by_name(name) not in (None, "text")]
-    given = [posixpath.basename(shown(pattern)) for pattern in patterns]
+def _common_folder(urls: list[str]) -> int:
+    """The length of its path, as these are shown."""
+    return common_start(list(map(shown, urls))).rfind("/") + 1
+
+
+def _doubt_text(urls: list[str], patterns: Iterable[str]) -> None:
+    root = _common_folder(urls)
+    others = [shown(url)[root:] for url in urls if _format_by_name(url) not in (None, "text")]
+    given = [split_location(shown(pattern))[1] for pattern in patterns]
     # Where only such files are given, each by its name, that is what the option is for.
     if others and [*map(posixpath.basename, others)] != given:
         warn(
@@ -61,6 +72,19 @@ def _doubt_text(names: list[str], patterns: Iterable[str]) -> None:
             "named like another format. To read the records in such files, build from them without "
             f"{named('input_format')}."
         )
+
+
+def names_in(filesystem: AbstractFileSystem, folder: str) -> list[str]:
+    """Its files in order, by relative paths, without hidden ones and those of output folders in it."""
+    folder = folder.rstrip("/") + "/"
+    found = following_links(filesystem, folder).find(folder, detail=True)
+    files = (
+        path for path, info in found.items() if info["type"] == "file" or not filesystem.isdir(path)
+    )
+    names = [name for path in files if "/." not in f"/{(name := path.removeprefix(folder))}"]
+    inner = [name.removesuffix(PROVENANCE) for name in names if name.endswith(f"/{PROVENANCE}")]
+    outputs = tuple(name for name in inner if is_built(filesystem, folder + name))
+    return sorted(name for name in names if not name.startswith(outputs))
 
 
 @dataclass(frozen=True)
@@ -79,16 +103,36 @@ class FileFinder:
 
         return built_at
 
-    def find(self, patterns: Mapping[str, Sequence[str]]) -> dict[str, list[FileSource]]:
-        """The files of each split, named from the deepest folder that holds them all."""
+    def expand(self, patterns: Mapping[str, Sequence[str]]) -> dict[str, list[Found]]:
         found = {
             split: [file for pattern in split_patterns for file in self._expand(pattern)]
             for split, split_patterns in patterns.items()
         }
-        urls = [shown(url) for files in found.values() for url, _ in files]
-        root = common_start(urls).rfind("/") + 1
         if self.settings.input_format == "text" and not self.for_script:
-            _doubt_text([url[root:] for url in urls], chain(*patterns.values()))
+            _doubt_text([url for url, _ in chain(*found.values())], chain(*patterns.values()))
+        return found
+
+    def expand_alone(self, pattern: str) -> dict[str, list[Found]]:
+        """A folder that is the whole input has the splits that its names stand for."""
+        found = self.expand({"train": [pattern]})
+        folder = locate(pattern, self.settings.storage_options)[1].rstrip("/") + "/"
+        # A file or a glob is the start of no path.
+        files = {file[0].partition(folder)[2]: file for file in found["train"]}
+        if "" in files or self.settings.input_format == "text":
+            return found
+        if splits := splits_by_name(list(files)):
+            return {split: [files[name] for name in names] for split, names in splits.items()}
+        if held_out := named_as_held_out(list(files)):
+            warn(
+                f"{shown(pattern)}: train holds {listing(held_out)}, since the names do not give every "
+                "file one split, with train among them. To hold files out, name the files of each "
+                f"split with {named('splits', python='a dict as data_files')}."
+            )
+        return found
+
+    def sources(self, found: Mapping[str, list[Found]]) -> dict[str, list[FileSource]]:
+        """They are named from the deepest folder that holds them all."""
+        root = _common_folder([url for url, _ in chain(*found.values())])
         return {
             split: [self._source(url, shown(url)[root:], info) for url, info in files]
             for split, files in found.items()
@@ -118,10 +162,10 @@ class FileFinder:
     def _format_of(self, url: str) -> str | None:
         return "text" if self.for_script else self.settings.input_format or _format_by_name(url)
 
-    def _expand(self, pattern: str) -> list[tuple[str, Mapping[str, Any]]]:
+    def _expand(self, pattern: str) -> list[Found]:
         filesystem, path = locate(pattern, self.settings.storage_options)
         with _listing(pattern):
-            paths = self._matches(filesystem, path, pattern)
+            paths = each_file_once(filesystem, self._matches(filesystem, path))
             if not paths:
                 raise TokpackError(f"No file matches {shown(pattern)!r}. Check the path.")
             if not self.for_script:
@@ -149,7 +193,7 @@ class FileFinder:
 
         return list(dict.fromkeys(map(source_of, paths)))
 
-    def _matches(self, filesystem: AbstractFileSystem, path: str, pattern: str) -> list[str]:
+    def _matches(self, filesystem: AbstractFileSystem, path: str) -> list[str]:
         # A path that exists is taken literally, whatever brackets it holds.
         if filesystem.isfile(path):
             return [path]
@@ -161,7 +205,9 @@ class FileFinder:
             rest = f"/{name}{rest}"
         if not rest:
             return []
-        matches = filesystem.glob(glob.escape(root).rstrip("/") + rest, detail=True)
+        matches = following_links(filesystem, root).glob(
+            glob.escape(root).rstrip("/") + rest, detail=True
+        )
         paths: list[str] = []
         for match in sorted(matches):
             if "/." in match[len(root) :] and "/." not in rest:
@@ -174,33 +220,26 @@ class FileFinder:
 
     def _in_folder(self, filesystem: AbstractFileSystem, folder: str) -> list[str]:
         folder = folder.rstrip("/") + "/"
-        names = []
-        for path, info in filesystem.find(folder, detail=True).items():
-            if "/." not in f"/{path.removeprefix(folder)}":
-                is_linked_folder = info["type"] != "file" and filesystem.isdir(path)
-                found = self._in_folder(filesystem, path) if is_linked_folder else [path]
-                names += [file.removeprefix(folder) for file in found]
+        names = names_in(filesystem, folder)
         if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= set(names):
             raise TokpackError(
                 f"{shown(folder)} is a save_to_disk folder. Give it as {named('dataset')}."
             )
         if PROVENANCE in names and not self.for_script and is_built(filesystem, folder):
             raise TokpackError(f"{shown(folder)} is a built folder. Give it with no wildcard.")
-        # An output folder inside the input folder is no input.
-        marked = [name for name in names if name.endswith("/provenance.json")]
-        inner = [name.removesuffix("provenance.json") for name in marked]
-        outputs = tuple(name for name in inner if is_built(filesystem, folder + name))
         kept: list[str] = []
         left_out: list[str] = []
-        for name in sorted(name for name in names if not name.startswith(outputs)):
+        for name in names:
             is_data = self._format_of(name) and not _PAPERWORK.fullmatch(posixpath.basename(name))
             (kept if is_data else left_out).append(name)
         if not kept:  # Beside text, a .bin file is more likely a model than tokens.
             kept = [name for name in left_out if name.endswith(SUFFIXES)]
             left_out = [name for name in left_out if not name.endswith(SUFFIXES)]
         if left_out:
+            needs_format = not all(map(self._format_of, left_out))
             warn(
                 f"{shown(folder)}: left out {listing(left_out, 3)}, which are not named like data. "
-                f"To read such files, name them and set {named('input_format')}."
+                "To read such files too, give their paths beside the folder's"
+                f"{f', and set {_INPUT_FORMAT}' * needs_format}."
             )
         return [folder + name for name in kept]

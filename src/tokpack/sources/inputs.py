@@ -31,7 +31,10 @@ from tokpack.storage.urls import locate
 T = TypeVar("T")
 
 
-def _patterns(data_files: Any) -> dict[str, list[str]]:
+def _patterns(data_files: Any) -> str | dict[str, list[str]]:
+    """A lone path stays one, since only that may be a folder with splits of its own."""
+    if data_files and isinstance(data_files, str | os.PathLike):
+        return os.fspath(data_files)
     by_split = data_files if isinstance(data_files, Mapping) else {"train": data_files}
     patterns = {}
     for split, value in by_split.items():
@@ -162,6 +165,12 @@ class InputOptions(Options):
                 f"{named('delimiter')} must be one character, not {self.delimiter!r}."
             )
 
+    @property
+    def patterns(self) -> dict[str, list[str]]:
+        """`data_files` by the splits that it is given for."""
+        is_lone = isinstance(self.data_files, str)
+        return {"train": [self.data_files]} if is_lone else self.data_files or {}
+
     @functools.cached_property
     def inputs(self) -> Inputs:
         inputs = self._find_inputs()
@@ -186,7 +195,7 @@ class InputOptions(Options):
             return Inputs(self._find_files(self.data_files))
         if dataset is not None:
             if is_named and is_built(*locate(dataset)):
-                return Inputs(self._find_files({"train": [os.fspath(dataset)]}))
+                return Inputs(self._find_files(os.fspath(dataset)))
             if self.supplier:
                 raise TokpackError(
                     f"documents() reads files, so it would not be called for this {named('dataset')}. "
@@ -213,19 +222,25 @@ class InputOptions(Options):
         )
 
     def _find_files(
-        self, patterns: Mapping[str, Sequence[str]], on_hub: HubDataset | None = None
+        self, given: str | Mapping[str, Sequence[str]], on_hub: HubDataset | None = None
     ) -> dict[str, list[Source]]:
-        finder = self.file_finder()
+        finder, patterns = (
+            self.file_finder(),
+            {"train": [given]} if isinstance(given, str) else given,
+        )
         for pattern in chain(*patterns.values()):  # An old listing would hide a changed input.
             locate(pattern, self._storage)[0].invalidate_cache()
-        chosen = self._chosen(with_folders_opened(patterns, finder.built_at))
+        if isinstance(given, str) and not finder.built_at(given):
+            listed = self._chosen(finder.expand_alone(given))
+        else:
+            listed = finder.expand(self._chosen(with_folders_opened(patterns, finder.built_at)))
         if on_hub and not self.supplier:  # A script reads the files in its own way.
-            card = card_settings(on_hub, [url for urls in chosen.values() for url in urls])
+            card = card_settings(on_hub, [url for url, _ in chain(*listed.values())])
             return {
                 split: [as_the_card_says(file, card) for file in files]
-                for split, files in finder.find(chosen).items()
+                for split, files in finder.sources(listed).items()
             }
-        found = finder.find(chosen)
+        found = finder.sources(listed)
         return {
             split: [SuppliedSource(self.supplier, f) if self.supplier else f for f in files]
             for split, files in found.items()

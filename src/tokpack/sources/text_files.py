@@ -1,5 +1,6 @@
 """Plain text, CSV and TSV."""
 
+import codecs
 import csv
 import functools
 import io
@@ -8,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, TextIO
+from typing import Any, NoReturn, TextIO
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted, named
@@ -18,10 +19,16 @@ from tokpack.sources.source import BadRecord, Block, Doubted, in_blocks
 
 # Excel's way to name the delimiter, on a line before the header.
 _DELIMITER_HINT = re.compile(r'("?)sep=([^\w"\n])\1(?:\2| )*\n?', re.IGNORECASE)
+_WIDE_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _RAW_QUOTES = f"{named('csv_quotes', False)} if quotes in this file are ordinary text."
 # A row's cells, paired with its last line only if lone quotes may have made one row of several.
 # A pair for every row made reading a third slower.
 _Row = list[str] | tuple[list[str], int]
+
+
+def _is_mostly_nul(start: bytes) -> bool:
+    """Latin text in UTF-16 with no byte-order mark is valid UTF-8, and half of it is NUL."""
+    return start.count(0) > max(len(start) // 3, 3)
 
 
 class TextFile(FileSource):
@@ -29,13 +36,36 @@ class TextFile(FileSource):
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
         def parse(text: str) -> dict[str, str]:
-            # Latin text in UTF-16 with no byte-order mark is valid UTF-8, and half of it is NUL.
-            if text.count("\0", 0, 4096) > max(min(len(text), 4096) // 3, 3):
+            if "\0" in (start := text[:4096]) and _is_mostly_nul(start.encode(errors="replace")):
                 raise BadRecord(NOT_UTF8)
             return {columns.content[0]: text}
 
+        def refuse(_: None) -> NoReturn:
+            raise BadRecord(
+                "is a binary file, and not text. Leave it out, or if it is compressed text, give it "
+                "that extension."
+            )
+
         with self.open_text() as text:
-            yield from in_blocks(self._documents(text), f"{self.label}, line", parse)
+            if self._is_binary(text):
+                yield Block([None], 0, lambda _: self.label, refuse)
+            else:
+                yield from in_blocks(self._documents(text), f"{self.label}, line", parse)
+
+    def _is_binary(self, text: Any) -> bool:
+        """As git tells it, by a NUL near the start. But UTF-16 has those, and UTF-8 may have a few."""
+        if self.settings.encoding == "utf-8":
+            start = text.buffer.peek()[:4096]
+        elif self.settings.encoding.startswith(("utf-16", "utf-32")):
+            return False
+        else:
+            with self.read_as(encoding="utf-8").open_bytes() as stream:
+                start = stream.read(4096)
+        if b"\0" not in start or start.startswith(_WIDE_BOMS):
+            return False
+        if _is_mostly_nul(start):
+            return b"\0\0" in start
+        return "\ufffd" in start.decode(errors="replace")[:-1]
 
     def _documents(self, text: TextIO) -> Iterator[tuple[str, int, int]]:
         # Every line break is read as `\n`.

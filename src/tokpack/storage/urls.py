@@ -67,9 +67,21 @@ def files_under(folder: Location, data_files: Any) -> Any:
         return {split: files_under(folder, files) for split, files in data_files.items()}
     if isinstance(data_files, list | tuple):
         return [files_under(folder, file) for file in data_files]
-    if data_files is None or "://" in os.fspath(data_files):
-        return data_files
-    return posixpath.join(folder, data_files)
+    return data_files if data_files is None else join_location(folder, data_files)
+
+
+def join_location(folder: Location, path: Location) -> str:
+    """`path` from `folder`, unless it is absolute. A local one follows the rules of this system."""
+    return os.fspath(path) if "://" in os.fspath(path) else _rules(folder).join(folder, path)
+
+
+def split_location(location: str) -> tuple[str, str]:
+    """Its folder and its name."""
+    return _rules(location).split(location)
+
+
+def _rules(location: Location) -> Any:
+    return posixpath if "://" in os.fspath(location) else os.path
 
 
 def common_start(names: list[str]) -> str:

@@ -6,7 +6,6 @@ docs/vocab.md gives their formats.
 import copy
 import json
 import os
-import posixpath
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -23,7 +22,7 @@ from tokpack.identity.hashing import sha256
 from tokpack.packing.documents import IGNORED
 from tokpack.storage.failures import failing
 from tokpack.storage.folder import Folder
-from tokpack.storage.urls import Location, locate
+from tokpack.storage.urls import Location, join_location, locate, split_location
 
 MAP_FILE = "vocab_map.safetensors"
 INFO_FILE = "reduced_vocab.json"
@@ -277,9 +276,9 @@ def find_file(
             )
         if path is None and not given.exists(""):
             raise TokpackError(f"There is no file {given.label}. Check the path.")
-    url, label = (posixpath.join(at, path) if path else at for at in (given.url, given.label))
-    parent, name = posixpath.split(url)
-    return Folder(parent, posixpath.dirname(label) or ".", storage_options), name
+    url, label = (join_location(at, path) if path else at for at in (given.url, given.label))
+    parent, name = split_location(url)
+    return Folder(parent, split_location(label)[0] or ".", storage_options), name
 
 
 def read_tensors(folder: Folder, name: str, wanted: Sequence[str]) -> dict[str, Any]:

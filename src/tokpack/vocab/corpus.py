@@ -179,7 +179,7 @@ def _text_pairs(
 
 def built_folder(options: VocabOptions) -> Built | None:
     """The output folder that is the whole input, if it is one."""
-    patterns = [path for paths in (options.data_files or {}).values() for path in paths]
+    patterns = [path for paths in options.patterns.values() for path in paths]
     paths = [path for path in patterns or [options.dataset] if isinstance(path, str | os.PathLike)]
     built_at = options.file_finder().built_at
     built = next(filter(None, (built_at(os.fspath(path)) for path in paths)), None)
