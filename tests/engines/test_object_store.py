@@ -126,3 +126,16 @@ def test_a_build_reads_from_s3_resumes_there_and_verifies(corpus, bucket):
     )
     with pytest.raises(tokpack.TokpackError, match="Cannot write to s3://missing"):
         tokpack.build("synthetic", out="s3://missing/out")
+
+
+def test_a_rerun_aborts_the_uploads_of_a_killed_build_and_no_others(corpus, bucket):
+    options = {"format": "megatron", "out": "s3://bucket/out", "workers": 1}
+    tokpack.build("packed_text", "in", rank=0, world_size=1, **options)
+    (root,) = bucket.ls("bucket/out/.tokpack")
+    ours = [f"{root.removeprefix('bucket/')}/joined/.train.bin.0.partial", "out/train.bin"]
+    others = ["out/train.bin.backup", "out/weights.pt", "outer/.tokpack/a"]
+    for key in [*ours, *others]:
+        bucket.call_s3("create_multipart_upload", Bucket="bucket", Key=key)
+    tokpack.build("packed_text", "in", **options)
+    left = bucket.call_s3("list_multipart_uploads", Bucket="bucket")["Uploads"]
+    assert sorted(upload["Key"] for upload in left) == others

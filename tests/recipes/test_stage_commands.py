@@ -99,3 +99,23 @@ def test_ranks_build_an_anneal_with_chats(anneal):
     for share in ({"rank": 0, "world_size": 2}, {"rank": 1, "world_size": 2}, {}):
         tokpack.build("anneal.yaml", out="out", token_cache="shared", workers=1, **share)
     assert folder_files("out") == folder_files("anneal")
+
+
+def test_a_chat_build_whose_parts_are_all_text_gets_its_card():
+    mix = {"a": {"builder": "packed_text", "data_files": write_jsonl("a.jsonl", ["Some text."])}}
+    tokpack.build("packed_chat", mix=mix, tokenizer=SMOL, out="out")
+    assert (
+        len(folder_rows("out")) == 1 and "Every part is text" in Path("out/README.md").read_text()
+    )
+
+
+@pytest.mark.parametrize("url", ["https://me:secret@127.0.0.1/main", "s3://bucket/main?key=secret"])
+def test_no_message_holds_the_credentials_of_a_stages_url(tiny, url):
+    Path("a.yaml").write_text(f"builder: packed_text\nafter: {url}\n")
+    options = {"data_files": write_jsonl("a.jsonl", ["1"]), "tokenizer": tiny, "out": "out"}
+    for builder, after in (("packed_text", {"after": url}), ("a.yaml", {})):
+        with pytest.raises(
+            TokpackError, match=r"Cannot follow the stage \w+://[\w.]+/main\. "
+        ) as error:
+            tokpack.build(builder, **options, **after)
+        assert "secret" not in str(error.value)

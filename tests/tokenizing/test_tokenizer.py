@@ -11,7 +11,7 @@ import tokenizers
 import transformers
 
 import tokpack
-from tokpack.tokenizing import backends
+from tokpack.tokenizing import backends, loading
 from tokpack.tokenizing.backends import fastokens
 from tokpack.tokenizing.loading import load_tokenizer
 
@@ -205,3 +205,14 @@ def test_a_tokenizer_json_is_loaded_where_transformers_would_prefer_tekken(monke
     tokenizer = load_tokenizer("model")
     assert (tokenizer.size, tokenizer.role_ids["eos"]) == (100, 99)
     assert b"mistral_format" not in tokenizer.files["tokenizer_config.json"]
+
+
+@pytest.mark.parametrize("content", [b"", b'{"name": "cut', b"null"])
+def test_a_damaged_file_of_the_cache_is_made_again(tiny, monkeypatch, content):
+    monkeypatch.setattr(loading, "cached_assets_path", lambda *_: Path("cache").absolute())
+    whole = load_tokenizer(tiny).describe()
+    files = folder_files("cache")
+    for name in files:
+        Path("cache", name).write_bytes(content)
+    loading._restore.cache_clear()
+    assert load_tokenizer(tiny).describe() == whole and folder_files("cache") == files != {}

@@ -27,7 +27,7 @@ from typing import Any
 
 import xxhash
 
-from tokpack.core.errors import TokpackError, listing
+from tokpack.core.errors import TokpackError, first_line, listing, log
 from tokpack.engines.unit import Unit
 from tokpack.formats.joining import JOINED, take_apart
 from tokpack.formats.provenance import PROVENANCE, listed_files, read_provenance
@@ -114,6 +114,10 @@ class Staging:
         before = read_provenance(folder) if folder.exists(PROVENANCE) else None
         old = [*listed_files(before), *[RECIPE_FILE] * ("recipe_file" in before)] if before else []
         own = sorted({*old, *moves.values()})
+        try:  # Only now is no rank writing.
+            folder.abort_uploads([STAGING, *_tops(own)])
+        except OSError as error:  # The credentials may allow no such listing.
+            log.info("Unfinished uploads were not looked for: %s.", first_line(error))
         folder.write_json(_MOVING_FILES, [digest(own), own])
         for top in _tops(own) - {CARD, PROVENANCE}:
             folder.write(f"{_MOVING}/{top}", b"")

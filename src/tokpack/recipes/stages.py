@@ -21,6 +21,7 @@ from tokpack.processors.flags import ProcessorFlags
 from tokpack.recipes.comparison import compare_units
 from tokpack.recipes.recipe import Recipe
 from tokpack.storage.folder import Folder
+from tokpack.storage.urls import shown
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -179,4 +180,4 @@ def _about(label: str) -> Iterator[None]:
         try:
             yield
         except TokpackError as error:
-            raise TokpackError(f"Cannot follow the stage {label}. {error}") from None
+            raise TokpackError(f"Cannot follow the stage {shown(label)}. {error}") from None

@@ -125,6 +125,26 @@ class Folder:
             # Only the local filesystem takes this path literally.
             filesystem.rm(path if self.is_local else glob.escape(path), recursive=True)
 
+    def abort_uploads(self, names: Iterable[str]) -> None:
+        """Of these files and trees. S3 bills the parts that a killed writer sent, and hides them."""
+        filesystem, path = self._locate("")
+        if not _is_s3(filesystem):
+            return
+        bucket, root, _ = filesystem.split_path(path)
+        for key in (f"{root}/{name}".lstrip("/") for name in names):
+            page: dict[str, Any] = {"IsTruncated": True}
+            while page["IsTruncated"]:
+                where = {
+                    "Bucket": bucket,
+                    "Prefix": key,
+                    "KeyMarker": page.get("NextKeyMarker", ""),
+                }
+                page = filesystem.call_s3("list_multipart_uploads", **where)
+                for upload in page.get("Uploads", []):
+                    if f"{upload['Key']}/".startswith(f"{key}/"):
+                        which = {name: upload[name] for name in ("Key", "UploadId")}
+                        filesystem.call_s3("abort_multipart_upload", Bucket=bucket, **which)
+
     def _make_parent(self, name: str) -> None:
         if self.is_local:
             Path(self._locate(name)[1]).parent.mkdir(parents=True, exist_ok=True)

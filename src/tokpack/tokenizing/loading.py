@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ DEFAULT_TOKENIZER = "openai-community/gpt2"
 _LIBRARIES = ("tokpack", "transformers")
 # Raise it when `_convert` or the probe changes, so that stale files are passed over.
 _CACHE_LAYOUT = 3
+# What a cached file raises if it is missing, or a crash left it empty or cut off. It is made again.
+_UNREADABLE = (FileNotFoundError, ValueError, TypeError, KeyError)
 _TOKENIZER_SUFFIXES = {".json", ".txt", ".model", ".jinja", ".tiktoken"}
 
 
@@ -42,13 +45,14 @@ def load_tokenizer(source: Any, token: str | bool | None = None, **changes: Any)
     name, origin, content = _identify(source, token)
     changes = {key: value for key, value in changes.items() if value not in (None, ())}
     cached = _cache_file(content, changes)
-    if not cached.exists():
-        pretrained = _open(name, origin)
-        _change(pretrained, name, **changes)
-        tokenizer = _convert(pretrained, name)
-        # Latin-1 gives each byte a character, so that any file fits in JSON.
-        files = {file: data.decode("latin-1") for file, data in tokenizer.files.items()}
-        _write(cached, vars(tokenizer) | {"files": files})
+    with suppress(*_UNREADABLE):
+        return _restore(cached, name)
+    pretrained = _open(name, origin)
+    _change(pretrained, name, **changes)
+    tokenizer = _convert(pretrained, name)
+    # Latin-1 gives each byte a character, so that any file fits in JSON.
+    files = {file: data.decode("latin-1") for file, data in tokenizer.files.items()}
+    _write(cached, vars(tokenizer) | {"files": files})
     return _restore(cached, name)
 
 
@@ -199,9 +203,10 @@ def _convert(pretrained: Any, name: str) -> Tokenizer:
 def _probed(definition: str, added_tokens: list[str]) -> Choice:
     """A file of its own serves every copy of a tokenizer, whatever its template and its roles."""
     cached = _cache_file(sha256(definition.encode()))
-    if not cached.exists():
-        _write(cached, list(choose(definition, added_tokens)))
-    return Choice(*orjson.loads(cached.read_bytes()))
+    with suppress(*_UNREADABLE):
+        return Choice(*orjson.loads(cached.read_bytes()))
+    _write(cached, list(choice := choose(definition, added_tokens)))
+    return choice
 
 
 def _saved_files(pretrained: Any) -> dict[str, bytes]:

@@ -126,3 +126,15 @@ def test_too_much_evaluation_data_is_refused_before_it_is_read_whole(monkeypatch
     Path("a.jsonl.gz").write_bytes(gzip.compress(FILES["a.jsonl"].encode() * 40_000 + b"{oops"))
     with pytest.raises(TokpackError, match="hold over 1 MiB"):
         skipped("a.jsonl.gz")
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.csv", f'Question ,Answer\n"{FIRST}",x\n'),
+        ("a.jsonl", json.dumps({"item": {"QUESTION": FIRST}})),
+    ],
+)
+def test_a_columns_letter_case_is_ignored_as_in_a_corpus(name, content):
+    Path(name).write_text(content)
+    assert skipped(name, decontaminate_columns="question") == [1]

@@ -9,7 +9,7 @@ from typing import Any
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, listing, named
 from tokpack.core.ledger import Ledger
-from tokpack.sources.columns import Columns
+from tokpack.sources.columns import Columns, spellings
 from tokpack.sources.files import NOT_UTF8, UNDECODED, FileSource
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.json_files import JsonFile
@@ -163,8 +163,9 @@ def _strings_in(record: Any, columns: Collection[str], seen: set[str]) -> Iterat
             with suppress(ValueError, RecursionError):
                 value = json.loads(value)
         if isinstance(value, Mapping):
-            seen.update(key for key in columns if key in value)
-            waiting += [(item, is_wanted or key in columns) for key, item in value.items()][::-1]
+            keys = {key: name for name in columns for key in spellings(name, list(value))}
+            seen.update(keys.values())
+            waiting += [(item, is_wanted or key in keys) for key, item in value.items()][::-1]
         elif isinstance(value, list | tuple):
             waiting += [(item, is_wanted) for item in reversed(value)]
         elif isinstance(value, str) and value and is_wanted:
