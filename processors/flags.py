@@ -7,6 +7,7 @@ from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import Options, option, strings
 from tokpack.processors.blocks import Blocks
 from tokpack.processors.for_trainer import ForTrainer, Trainer
+from tokpack.processors.pipeline import as_processors
 from tokpack.processors.positions import Positions
 from tokpack.processors.processor import Processor
 from tokpack.processors.reduce_vocab import COLUMNS, Missing, ReduceVocab
@@ -67,10 +68,13 @@ class ProcessorFlags(Options):
 
 
 def with_processors(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The same keywords, with `processors` in the place of any of these flags."""
+    """The same keywords, with the processors of any of these flags ahead of the given ones."""
     flags = ProcessorFlags.among(keywords)
     others = {name: value for name, value in keywords.items() if name not in flags}
-    return ({"processors": ProcessorFlags(**flags).processors()} if flags else {}) | others
+    if flags:
+        given = as_processors(others.get("processors"))
+        others["processors"] = [*ProcessorFlags(**flags).processors(), *given]
+    return others
 
 
 def flag_values(processors: Sequence[Processor]) -> dict[str, Any] | None:

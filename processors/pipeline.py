@@ -1,20 +1,39 @@
 """A recipe's processors and plain `.map` functions, run one after another on a unit's tables."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokpack.core.errors import TokpackError, first_line, shorten
 from tokpack.core.ledger import DETAILS, Ledger
-from tokpack.core.ragged import same_rows
+from tokpack.core.ragged import is_list, same_rows
 from tokpack.engines.unit import Unit
 from tokpack.identity.user_code import CodeHash, hash_code, keeps_state
-from tokpack.processors.processor import Processor, apply_processor, name_of
+from tokpack.processors.processor import (
+    Context,
+    Processor,
+    apply_processor,
+    changed_schema,
+    column_types,
+    name_of,
+)
 
 _LEDGER_KEYS = {*Ledger().as_dict(), *DETAILS}
+# The columns that models and trainers take to have a value for each token.
+_PER_TOKEN = re.compile(
+    r"(input|position|token_type|segment)_ids|labels|(block|turn)_idx"
+    r"|(attention|loss|completion|assistant|scaffold|special_tokens)_masks?"
+)
+_FOR_A_BATCH = (
+    "It is called on a batch, as under .map(batched=True), in which each column is a list of rows. "
+    "Write it for a batch."
+)
 
 
 class MapFunction(Processor):
@@ -31,9 +50,29 @@ class MapFunction(Processor):
     def learn_features(self, sample: pa.Table) -> None:
         """A function declares nothing, so its columns are taken from what it makes of a sample."""
         self._types = {}
-        self._types = {
-            name: values.type for name, values in self.process(sample, Counter()).items()
-        }
+        try:
+            columns = self.process(sample, Counter())
+        except TypeError as error:
+            raise TokpackError(
+                f"{self.__name__} failed ({first_line(error)}). {_FOR_A_BATCH}"
+            ) from error
+        self._refuse_if_for_one_row(sample, columns)
+        self._types = {name: values.type for name, values in columns.items()}
+
+    def _refuse_if_for_one_row(self, sample: pa.Table, columns: dict[str, pa.Array]) -> None:
+        """One that goes through a row's ids may go through a batch's rows and raise nothing."""
+        if not any(is_list(column.type) for column in columns.values()):
+            return
+        row = sample.slice(0, 1).to_pylist()[0]
+        try:
+            alone = {name: pa.array(values) for name, values in self.function(row).items()}
+        except Exception:  # That is how most functions for a batch take one row.
+            return
+        for name in alone.keys() & columns.keys():
+            first = columns[name][0].as_py()
+            is_like = is_list(columns[name].type) and not is_list(alone[name].type)
+            if is_like and len(alone[name]) == len(first) and alone[name].to_pylist() != first:
+                raise TokpackError(f"{self.__name__} makes {name!r} for one row. {_FOR_A_BATCH}")
 
     def features(self, schema: pa.Schema) -> dict[str, pa.DataType]:
         return self._types
@@ -57,8 +96,8 @@ class MapFunction(Processor):
             return column if kind is None else column.cast(kind)
         except (pa.ArrowException, TypeError) as error:
             raise TokpackError(
-                f"{self.__name__} returned {shorten(values)} for {name!r} ({first_line(error)}). It is "
-                "called on batches, and must return one value a row, of the same type each time."
+                f"{self.__name__} returned {shorten(values)} for {name!r} ({first_line(error)}), and must "
+                f"return one value a row, of the same type each time. {_FOR_A_BATCH}"
             ) from error
 
 
@@ -77,6 +116,35 @@ def code_of(step: Processor) -> CodeHash | None:
     if isinstance(step, MapFunction):
         return hash_code(step.function)
     return None if type(step).__module__.startswith("tokpack.") else hash_code(step)
+
+
+def doubts(steps: Sequence[Processor]) -> list[str]:
+    """What could change in them without changing their hashes."""
+    codes = {name_of(step): code_of(step) for step in steps}
+    return [code.doubt(name) for name, code in codes.items() if code and code.unseen]
+
+
+def arguments_of(step: Processor) -> Any:
+    """The values that a user's processor was made with."""
+    if not isinstance(step, MapFunction):
+        return [] if type(step).__module__.startswith("tokpack.") else vars(step)
+    return [step.function, getattr(step.function, "__dict__", None)]
+
+
+def settle_columns(
+    steps: Sequence[Processor],
+    schema: pa.Schema,
+    context: Context,
+    first_table: Callable[[], pa.Table | None],
+) -> pa.Schema:
+    """Check the steps, and give the columns after them. Rows are made only for a plain function."""
+    sample = first_table() if any(isinstance(step, MapFunction) for step in steps) else None
+    for position, step in enumerate(steps):
+        step.check_context(replace(context, earlier=steps[:position], later=steps[position + 1 :]))
+        if isinstance(step, MapFunction) and sample is not None:
+            step.learn_features(_run_steps(steps[:position], sample, Counter(), "the first batch"))
+        schema = changed_schema(step, schema)
+    return schema
 
 
 def describe(step: Processor) -> dict[str, Any]:
@@ -119,10 +187,28 @@ def _run_steps(
     counts: Counter[str] = Counter()
     try:
         for step in steps:
-            table = apply_processor(step, table, counts)
+            table = apply_processor(step, before := table, counts)
+            _check_per_token(step, column_types(step, before.schema), table)
     except TokpackError as error:
         raise TokpackError(f"{error} (This is in {place}.)") from error
     if reserved := counts.keys() & _LEDGER_KEYS:
         raise TokpackError(f"A processor counts {min(reserved)!r}, a ledger's own. Rename it.")
     totals.update(counts)
     return table
+
+
+def _check_per_token(step: Processor, names: Iterable[str], rows: pa.Table) -> None:
+    if "input_ids" not in rows.column_names:
+        return
+    for name in filter(_PER_TOKEN.fullmatch, names):
+        lengths = [
+            pc.list_value_length(rows[n]) for n in (name, "input_ids") if is_list(rows[n].type)
+        ]
+        if len(lengths) < 2 or not pc.all(pc.equal(*lengths)).as_py():
+            advice = (
+                _FOR_A_BATCH if isinstance(step, MapFunction) else "Give it that, or another name."
+            )
+            raise TokpackError(
+                f"{name_of(step)} gave {shorten(rows[name][:2].to_pylist(), 40)} as the {name!r} of the "
+                f"first rows, but a row needs a value for each of its tokens. {advice}"
+            )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, counted, listing
+from tokpack.core.errors import TokpackError, counted, listing, shorten
 from tokpack.core.ragged import Ragged, is_list
 from tokpack.tokenizing.tokenizer import Tokenizer
 
@@ -46,7 +46,10 @@ class Processor(ABC):
 
     @abstractmethod
     def features(self, schema: pa.Schema) -> dict[str, pa.DataType]:
-        """The columns that it adds to or changes in rows of this schema."""
+        """The columns that it adds to or changes in rows of this schema, with their types.
+
+        A type is one of pyarrow, or a feature of `datasets` such as `Sequence(Value("int32"))`.
+        """
 
     @abstractmethod
     def process(self, rows: pa.Table, counts: Counter[str]) -> Mapping[str, pa.Array]:
@@ -82,7 +85,7 @@ class Processor(ABC):
             rows = pa.table({name: _to_arrow(batch[name]) for name in names})
         changed = apply_processor(self, rows, Counter())
         convert = pa.ChunkedArray.to_pylist if _holds_lists(batch) else _to_rows
-        return {name: convert(changed[name]) for name in self.features(rows.schema)}
+        return {name: convert(changed[name]) for name in column_types(self, rows.schema)}
 
     def __repr__(self) -> str:
         return f"{name_of(self)}({', '.join(f'{k}={v!r}' for k, v in self.settings().items())})"
@@ -103,11 +106,33 @@ def require_columns(processor: Processor, schema: pa.Schema, *names: str) -> Non
 
 def changed_schema(processor: Processor, schema: pa.Schema) -> pa.Schema:
     types = dict(zip(schema.names, schema.types, strict=True))
-    return pa.schema(types | processor.features(schema))
+    return pa.schema(types | column_types(processor, schema))
+
+
+def column_types(processor: Processor, schema: pa.Schema) -> dict[str, pa.DataType]:
+    """Its `features` as Arrow's types, though it may give those of `datasets`."""
+    declared: Any = processor.features(schema)
+    if isinstance(declared, pa.Schema):
+        return dict(zip(declared.names, declared.types, strict=True))
+    return {name: _arrow_type(processor, name, kind) for name, kind in declared.items()}
+
+
+def _arrow_type(processor: Processor, name: str, kind: Any) -> pa.DataType:
+    if isinstance(kind, pa.DataType):
+        return kind
+    import datasets
+
+    try:
+        return datasets.Features({name: kind}).type.field(name).type
+    except (TypeError, ValueError):
+        raise TokpackError(
+            f"{name_of(processor)} gives {shorten(kind)} as the type of {name!r}. Give a type of "
+            "pyarrow, such as pa.list_(pa.int32()), or a feature of datasets."
+        ) from None
 
 
 def apply_processor(processor: Processor, rows: pa.Table, counts: Counter[str]) -> pa.Table:
-    declared = processor.features(rows.schema)
+    declared = column_types(processor, rows.schema)
     changed = processor.process(rows, counts)
     if changed.keys() != declared.keys():
         raise TokpackError(

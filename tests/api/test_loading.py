@@ -111,7 +111,7 @@ def test_a_script_that_supplies_documents_refuses_a_dataset_that_it_would_not_se
     options = {"tokenizer": tiny, "seq_len": 8, "short_rows": "keep", "split": "train"}
     mix = {"a": "a.poem", "b": {"dataset": dataset}}
     for source in ({"dataset": dataset}, {"dataset": "saved"}, {"mix": mix}):
-        with pytest.raises(tokpack.TokpackError, match=r"documents\(\) reads files"):
+        with pytest.raises(tokpack.TokpackError, match="makes its own documents"):
             tokpack.load_dataset("stanzas.py", **source, **options)
     rows = tokpack.load_dataset("stanzas.py", mix={"a": "a.poem"}, shuffle=False, **options)
     assert rows[0]["input_ids"] == [1, 2, EOS, 3, EOS]

@@ -10,7 +10,7 @@ import datasets
 import pytest
 
 import tokpack
-from tokpack.builders import BY_NAME, PackedText
+from tokpack.builders import BY_NAME
 from tokpack.core.ledger import Ledger
 from tokpack.packing.documents import Rows
 from tokpack.tokenizing.loading import load_tokenizer
@@ -50,10 +50,8 @@ def test_rows_are_the_same_every_way(recipe):
         assert tokpack.ledger(cached) == provenance["splits"]["train"]["ledger"]
     assert folder_files("out1") == folder_files("out2") == folder_files("out3")
     builder = BY_NAME[name](**options)
-    (split,) = builder._split_generators(None)
-    keys, examples = zip(*builder._generate_examples(**split.gen_kwargs), strict=True)
     assert isinstance(builder, datasets.GeneratorBasedBuilder)
-    assert list(examples) == expected and len(set(keys)) == len(keys)
+    assert builder.info.features == cached.features
 
 
 def test_spawned_workers_give_the_same_rows(recipe, monkeypatch):
@@ -200,8 +198,3 @@ def test_a_stage_that_miscounts_fails_the_build(monkeypatch):
     )
     with pytest.raises(tokpack.TokpackError, match="does not balance"):
         tokpack.build("packed_text", write_jsonl("a.jsonl", ["a"]), out="out")
-
-
-def test_overriding_generate_examples_points_to_the_hook():
-    with pytest.raises(tokpack.TokpackError, match="Override documents"):
-        type("Mine", (PackedText,), {"_generate_examples": lambda self: iter(())})

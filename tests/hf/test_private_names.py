@@ -17,10 +17,10 @@ ADVICE = "has no .*{}, which tokpack needs. .* 3.6 to 5.2"
     ("owner", "name", "streaming"),
     [
         (datasets.DatasetBuilder, "_build_cache_dir", False),
-        (datasets.DatasetBuilder, "_download_and_prepare", False),
+        (datasets.GeneratorBasedBuilder, "_download_and_prepare", False),
         (datasets.DatasetBuilder, "_as_dataset", False),
         # Its override would no longer be called, and a checkpoint no longer checked.
-        (datasets.ArrowBasedBuilder, "_get_examples_iterable_for_split", True),
+        (datasets.GeneratorBasedBuilder, "_get_examples_iterable_for_split", True),
         (ArrowExamplesIterable, "_init_state_dict", True),
         (ArrowExamplesIterable, "_iter_arrow", True),
     ],

@@ -89,7 +89,7 @@ def test_a_plain_function_runs_after_a_processor(load, tiny):
     ("processor", "message"),
     [
         (lambda batch: {"first": batch["input_ids"][:1]}, "must keep the row count"),
-        (lambda row: {"n": len(row["input_ids"])}, "called on batches"),
+        (lambda row: {"n": len(row["input_ids"])}, "called on a batch"),
         (lambda batch: {"input_ids": [ids[:1] for ids in batch["input_ids"]]}, "does not balance"),
         (Shift, "Give instances"),
     ],

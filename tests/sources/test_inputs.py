@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 import tokpack
 from tokpack import TokpackError
-from tokpack.identity.user_code import hash_code
+from tokpack.builders import PackedText
 from tokpack.sources import files
-from tokpack.sources.script_documents import Supplier
 
 from support import run_python, write_jsonl, write_parquet
 
@@ -70,8 +69,8 @@ def test_dataset_objects_and_folders_are_sources(read):
         assert read(dataset=dataset, splits={"train": "train_sft"}) == ["train_sft"]
     with pytest.raises(TokpackError, match="no split 'train_stf'. Did you mean 'train_sft'"):
         read(dataset=splits, splits={"train": "train_stf"})
-    with pytest.raises(TokpackError, match="not 'IterableDataset'"):
-        read(dataset=splits["test"].to_iterable_dataset())
+    with pytest.raises(TokpackError, match="not 'list'. Make one with"):
+        read(dataset=["a"])
 
 
 @settings(max_examples=60)
@@ -196,7 +195,8 @@ def test_files_of_another_format_that_are_read_as_text_are_named(read, caplog):
         assert "'notes.jsonl'" in warning and "a.py" not in warning and "b.md" not in warning
     caplog.clear()
     read("code/notes.jsonl", input_format="text")
-    read("code", supplier=Supplier(lambda path: [path], lambda: hash_code(None)))
+    script = type("Paths", (PackedText,), {"documents": lambda self, path: [path]})
+    assert script(data_files="code").make_recipe().inputs.sources
     assert not caplog.text
 
 

@@ -1,20 +1,17 @@
 """`build` and `export`: write rows to an output folder."""
 
-import os
 from typing import Any
 
-from tokpack.hf.recipes import opened, separate_options
+from tokpack.hf.recipes import Builder, opened, separate_options
 from tokpack.output.options import OutputOptions
 from tokpack.output.writing import write_folder
 from tokpack.recipes.export import Export
 
 
-def build(
-    builder: str | os.PathLike[str], data_files: Any = None, **options: Any
-) -> dict[str, Any]:
+def build(builder: Builder, data_files: Any = None, **options: Any) -> dict[str, Any]:
     """Write a builder's rows to the folder `out`, and return the provenance.
 
-    `builder` is a name, a script or a recipe file. It takes the builder's options and those of
+    `builder` is a name, a script, a class or a recipe file. It takes the builder's options and those of
     `tokpack build`. Running it again after a failure builds only the units that are missing. One
     `rank` of several returns an empty dict.
 

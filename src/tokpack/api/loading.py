@@ -12,12 +12,12 @@ from tokpack.core.errors import TokpackError, suggestion
 from tokpack.core.options import Options
 from tokpack.formats.provenance import read_provenance
 from tokpack.hf.builder import RowBuilder, stored_ledgers
-from tokpack.hf.recipes import with_recipe_file
-from tokpack.hf.scripts import find_script
+from tokpack.hf.processed import ProcessedBuilder
+from tokpack.hf.recipes import Builder, with_recipe_file
+from tokpack.hf.scripts import find_script, plain_builder
 from tokpack.hub.locating import open_dataset
-from tokpack.identity.hashing import sha256
+from tokpack.processors.pipeline import as_processors
 from tokpack.sources.hub_datasets import no_hub_scripts
-from tokpack.storage.urls import files_under
 
 _STOCK = inspect.signature(datasets.load_dataset)
 _FOR_PREPARING = ("download_config", "download_mode", "verification_mode", "num_proc")
@@ -25,11 +25,11 @@ _FOR_PREPARING = ("download_config", "download_mode", "verification_mode", "num_
 _SHARED_NAMES = {*_STOCK.parameters, "encoding", "delimiter", "filters"}
 
 
-def load_dataset(path: str | os.PathLike[str], *args: Any, **options: Any) -> Any:
-    """Run a builder, by name, script or recipe file, as `datasets.load_dataset` would.
+def load_dataset(path: Builder, *args: Any, **options: Any) -> Any:
+    """Run a builder, by name, script, class or recipe file, as `datasets.load_dataset` would.
 
     It takes that function's arguments and the builder's options, and returns the stock types. Any
-    other `path` goes to `datasets.load_dataset`.
+    other `path` goes to `datasets`. Every builder takes `processors`.
 
     >>> import datasets, tokpack
     >>> texts = datasets.Dataset.from_dict({"text": ["Hello world", "Bye"]})
@@ -42,31 +42,47 @@ def load_dataset(path: str | os.PathLike[str], *args: Any, **options: Any) -> An
         return _load(builder, keywords)
 
 
-def _load(path: str | os.PathLike[str], options: dict[str, Any]) -> Any:
-    builder_class = BY_NAME.get(os.fspath(path)) or find_script(path)
+def _load(path: Builder, options: dict[str, Any]) -> Any:
+    path = os.fspath(path) if isinstance(path, os.PathLike) else path
+    builder_class = BY_NAME.get(str(path)) or find_script(path)
+    is_ours = builder_class is not None and issubclass(builder_class, RowBuilder)
+    steps = () if is_ours else as_processors(options.pop("processors", None))
     if builder_class is None:
-        _refuse_builder_options(os.fspath(path), options)
-        return datasets.load_dataset(os.fspath(path), **options, **no_hub_scripts())
+        _refuse_builder_options(str(path), options)
+        if not steps:
+            return datasets.load_dataset(str(path), **options, **no_hub_scripts())
 
     split, streaming = options.pop("split", None), options.pop("streaming", False)
     in_memory = options.pop("keep_in_memory", None)
     preparing = {name: options.pop(name, None) for name in _FOR_PREPARING}
     options.pop("save_infos", None)
-    if options.pop("revision", None) is not None:
-        raise TokpackError("A builder has no revision. For its Hub input, set dataset_revision.")
     if streaming and preparing["num_proc"] is not None:
         raise TokpackError("A stream takes no num_proc. Read it with a DataLoader's num_workers.")
-    if not issubclass(builder_class, RowBuilder):
-        script = Path(inspect.getfile(builder_class))
-        content = sha256(script.read_bytes())[:16]
-        options = {"hash": content, "base_path": str(script.parent)} | options
-        # A script finds its own files from its folder, but the caller's from the working folder.
-        options["data_files"] = files_under(Path.cwd(), options.get("data_files"))
-    builder = builder_class(config_name=options.pop("name", None), **options)
+    if builder_class is None:
+        downloading = {name: preparing[name] for name in ("download_config", "download_mode")}
+        builder = datasets.load_dataset_builder(
+            str(path), **options, **downloading, **no_hub_scripts()
+        )
+    else:
+        builder = _made(builder_class, options, is_loaded=path is not builder_class)
+    if steps:
+        builder = ProcessedBuilder(builder, steps, options.get("cache_dir"))
     if streaming:
         return builder.as_streaming_dataset(split=split)
     builder.download_and_prepare(**preparing)
     return builder.as_dataset(split=split, in_memory=bool(in_memory))
+
+
+def _made(builder: Any, options: dict[str, Any], is_loaded: bool) -> datasets.DatasetBuilder:
+    if options.pop("revision", None) is not None:
+        raise TokpackError("A builder has no revision. For its Hub input, set dataset_revision.")
+    if (name := options.pop("name", None)) is not None:
+        options["config_name"] = name
+    if is_loaded:  # A script finds its own files from its folder.
+        options = {"base_path": str(Path(inspect.getfile(builder)).parent)} | options
+    return (
+        builder(**options) if issubclass(builder, RowBuilder) else plain_builder(builder, options)
+    )
 
 
 def _refuse_builder_options(path: str, options: dict[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """`stats` and `tokenize`: the work that comes before a build."""
 
 import functools
-import os
 from collections import Counter
 from typing import Any
 
@@ -16,9 +15,7 @@ from tokpack.hf.recipes import Builder, opened
 from tokpack.recipes.recipe import Recipe
 
 
-def stats(
-    builder: str | os.PathLike[str], data_files: Any = None, **options: Any
-) -> dict[str, dict[str, Any]]:
+def stats(builder: Builder, data_files: Any = None, **options: Any) -> dict[str, dict[str, Any]]:
     """The ledger that each split of a build would have before its processors. No row is written.
 
     It takes the arguments of `build` without `out`, and adds `length_percentiles`: the documents'

@@ -94,7 +94,8 @@ def _with_builder(
     reads = "data_files" in declared
 
     def with_flags(inputs: list[str], options: dict[str, Any]) -> Result | None:
-        with with_recipe_file(builder, with_inputs(inputs, options), run) as (name, merged):
+        keywords = with_inputs(inputs, options, found.names_splits)
+        with with_recipe_file(builder, keywords, run) as (name, merged):
             if not merged.get("keep_columns"):
                 go_without_pandas()
             return action(name, with_processors(merged))
@@ -115,13 +116,17 @@ def _with_builder(
     taken = {"--help", *(option.flag for panel in panels.values() for option in panel.values())}
     own = {k: option for k, option in found.script_options.items() if option.flag not in taken}
     panels = {"The script's own": own} | panels
-    return Command(
-        panels, with_flags, _INPUT if reads else {}, found.summary, file.names if file else None
-    )
+    preset = {*found.preset, *(file.names if file else ())} if file or found.preset else None
+    return Command(panels, with_flags, _INPUT if reads else {}, found.summary, preset)
 
 
-def with_inputs(inputs: list[str], options: dict[str, Any]) -> dict[str, Any]:
-    """Turn INPUT, and the `--split NAME=GLOB` that only the command line has, into keywords."""
+def with_inputs(
+    inputs: list[str], options: dict[str, Any], has_splits: bool = False
+) -> dict[str, Any]:
+    """Turn INPUT, and the `--split NAME=GLOB` that only the command line has, into keywords.
+
+    For a script that `has_splits` of its own, as for a dataset, `--split` chooses among those.
+    """
     options = dict(options)
     for name in ("doc_separator", "delimiter", "prompt_format"):
         if options.get(name):
@@ -133,7 +138,9 @@ def with_inputs(inputs: list[str], options: dict[str, Any]) -> dict[str, Any]:
         if inputs or splits:
             raise TokpackError("--sources names all the input. Leave out INPUT and --split.")
         files = _files_listed_in(options.pop("sources"))
-    elif not options.get("dataset") and {source for _, source in splits} - {"train"}:
+    elif not (options.get("dataset") or has_splits) and {source for _, source in splits} - {
+        "train"
+    }:
         del options["splits"]
         if any(source == "train" for _, source in splits):
             files = {}

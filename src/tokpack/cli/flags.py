@@ -36,7 +36,7 @@ class Command(click.Command):
 
     `action` gets the positional words, and only the options that are given. `positional` has names
     with their help: all required, or one name in brackets, which takes any number of words.
-    `in_file` are the options that a recipe file sets, which `none` and `--no-` flags then unset.
+    `in_file` are the options that a recipe file or a class sets, which `none` and `--no-` flags then unset.
     """
 
     allow_extra_args = True

@@ -69,8 +69,8 @@ class Part:
         self, unit: InputUnit, ledger: Ledger, checks_filters: bool = True
     ) -> Iterator[Records]:
         yield from read_unit(self.input, unit, self.columns, ledger, checks_filters)
-        if any(source.changes_state for source in self.sources(unit)):
-            ledger.examples["the script's state"] = keeps_state("documents()")
+        for code in {source.stateful_code for source in self.sources(unit)} - {None}:
+            ledger.examples["the script's state"] = keeps_state(str(code))
 
     def encode(self, records: Records, ledger: Ledger) -> Documents:
         if IDS in records.columns:

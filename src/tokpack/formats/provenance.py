@@ -56,6 +56,7 @@ class Provenance(TypedDict):
     tokenizer: NotRequired[dict[str, Any] | None]
     hub: NotRequired[dict[str, Any] | None]
     sources: NotRequired[dict[str, list[dict[str, Any]]]]
+    about: NotRequired[dict[str, str]]
     processed_columns: NotRequired[list[str]]
     command: list[str]
     python_only: list[str]

@@ -1,11 +1,13 @@
-"""A recipe as a `datasets` builder: its cache, its stream and its ledger."""
+"""A recipe as a `datasets` builder: its options, its cache, its stream and its ledger."""
 
+import copy
+import dataclasses
 import functools
 import inspect
 import json
+import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import datasets
 import pyarrow as pa
@@ -15,129 +17,161 @@ from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import regroup
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
+from tokpack.hf.attributes import (
+    HOOKS,
+    attribute_options,
+    check_config_name,
+    config_fields,
+    options_of,
+    own_classes,
+    own_hooks,
+)
 from tokpack.hf.checkpoints import MarkedShards, Stream
+from tokpack.hf.downloads import Downloads
+from tokpack.hf.examples import script_fields
 from tokpack.hf.recipes import open_recipe
-from tokpack.hf.tables import TableBuilder
-from tokpack.identity.hashing import digest, sha256
-from tokpack.identity.user_code import CodeHash, hash_code
-from tokpack.recipes.recipe import Recipe
-from tokpack.sources.script_documents import Supplier
-from tokpack.storage.failures import failing
-from tokpack.storage.urls import files_under
+from tokpack.hf.tables import TableBuilder, cache_key, move_cache
+from tokpack.recipes.recipe import Recipe, about_in
+from tokpack.sources.inputs import InputOptions
+from tokpack.sources.whole_records import records_in
 
 STOCK_ARGUMENTS = {*inspect.signature(datasets.DatasetBuilder.__init__).parameters} - {"self"}
-# The description is the one free field that `datasets` carries along with a dataset.
+# Of the fields that `datasets` carries along with a dataset, only the version's description is free.
 _LEDGERS_PREFIX = "Built with tokpack. Ledgers: "
-_WORKING_ATTRIBUTES = ("recipe", "_streamed", "info", "hash", "dl_manager")
 
 
 def stored_ledgers(info: datasets.DatasetInfo) -> dict[str, Any]:
-    # Datasets that were concatenated have their descriptions joined.
-    if not info.description.startswith(_LEDGERS_PREFIX) or "\n" in info.description:
-        return {}
-    return json.loads(info.description.removeprefix(_LEDGERS_PREFIX))
+    text = (info.version and info.version.description) or ""
+    return (
+        json.loads(text.removeprefix(_LEDGERS_PREFIX)) if text.startswith(_LEDGERS_PREFIX) else {}
+    )
 
 
 class RowBuilder(TableBuilder):
+    """The hooks of a loading script describe its examples here, and the builder packs those into rows."""
+
     RECIPE: ClassVar[type[Recipe]]
+    recipe: Recipe
+    config: datasets.BuilderConfig
+    info: datasets.DatasetInfo
+
+    def __init_subclass__(cls) -> None:
+        behind = cls.__mro__[cls.__mro__.index(RowBuilder) :]
+        for hidden in (c for c in own_classes(cls) if c in behind and vars(c).keys() & set(HOOKS)):
+            raise TokpackError(
+                f"In the bases of {cls.__name__}, put {hidden.__name__} before the tokpack builder, "
+                "whose methods would hide its own."
+            )
 
     def __init__(self, **arguments: Any) -> None:
-        subclasses = set(vars(self))
+        set_earlier, cls, declared = set(vars(self)), type(self), self.RECIPE.declared()
         # `datasets.load_dataset` passes all of its own arguments, most of them as None.
         stock = {name: arguments.pop(name, None) for name in STOCK_ARGUMENTS}
         if stock["features"] is not None:
             raise TokpackError(
                 "A builder's columns are fixed. Cast the result instead of features."
             )
-        if stock["config_name"] not in (None, "default"):
-            raise TokpackError(
-                "A builder has no named configs. For its input's, set dataset_config."
-            )
+        if own_hooks(cls) and "data_files" not in declared:
+            raise TokpackError(f"{self.RECIPE.BUILDER} reads no documents. Extend PackedText.")
+        of_config = {name: arguments[name] for name in config_fields(cls) if name in arguments}
+        options = {name: v for name, v in of_config.items() if name in declared}
+        # An option must not make `datasets` pass over the named configs for a new one.
+        passed = {k: v for k, v in of_config.items() if not (cls.BUILDER_CONFIGS and k in options)}
+        check_config_name(cls, stock["config_name"], bool(passed))
+        kept = ("config_name", "cache_dir", "base_path", "token", "storage_options")
+        super().__init__(dataset_name=self.RECIPE.BUILDER, **{k: stock[k] for k in kept}, **passed)
+        self.config = copy.copy(self.config)  # The class holds it too.
+        vars(self.config).update({k: v for k, v in options.items() if k not in passed})
         if stock["data_dir"] is not None:
-            stock["data_files"] = files_under(stock["data_dir"], stock["data_files"] or "")
+            self.config.data_dir = os.fspath(stock["data_dir"])
+
+        self._given_options = {k: v for k, v in arguments.items() if k not in of_config} | options
         for name in ("data_files", "token", "storage_options"):
             # A builder that reads nothing has no use for credentials, but files are a mistake.
-            if stock[name] is not None and (name == "data_files" or name in self.RECIPE.declared()):
-                arguments[name] = stock[name]
-        also_known = ["split", "streaming", "num_proc", "cache_dir"]
-        self.recipe = self.RECIPE.from_keywords(
-            arguments, also_known, open_recipe=open_recipe, **self._extensions()
-        )
+            if stock[name] is not None and (name == "data_files" or name in declared):
+                self._given_options[name] = stock[name]
+        self._examples_info, self._input_options = self.info, InputOptions()
+        self.info = self._rows_info(None)
         self._streamed: dict[str, tuple[set[int], Ledger]] = {}
-        super().__init__(
-            cache_dir=stock["cache_dir"], dataset_name=self.RECIPE.BUILDER, hash=self._key
-        )
-        self._stock = {name: value for name, value in vars(self).items() if name not in subclasses}
-
-    def settle(self) -> Recipe:
-        """The recipe as it is now. A subclass may have set attributes since it was first made."""
-        if extensions := self._extensions():
-            self.recipe = self.recipe.with_script(extensions["script"])
-            self.move_cache(self._key)
-        return self.recipe
-
-    def download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
-        self.recipe = self.settle().on(Engine(workers=kwargs.get("num_proc") or 1))
-        super().download_and_prepare(*args, **kwargs)
-
-    @property
-    def _key(self) -> str:
-        # One version of `datasets` cannot read the cache of a later one.
-        library = datasets.__version__.split(".")[:2]
-        return digest([self.recipe.identity.key, self.recipe.places, library])[:32]
+        self._is_settled = False
+        self._stock = {name: value for name, value in vars(self).items() if name not in set_earlier}
+        # Any other may yet set attributes, or would download its input.
+        if not own_hooks(cls) and cls.__init__ is RowBuilder.__init__:
+            self.settle()
+            self._is_settled = True
 
     def documents(self, path: str | None) -> Iterable[Any]:
-        """Override this to supply the documents yourself.
+        """Override this to read files in your own way. By default it gives a file's records.
 
         It is called for each of `data_files`, or once with None if there are none. It yields texts,
         lists of ids, conversations or whole records, the same ones every time.
         """
-        return ()
-
-    def _extensions(self) -> dict[str, Any]:
-        """What a user's subclass adds to the recipe."""
-        if type(self).documents is RowBuilder.documents:
-            return {}
-        if "data_files" not in self.RECIPE.declared():
-            raise TokpackError(f"{self.RECIPE.BUILDER} reads no documents. Extend PackedText.")
-        script = Path(inspect.getfile(self.documents))
-        # Code in a notebook has no file of its own.
-        content = sha256(script.read_bytes()) if script.is_file() else None
-        return {
-            "supplier": Supplier(self.documents, self._code),
-            "script_path": str(script),
-            "script": {"name": script.name, "sha256": content, "code": self._code().digest},
-        }
-
-    def _code(self) -> CodeHash:
-        """The subclass, with the attributes that it set itself."""
-        stock = vars(self).get("_stock", dict.fromkeys(_WORKING_ATTRIBUTES)) | {"_stock": None}
-        own = {
-            name: value
-            for name, value in vars(self).items()
-            if name not in stock
-            or not (value is stock[name] or name[0] == "_" or name in _WORKING_ATTRIBUTES)
-        }
-        return hash_code(type(self), own)
+        return records_in(path, self._input_options)
 
     def _info(self) -> datasets.DatasetInfo:
-        return datasets.DatasetInfo(
-            features=datasets.Features.from_arrow_schema(self.recipe.shape.schema)
-        )
+        return datasets.DatasetInfo()
 
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
-        # `datasets` hands out the items of a list in gen_kwargs as shards.
-        return [
-            datasets.SplitGenerator(name, {"split": name, "shards": list(range(len(units)))})
-            for name, units in self.recipe.plan.items()
+        by_split = self.config.data_files or {}
+        splits = [
+            datasets.SplitGenerator(name, {"files": list(by_split[name])}) for name in by_split
         ]
+        return splits or [datasets.SplitGenerator("train")]
+
+    def _generate_examples(self, files: Any = (None,)) -> Iterator[tuple[str, Any]]:
+        for path in [os.fspath(files)] if isinstance(files, str | os.PathLike) else files:
+            yield from ((f"{path}_{n}", each) for n, each in enumerate(self.documents(path)))
+
+    def make_recipe(self, streaming: bool = False, **preparing: Any) -> Recipe:
+        """From the attributes as they are now. `preparing` is what `download_and_prepare` got."""
+        if self._is_settled:
+            return self.recipe
+        options = options_of(self, self._given_options)
+        fields: dict[str, Any] = {"about": about_in(self._examples_info)}
+        if own_hooks(type(self)):
+            fields |= script_fields(self, options, Downloads.of(self, **preparing), streaming)
+        also_known = ["split", "streaming", "num_proc", "cache_dir", *config_fields(type(self))]
+        try:
+            return self.RECIPE.from_keywords(options, also_known, open_recipe=open_recipe, **fields)
+        except TokpackError as error:
+            key = next(iter(error._keys), None)
+            if key in self._given_options or key not in attribute_options(self):
+                raise
+            raise TokpackError(
+                f"{error}\nThat is from the attribute {key!r} of {type(self).__name__} or of its "
+                "config. If it is not meant as this option, rename it."
+            ) from None
+
+    def settle(self, streaming: bool = False, **preparing: Any) -> Recipe:
+        """Make the recipe, and go to its cache."""
+        if not self._is_settled:
+            self.recipe = recipe = self.make_recipe(streaming, **preparing)
+            key = cache_key(recipe.identity, recipe.places, recipe.about)
+            self.info = self._rows_info(datasets.Features.from_arrow_schema(recipe.shape.schema))
+            move_cache(self, key)
+        return self.recipe
+
+    def download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
+        stock = inspect.signature(datasets.DatasetBuilder.download_and_prepare)
+        given = stock.bind(self, *args, **kwargs).arguments
+        preparing: dict[str, Any] = {
+            name: given.get(name) for name in ("download_config", "download_mode")
+        }
+        self.recipe = self.settle(**preparing).on(Engine(workers=given.get("num_proc") or 1))
+        super().download_and_prepare(*args, **kwargs)
+
+    def as_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        if "recipe" not in vars(self):
+            self.settle()
+        return super().as_dataset(*args, **kwargs)
 
     def as_streaming_dataset(self, split: Any = None, base_path: str | None = None) -> Any:
-        for name, units in self.settle().plan.items():
+        for name, units in self.settle(streaming=True).plan.items():
             if not units and split in (None, name):
                 self.recipe.review(name, Ledger())
+        rows = self._for_datasets()
         try:
-            return super().as_streaming_dataset(split, base_path)
+            return datasets.DatasetBuilder.as_streaming_dataset(rows, split, base_path)
         except ValueError:
             hint = (
                 "Slice it with .take and .skip."
@@ -146,14 +180,36 @@ class RowBuilder(TableBuilder):
             )
             raise TokpackError(f"A stream has no split {str(split)!r}. {hint}") from None
 
+    def _download_and_prepare(self, dl_manager: Any, verification_mode: Any, **kwargs: Any) -> None:
+        TableBuilder._download_and_prepare(
+            self._for_datasets(), dl_manager, verification_mode, **kwargs
+        )
+
+    def _for_datasets(self) -> Self:
+        """A copy whose `_split_generators` describes the rows, since `datasets` stores what that names."""
+        other = copy.copy(self)
+        other._split_generators = self._row_splits  # type: ignore[method-assign]
+        return other
+
+    def _rows_info(self, features: Any) -> datasets.DatasetInfo:
+        about = self._examples_info.copy()
+        return dataclasses.replace(about, features=features, splits=None, supervised_keys=None)
+
+    def _row_splits(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
+        # `datasets` hands out the items of a list in gen_kwargs as shards.
+        return [
+            datasets.SplitGenerator(name, {"split": name, "shards": list(range(len(units)))})
+            for name, units in self.recipe.plan.items()
+        ]
+
     def _as_streaming_dataset_single(self, *args: Any, **kwargs: Any) -> Stream:
         return Stream.of(super()._as_streaming_dataset_single(*args, **kwargs))
 
     def _get_examples_iterable_for_split(self, split: datasets.SplitGenerator) -> MarkedShards:
         digests = self.recipe.identity.digests | {"split": str(split.name)}
-        return MarkedShards(self._generate_tables, split.gen_kwargs, digests)
+        return MarkedShards(self._row_tables, split.gen_kwargs, digests)
 
-    def _generate_tables(self, split: str, shards: list[int]) -> Iterator[tuple[str, pa.Table]]:
+    def _row_tables(self, split: str, shards: list[int]) -> Iterator[tuple[str, pa.Table]]:
         for unit in (self.recipe.plan[split][number] for number in shards):
             ledger = Ledger()
             for index, table in enumerate(self.recipe.rows(unit, ledger)):
@@ -187,17 +243,11 @@ class RowBuilder(TableBuilder):
         self.recipe.inputs.check_unchanged()
         total = Ledger.total(results[unit][1] for unit in units)
         self.recipe.review(split, total)
-        shards = {_working_name(unit): results[unit][0] for unit in units}
-        self.gather_shards(split_generator, shards, file_format)
-        ledgers = stored_ledgers(self.info) | {split: total.as_dict()}
-        self.info.description = _LEDGERS_PREFIX + json.dumps(ledgers)
+        self.gather_shards(split_generator, {unit: results[unit][0] for unit in units}, file_format)
+        ledgers = json.dumps(stored_ledgers(self.info) | {split: total.as_dict()})
+        self.info.version = datasets.Version(str(self.info.version), _LEDGERS_PREFIX + ledgers)
 
     def _cache_unit(self, file_format: str, unit: Unit) -> tuple[tuple[int, int], Ledger]:
         ledger = Ledger()
-        with failing("Cannot write the datasets cache", "Mend that, or set cache_dir."):
-            tables = regroup(self.recipe.rows(unit, ledger), self.recipe.shape.group_rows)
-            return self.write_shard(_working_name(unit), tables, file_format), ledger
-
-
-def _working_name(unit: Unit) -> str:
-    return f"{unit.split}-{unit.index}.partial"
+        tables = regroup(self.recipe.rows(unit, ledger), self.recipe.shape.group_rows)
+        return self.write_shard(unit, tables, file_format), ledger

@@ -11,7 +11,7 @@ import datasets
 import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, listing, warn
-from tokpack.identity.fingerprint import TIMES, import_private, require_private
+from tokpack.identity.fingerprint import NAMED_FILES, TIMES, import_private, require_private
 from tokpack.identity.hashing import digest
 
 ArrowExamplesIterable: Any = import_private("iterable_dataset", "ArrowExamplesIterable")
@@ -79,6 +79,8 @@ class MarkedShards(ArrowExamplesIterable):
         if not (state := self._state_dict):
             return
         theirs, ours = json.loads(state["marks"]), self._all_digests
+        if NAMED_FILES in ours:  # Checkpoints from before 0.4.0 do not record those.
+            theirs.setdefault(NAMED_FILES, ours[NAMED_FILES])
         if not (state["shard_idx"] or state["shard_example_idx"]):
             # A DataLoader's worker that has read nothing yet does not know its shards.
             theirs[_SHARDS] = ours[_SHARDS]

@@ -1,6 +1,5 @@
 """From a builder's name, a script or a recipe file, and keywords, to a recipe."""
 
-import dataclasses
 import functools
 import inspect
 import os
@@ -17,7 +16,7 @@ from tokpack.recipes.files import RecipeFile, is_recipe_file
 from tokpack.recipes.recipe import Recipe
 from tokpack.recipes.registry import RECIPES
 
-Builder = str | os.PathLike[str]
+Builder = str | os.PathLike[str] | type  # A name, a script, a recipe file or a class.
 Run = TypeVar("Run", bound=Options)
 _OF_ACCESS = {"token", "storage_options", "token_cache"}  # These change no row.
 
@@ -29,6 +28,8 @@ class Found(NamedTuple):
     make: Callable[[dict[str, Any]], Recipe]  # From keywords.
     summary: str
     script_options: dict[str, Option]
+    preset: frozenset[str] = frozenset()  # The options that its class or a config has values for.
+    names_splits: bool = False
 
 
 @contextmanager
@@ -39,7 +40,7 @@ def with_recipe_file(
 
     Of the file's options for the output, only those of `run` are kept.
     """
-    if not is_recipe_file(builder):
+    if not (isinstance(builder, str | os.PathLike) and is_recipe_file(builder)):
         yield builder, dict(keywords)
         return
     file = RecipeFile(builder)
@@ -62,6 +63,8 @@ def opened(
     keywords = {**keywords, **({} if data_files is None else {"data_files": data_files})}
     with with_recipe_file(builder, keywords, run) as (name, merged):
         found = find_recipe(name)
+        if "config_name" in merged:  # As the class itself takes it.
+            merged["name"] = merged.pop("config_name")
         options, own = separate_options(merged, run, found.recipe_class, found.script_options)
         yield found.make(own), options
 
@@ -93,19 +96,21 @@ def separate_options(
 
 
 def find_recipe(builder: Builder) -> Found:
-    if recipe_class := RECIPES.get(os.fspath(builder)):
-        by_name = functools.partial(recipe_class.from_keywords, open_recipe=open_recipe)
-        return Found(recipe_class, by_name, _summary(recipe_class), {})
+    if isinstance(builder, str | os.PathLike) and (known := RECIPES.get(os.fspath(builder))):
+        by_name = functools.partial(known.from_keywords, open_recipe=open_recipe)
+        return Found(known, by_name, _summary(known), {})
     # Only a script needs `datasets`, which takes a second to import.
+    from tokpack.hf.attributes import names_splits, preset_names
     from tokpack.hf.builder import RowBuilder
-    from tokpack.hf.scripts import find_script, script_options
+    from tokpack.hf.scripts import find_script, recipe_of, script_options
 
     found = find_script(builder)
     if found is None:
         refuse(f"There is no builder {builder!r}. {suggestion(str(builder), RECIPES)}", "builder")
+    title = found.__name__ if builder is found else builder
     if not issubclass(found, RowBuilder):
         raise TokpackError(
-            f"{builder} does not extend a tokpack builder, so it has no ledger to build with. "
+            f"{title} does not extend a tokpack builder, so it has no ledger to build with. "
             "Load it with tokpack.load_dataset, or subclass tokpack.builders.PackedText."
         )
     own, required = script_options(found)
@@ -114,18 +119,10 @@ def find_recipe(builder: Builder) -> Found:
 
     def make(keywords: dict[str, Any]) -> Recipe:
         if lacking := [name for name in required if name in own and name not in keywords]:
-            raise TokpackError(f"{builder} has no default for {named(lacking[0])}. Give it.")
-        recipe = found(**keywords).settle()
-        if not recipe.script:  # It only chose the builder's options, which are all recorded.
-            return recipe
-        given = tuple(
-            (name, own[name], value)
-            for name, value in keywords.items()
-            if name in own and value is not own[name].default
-        )
-        return dataclasses.replace(recipe, script_options=given) if given else recipe
+            raise TokpackError(f"{title} has no default for {named(lacking[0])}. Give it.")
+        return recipe_of(found, own, keywords, is_loaded=builder is not found)
 
-    return Found(found.RECIPE, make, _summary(found), own)
+    return Found(found.RECIPE, make, _summary(found), own, preset_names(found), names_splits(found))
 
 
 def _summary(cls: type) -> str:

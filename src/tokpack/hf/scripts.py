@@ -1,10 +1,10 @@
-"""A local builder script: its class, and its own options, which are the keywords of `__init__`."""
+"""A local builder script: its class, and its own options: those of `__init__` and of its configs."""
 
 import importlib
 import inspect
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,22 +14,51 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 import datasets
 from huggingface_hub import cached_assets_path
 
-from tokpack.core.errors import TokpackError, listing, plain_flag
+from tokpack.core.errors import TokpackError, listing, plain_flag, shorten
 from tokpack.core.options import Option
+from tokpack.hf.attributes import (
+    attribute_options,
+    class_attributes,
+    config_fields,
+    names_splits,
+    preset_names,
+)
 from tokpack.hf.builder import STOCK_ARGUMENTS, RowBuilder
+from tokpack.hf.recipes import Builder
+from tokpack.hf.tables import UNSETTLED, cache_key, move_cache
+from tokpack.identity.fingerprint import Identity
 from tokpack.identity.hashing import digest, sha256
+from tokpack.identity.user_code import hash_code
+from tokpack.recipes.recipe import Recipe
+from tokpack.sources.named_files import files_named
+from tokpack.storage.urls import files_under
 
+_CONFIG_HELP = "The name of the config."
 _PLAIN = (int, float, str, Path)
 
 
-def find_script(path: str | os.PathLike[str]) -> type[datasets.DatasetBuilder] | None:
-    """None where `path` is no local script."""
+def find_script(path: Builder) -> type[datasets.DatasetBuilder] | None:
+    """None where `path` is no local script. A class stands for itself."""
+    if isinstance(path, type) and issubclass(path, datasets.DatasetBuilder):
+        return path
+    if not isinstance(path, str | os.PathLike):
+        is_made = isinstance(path, datasets.DatasetBuilder)
+        hint = "Give its class, with the keywords beside it." if is_made else "Give one of those."
+        raise TokpackError(f"{shorten(path)} is no builder's name, script or class. {hint}")
     script = Path(path).expanduser()
     if script.is_dir():
         script /= f"{script.resolve().name}.py"
     elif script.suffix == ".py" and not script.is_file():
         raise TokpackError(f"There is no script {script}. Check the path.")
     return _builder_in(script.resolve()) if script.suffix == ".py" and script.is_file() else None
+
+
+def script_file(builder: type) -> Path | None:
+    """The file that gives this class when it is loaded as a script, if there is one."""
+    module = sys.modules.get(builder.__module__)
+    file = getattr(module, "__file__", None)
+    is_script = file and builder.__module__ != "__main__" and _leaves(module) == [builder]
+    return Path(str(file)) if is_script else None
 
 
 def _builder_in(script: Path) -> type[datasets.DatasetBuilder]:
@@ -40,19 +69,24 @@ def _builder_in(script: Path) -> type[datasets.DatasetBuilder]:
         module = importlib.import_module(name)
     finally:
         sys.dont_write_bytecode = wrote_bytecode
-    defined = [
-        value
-        for value in vars(module).values()
-        if inspect.isclass(value)
-        and issubclass(value, datasets.DatasetBuilder)
-        and value.__module__ == name
-        and not inspect.isabstract(value)
-    ]
-    leaves = [cls for cls in defined if not any(cls in other.__mro__[1:] for other in defined)]
+    leaves = _leaves(module)
     if len(leaves) != 1:
         names = listing(cls.__name__ for cls in leaves)
         raise TokpackError(f"{script} must define one builder class. It defines {names}.")
     return leaves[0]
+
+
+def _leaves(module: Any) -> list[type[datasets.DatasetBuilder]]:
+    """The builders that it defines, but for those that are another's base."""
+    defined = {
+        value: None
+        for value in vars(module).values()
+        if inspect.isclass(value)
+        and issubclass(value, datasets.DatasetBuilder)
+        and value.__module__ == module.__name__
+        and not inspect.isabstract(value)
+    }
+    return [cls for cls in defined if not any(cls in other.__mro__[1:] for other in defined)]
 
 
 def _package_for(script: Path) -> str:
@@ -75,6 +109,54 @@ def _package_for(script: Path) -> str:
     return package
 
 
+def plain_builder(builder: Any, keywords: dict[str, Any]) -> datasets.DatasetBuilder:
+    """One that does not extend tokpack's. Its cache goes by its code, its keywords and their files."""
+    if not hasattr(sys.modules[builder.__module__], "__file__"):
+        # `datasets` 3 looks for a card beside the class's file, which a notebook does not have.
+        no_cards: dict[str, Any] = {"get_all_exported_dataset_infos": classmethod(lambda _: {})}
+        builder = type(builder.__name__, (builder,), no_cards | {"__module__": builder.__module__})
+    own = {name: value for name, value in keywords.items() if name not in STOCK_ARGUMENTS}
+    if (
+        keywords.get("data_files") is not None
+    ):  # The caller's files are found from the working folder.
+        keywords = keywords | {"data_files": files_under(Path.cwd(), keywords["data_files"])}
+    made = builder(**{"hash": UNSETTLED} | keywords)
+    code = hash_code(builder, own)
+    files = files_named(
+        [own, keywords.get("data_dir"), class_attributes(builder), vars(made.config)]
+    )
+    identity = Identity.of(code.digest, "", [code.doubt(builder.__name__)] if code.unseen else [])
+    move_cache(made, cache_key(identity, [[file.stamp, file.place] for file in files]))
+    return made
+
+
+def recipe_of(
+    builder: type[RowBuilder],
+    own: Mapping[str, Option],
+    keywords: Mapping[str, Any],
+    is_loaded: bool,
+) -> Recipe:
+    """`own` are the script's options. One that `is_loaded` from a path finds its files from there."""
+    file, arguments = script_file(builder), dict(keywords)
+    if "name" in arguments and own["name"].help == _CONFIG_HELP:
+        arguments["config_name"] = arguments.pop("name")
+    made = builder(**arguments)
+    if is_loaded and file:
+        made.base_path = made._stock["base_path"] = str(file.parent)
+    recipe = made.make_recipe()
+    if not recipe.script:  # It only chose the builder's options, which are all recorded.
+        return recipe
+    given = [(k, own[k], v) for k, v in keywords.items() if k in own and v is not own[k].default]
+    # The record leaves out an option at its default, where an attribute would then take its place.
+    declared, preset = recipe.declared(), attribute_options(made).keys() | preset_names(builder)
+    at_default = recipe.recorded().keys() - recipe.changed().keys()
+    given += [(k, declared[k], declared[k].default) for k in keywords if k in preset & at_default]
+    script = recipe.script | ({"name": file.name} if file else {})
+    return replace(
+        recipe, script=script, script_path=str(file) if file else None, script_options=tuple(given)
+    )
+
+
 def script_options(builder: type[RowBuilder]) -> tuple[dict[str, Option], list[str]]:
     """The options by name, and the names of those that have no default."""
     options: dict[str, Option] = {}
@@ -95,7 +177,22 @@ def script_options(builder: type[RowBuilder]) -> tuple[dict[str, Option], list[s
                 options[given.name] = _option(given.name, annotation, default)
                 # A subclass may supply what its parent requires.
                 required += [given.name] * (is_outermost and given.default is given.empty)
-    return options, required
+    return _config_options(builder) | options, required
+
+
+def _config_options(builder: type[RowBuilder]) -> dict[str, Option]:
+    options = {}
+    if names := tuple(config.name for config in builder.BUILDER_CONFIGS):
+        options["name"] = _option("name", Annotated[Literal[names], _CONFIG_HELP], None)
+    if names_splits(builder):
+        data_dir = _option("data_dir", Annotated[str, "The folder of the script's data."], None)
+        options["data_dir"] = replace(data_dir, holds="paths")
+    for name, value in config_fields(builder).items():
+        shown = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value)
+        # Each config has a value of its own, so a switch must be able to go both ways.
+        kind = Literal[True, False] if isinstance(value, bool) else _type_of(shown)
+        options[name] = _option(name, Annotated[kind, "A field of the config."], None)
+    return options
 
 
 def _type_of(parameter: inspect.Parameter) -> Any:

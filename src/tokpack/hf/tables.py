@@ -1,7 +1,8 @@
 """A builder of Arrow tables, on the private names of `datasets` from 3.6 to the newest."""
 
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +12,41 @@ from datasets import ReadInstruction
 
 from tokpack.core.errors import TokpackError, first_line
 from tokpack.engines.local import exit_if_rerunning_script
-from tokpack.identity.fingerprint import import_private, require_private
+from tokpack.engines.unit import Unit
+from tokpack.identity.fingerprint import Identity, import_private, require_private
+from tokpack.identity.hashing import digest
+from tokpack.storage.failures import failing
 from tokpack.storage.threads import write_behind
 
 ArrowWriter = import_private("arrow_writer", "ArrowWriter")
 ParquetWriter = import_private("arrow_writer", "ParquetWriter")
 filenames_for_dataset_split = import_private("naming", "filenames_for_dataset_split")
 
+UNSETTLED = "unsettled"  # Stands for the key of a builder's cache until `move_cache`.
 _TABLES_IN_FLIGHT = 8
 # The methods that it and its subclasses call or override.
 _STOCK_METHODS = (
-    *("_as_dataset", "_build_cache_dir", "_download_and_prepare", "_generate_tables"),
+    *("_as_dataset", "_build_cache_dir", "_download_and_prepare", "_generate_examples"),
     *("_get_examples_iterable_for_split", "_info", "_prepare_split", "_split_generators"),
     "_as_streaming_dataset_single",
 )
 
 
-class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
+def move_cache(builder: datasets.DatasetBuilder, key: str) -> None:
+    """`datasets` wants the key before a builder is made, but it depends on the finished object."""
+    require_private(builder, "_build_cache_dir", "_cache_dir", "_output_dir")
+    builder.hash = key
+    builder._cache_dir = builder._output_dir = builder._build_cache_dir()
+    if Path(builder._cache_dir, datasets.config.DATASET_INFO_FILENAME).exists():
+        builder.info = datasets.DatasetInfo.from_directory(builder._cache_dir)
+
+
+def cache_key(identity: Identity, *others: Any) -> str:
+    # One version of `datasets` cannot read the cache of a later one.
+    return digest([identity.key, *others, datasets.__version__.split(".")[:2]])[:32]
+
+
+class TableBuilder(datasets.GeneratorBasedBuilder):
     """A `GeneratorBasedBuilder` whose rows reach `datasets` as Arrow tables, 15 times as fast.
 
     A subclass fills its cache itself, in `_prepare_split`, with `write_shard` and `gather_shards`.
@@ -35,29 +54,19 @@ class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     """
 
     def __init__(self, **arguments: Any) -> None:
-        require_private(datasets.ArrowBasedBuilder, *_STOCK_METHODS)
-        super().__init__(**arguments)
-        require_private(self, "_cache_dir", "_fs", "_output_dir")
-
-    def __init_subclass__(cls) -> None:
-        if "_generate_examples" in vars(cls):
-            raise TokpackError(
-                f"{cls.__name__} overrides _generate_examples, which a tokpack builder does not "
-                "call. Override documents(self, path) and yield the documents instead."
-            )
+        require_private(datasets.GeneratorBasedBuilder, *_STOCK_METHODS)
+        super().__init__(hash=UNSETTLED, **arguments)
+        require_private(self, "_cache_downloaded_dir", "_fs")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The stock method imports the builder's script, which another machine does not have.
-        self.__dict__ = state
+        with suppress(ImportError):
+            super().__setstate__(dict(state))
 
-    def move_cache(self, key: str) -> None:
-        self.hash = key
-        self._cache_dir = self._output_dir = self._build_cache_dir()
-        is_built = Path(self._cache_dir, datasets.config.DATASET_INFO_FILENAME).exists()
-        if is_built:
-            self.info = datasets.DatasetInfo.from_directory(self._cache_dir)
-        else:
-            self.info.features, self.info.splits = self._info().features, None
+    @classmethod
+    def get_all_exported_dataset_infos(cls) -> dict[str, Any]:
+        """`datasets` 3 would take the splits' sizes from a card beside the script, which counts examples."""
+        return {}
 
     def download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
         reuses = kwargs.get("download_mode") in (
@@ -69,12 +78,8 @@ class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         super().download_and_prepare(*args, **kwargs)
 
     def _download_and_prepare(self, dl_manager: Any, verification_mode: Any, **kwargs: Any) -> None:
+        self.info.splits = None  # Those of a cache that is being replaced would have to match.
         datasets.DatasetBuilder._download_and_prepare(self, dl_manager, verification_mode, **kwargs)
-
-    def _generate_examples(self, **gen_kwargs: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-        for key, table in self._generate_tables(**gen_kwargs):
-            for index, row in enumerate(table.to_pylist()):
-                yield f"{key}_{index}", row
 
     def _as_dataset(self, split: Any = "train", in_memory: bool = False) -> datasets.Dataset:
         sizes = {name: info.num_examples for name, info in self.info.splits.items()}
@@ -92,14 +97,15 @@ class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         return datasets.Dataset(empty, info=self.info, split=split)
 
     def write_shard(
-        self, name: str, tables: Iterable[pa.Table], file_format: str
+        self, unit: Unit, tables: Iterable[pa.Table], file_format: str
     ) -> tuple[int, int]:
-        """Write tables into the cache under a working name. Return their rows and bytes."""
+        """Write a unit's tables into the cache under a working name. Return their rows and bytes."""
         writer_class = {"arrow": ArrowWriter, "parquet": ParquetWriter}[file_format]
-        path = posixpath.join(self._output_dir, name)
+        path = self._working_path(unit)
         # Arrow writes to its own kind of file without the interpreter's lock, so one table is
         # written while the next is made.
         with (
+            failing("Cannot write the datasets cache", "Mend that, or set cache_dir."),
             self._fs.open(path, "wb") if "://" in path else pa.OSFile(path, "wb") as file,
             writer_class(features=self.info.features, stream=file) as writer,
         ):
@@ -109,11 +115,11 @@ class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     def gather_shards(
         self,
         split: datasets.SplitGenerator,
-        shards: Mapping[str, tuple[int, int]],
+        shards: Mapping[Any, tuple[int, int]],
         file_format: str,
     ) -> None:
         """Give written shards, in order, the names under which `datasets` looks for a split."""
-        info, filled = split.split_info, {name: rows for name, (rows, _) in shards.items() if rows}
+        info, filled = split.split_info, {unit: rows for unit, (rows, _) in shards.items() if rows}
         info.num_examples = sum(filled.values())
         info.num_bytes = sum(size for _, size in shards.values())
         info.shard_lengths = list(filled.values()) if len(filled) > 1 else None
@@ -121,9 +127,11 @@ class TableBuilder(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
             self._output_dir, self.dataset_name, split.name, file_format, info.shard_lengths
         )
         targets = dict(zip(filled, paths, strict=False))
-        for name in shards:
-            path = posixpath.join(self._output_dir, name)
-            if name in targets:
-                self._fs.mv(path, targets[name])
+        for unit in shards:
+            if unit in targets:
+                self._fs.mv(self._working_path(unit), targets[unit])
             else:
-                self._fs.rm(path)
+                self._fs.rm(self._working_path(unit))
+
+    def _working_path(self, unit: Unit) -> str:
+        return posixpath.join(self._output_dir, f"{unit.split}-{unit.index}.partial")

@@ -5,6 +5,7 @@ branch moves meanwhile they are decided again, and what was sent is not sent twi
 """
 
 import os
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,10 @@ from tokpack.hub.committing import Addition, Branch, changed_meanwhile
 from tokpack.hub.locating import config_prefix, repository_folder
 from tokpack.hub.push_checks import check_card, check_counts, stale_files
 from tokpack.output.card import CARD, make_card, read_card, split_card
+from tokpack.output.options import OutputOptions
 from tokpack.output.verification import verify_folder
+from tokpack.output.writing import write_folder
+from tokpack.recipes.export import Export
 from tokpack.storage.folder import Folder
 from tokpack.storage.retries import explained, status_of, with_retries
 from tokpack.storage.urls import shown
@@ -33,7 +37,7 @@ _ATTEMPTS = 8
 
 
 def push(
-    folder: str | os.PathLike[str],
+    folder: Any,
     repo_id: str,
     *,
     config: str | None = None,
@@ -44,7 +48,8 @@ def push(
     """Verify an output folder, publish it on the Hub all at once, and return the commit's id.
 
     The repository and the branch `revision` are made if they are missing. The push replaces one
-    `config`, and keeps the others and the card's edits. After a failure, call it again.
+    `config`, and keeps the others and the card's edits. After a failure, call it again. A `Dataset` or a
+    `DatasetDict` of rows is exported to a temporary folder, which is then pushed.
 
     >>> import tokpack
     >>> tokpack.push("rows", "me/rows", config="gpt2-1024", private=True)
@@ -52,6 +57,12 @@ def push(
     tokpack.TokpackError: rows is not a local folder. Give the folder that `tokpack build` wrote.
     """
     config_prefix(config)
+    if not isinstance(folder, str | os.PathLike):
+        with tempfile.TemporaryDirectory() as exported:
+            write_folder(Export(cache=folder), OutputOptions(out=exported))
+            return push(
+                exported, repo_id, config=config, private=private, revision=revision, token=token
+            )
     if not Path(folder).is_dir():
         raise TokpackError(
             f"{shown(folder)} is not a local folder. Give the folder that `tokpack build` wrote."

@@ -23,6 +23,7 @@ from tokpack.identity.hashing import digest
 # Raise it when a wrong result is corrected, so that no row from before is reused.
 ROWS_VERSION = 4
 TIMES = "the input's modification times"
+NAMED_FILES = "the files that its code's arguments name"
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,18 @@ class Identity:
     digests: dict[str, str]
 
     @classmethod
-    def of(cls, recipe: Any, stamp: str, doubts: Sequence[str] = ()) -> Self:
-        """Each of `doubts` names something in which a change would not show."""
+    def of(cls, recipe: Any, stamp: str, doubts: Sequence[str] = (), named_files: str = "") -> Self:
+        """Each of `doubts` names something in which a change would not show.
+
+        `named_files` is the stamp of the files that the arguments of a user's code name.
+        """
         for doubt in doubts:
             warn(f"No earlier rows, ranks or checkpoints are reused, since {doubt}")
             stamp = uuid.uuid4().hex
         components = {**recipe, TIMES: stamp} if isinstance(recipe, Mapping) else {}
         components |= components.pop("options", {})
+        if named_files:
+            components[NAMED_FILES], stamp = named_files, digest([stamp, named_files])
         return cls(digest(recipe), stamp, {name: digest(v)[:12] for name, v in components.items()})
 
     @property

@@ -12,6 +12,7 @@ import functools
 import importlib.util
 import inspect
 import io
+import os
 import site
 import sys
 import sysconfig
@@ -57,12 +58,34 @@ def hash_code(code: Any, *values: Any) -> CodeHash:
     return CodeHash(walk.hash((code, *values)).hex(), sorted(walk.unseen))
 
 
+class Mentioned(NamedTuple):
+    texts: set[Any]  # The strings and paths among its values and constants.
+    names: set[str]  # The globals and attributes that its code reads.
+
+
+def mentioned_by(code: Any) -> Mentioned:
+    walk = _Walk(_package(getattr(code, "__module__", None)))
+    walk.hash(code)
+    codes = [value for value in walk.reached if inspect.iscode(value)]
+    names = {name for each in codes for name in each.co_names}
+    held = [item for value in walk.reached if type(value) in (list, tuple) for item in value]
+    held += [item for value in walk.reached if type(value) is dict for item in value.values()]
+    variables = names.union(*(each.co_varnames for each in codes))
+    constants = {item for each in codes for item in each.co_consts if isinstance(item, str)}
+    texts = {item for item in held if isinstance(item, str | os.PathLike)}
+    return Mentioned(texts - (variables - constants), names)
+
+
 class _Walk:
     def __init__(self, own_package: str) -> None:
         self.unseen: set[str] = set()
         self._own_package = own_package
         # Each object is held, so that no later one gets its id.
         self._known: dict[int, tuple[Any, bytes]] = {}
+
+    @property
+    def reached(self) -> list[Any]:
+        return [value for value, _ in self._known.values()]
 
     def hash(self, value: Any) -> bytes:
         kind = type(value)

@@ -25,6 +25,11 @@ CARD = "README.md"
 _BLOCK = re.compile(
     r"^<!-- tokpack (\w+) -->\n(.*?)^<!-- /tokpack -->\n?", re.DOTALL | re.MULTILINE
 )
+# The Hub refuses a card whose YAML has a licence that it does not know. Others stay in the text alone.
+_LICENSE_ID = re.compile(
+    r"mit|apache-2\.0|bsd(-[23]-clause)?|[al]?gpl(-3\.0)?|gpl-2\.0|gfdl|mpl-2\.0|odc-by|odbl|pddl|unlicense"
+    r"|cc|cc0-1\.0|cc-by(-sa|-nc|-nc-sa|-nc-nd)?-[34]\.0|cc-by-nd-4\.0|openrail|other|unknown"
+)
 _BYTES_A_VALUE = {"bool": 1, "int8": 1, "int64": 8, "float64": 8}
 # What a user may add to a config. Its other keys say how to read files, and go with those files.
 _USERS = ("default", "description", "citation", "homepage", "license")
@@ -33,11 +38,14 @@ _USERS = ("default", "description", "citation", "homepage", "license")
 def make_card(
     provenance: Mapping[str, Any], license: str | None, description: str | None, existing: str = ""
 ) -> str:
-    metadata, text = split_card(existing)
-    metadata = {
+    (metadata, text), about = split_card(existing), provenance.get("about", {})
+    defaults: dict[str, Any] = {
         "task_categories": ["text-generation"],
         "tags": ["tokpack", "pretokenized"],
-    } | metadata
+    }
+    if _LICENSE_ID.fullmatch(own := about.get("license", "").strip().lower()):
+        defaults["license"] = own
+    metadata = defaults | metadata
     metadata |= {"license": license} if license else {}
     format = FORMATS[provenance["format"]]
     if format.holds_rows:
@@ -45,7 +53,9 @@ def make_card(
     else:  # `datasets` cannot read a flat format, so the card promises it nothing.
         metadata = {k: v for k, v in metadata.items() if k not in ("configs", "dataset_info")}
     template = _TEMPLATES.get_template(f"{provenance['builder']}.md.jinja")
-    block = template.render(provenance, format=format, description=description)
+    block = template.render(
+        provenance, format=format, about=about, description=description or about.get("description")
+    )
     return join_card(metadata, _with_block(text, block))
 
 
@@ -177,6 +187,13 @@ def _as_code(value: object) -> str:
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
+def _as_block(text: str) -> str:
+    """Lines that are shown as they are. None starts at the margin, so none can end the card's block."""
+    return "\n".join(
+        f"    {printable(line)}".rstrip() for line in text.strip("\n").expandtabs(4).splitlines()
+    )
+
+
 def _as_command(words: Sequence[str]) -> str:
     """A fenced shell command in which every word is passed as it is."""
 
@@ -215,6 +232,7 @@ _TEMPLATES.filters |= {
     "part_table": part_table,
     "text": _as_text,
     "code": _as_code,
+    "block": _as_block,
     "command": _as_command,
     "type": _type_in_words,
     "number": "{:,}".format,

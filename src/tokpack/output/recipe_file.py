@@ -21,7 +21,8 @@ _LACKING = "# Only Python can give {}: pass it to tokpack.build beside this file
 def recipe_text(recipe: Recipe, folder: Folder) -> str:
     """Paths are from `folder`, where it is a local one."""
     values, lacking = all_keywords(recipe)
-    builder = Path(recipe.script_path) if recipe.script_path else recipe.BUILDER
+    builder = recipe.script["name"] if recipe.script else recipe.BUILDER
+    builder = Path(recipe.script_path) if recipe.script_path else builder
     keys = _plain({"builder": builder, **values, **recipe.locations()}, folder)
     inputs = [keys, *keys.get("mix", {}).values()]
     lacking += ["dataset"] * any(input.get("dataset") == IN_MEMORY for input in inputs)

@@ -148,17 +148,16 @@ class ComposedRecipe(Recipe):
         return digest([self.inputs.describe(), others] if others else self.inputs.describe())
 
     def input_checksum(self, unit: Unit) -> str | None:
-        return self._plan.checksum(unit) if self._plan.checksum else None
+        return self._plan.checksum(unit) if self._plan.checksum and not self.named_files else None
 
     def doubts(self) -> list[str]:
-        code = self.input.supplier and self.input.supplier.state()
-        doubts = [code.doubt("documents()")] if code and code.unseen else []
-        doubts += [source.doubt for source in self.other_inputs.sources if source.doubt]
-        return super().doubts() + doubts
+        others = [source.doubt for source in self.other_inputs.sources if source.doubt]
+        return super().doubts() + others
 
     def stand_ins(self) -> dict[str, Any]:
         # Each split's files are listed, which leaves nothing to choose.
-        return super().stand_ins() | ({"splits": None} if self.input.data_files else {})
+        is_listed = self.input.data_files and (self._is_mix or not self.input.inputs.given_files)
+        return super().stand_ins() | ({"splits": None} if is_listed else {})
 
     def locations(self) -> dict[str, Any]:
         given = self.encoding.tokenizer
@@ -167,11 +166,9 @@ class ComposedRecipe(Recipe):
             tokenizer = {"tokenizer": path if path.exists() else os.fspath(given)}
         else:  # The folder has a copy.
             tokenizer = {} if given == self.loaded_tokenizer.name else {"tokenizer": "tokenizer"}
-        return tokenizer | ({} if self._is_mix else input_keywords(self.input))
-
-    def with_script(self, script: dict[str, Any]) -> Self:
-        unread = dataclasses.replace(self.input)  # The script supplies its sources.
-        return dataclasses.replace(self, input=unread, script=script)
+        return (
+            super().locations() | tokenizer | ({} if self._is_mix else input_keywords(self.input))
+        )
 
     def warm_up(self) -> None:
         if self.arrangement.IS_TOKENIZED_AHEAD:  # It loads the backend itself, if it needs it.

@@ -18,7 +18,7 @@ from tokpack.core.ragged import holds_integer_lists, same_rows
 from tokpack.engines.unit import RowRange
 from tokpack.formats.parquet import ShardFile
 from tokpack.identity.hashing import digest
-from tokpack.recipes.recipe import Recipe
+from tokpack.recipes.recipe import Recipe, about_in
 from tokpack.sources.inputs import Inputs, check_split_name, dataset_splits
 from tokpack.sources.tables import DatasetSource
 from tokpack.storage.folder import Folder
@@ -139,8 +139,11 @@ class Export(Recipe):
             )
 
     def further_record(self) -> dict[str, Any]:
-        features = next(iter(self.datasets.values())).features
-        return {"class_names": {k: f.names for k, f in features.items() if hasattr(f, "names")}}
+        first = next(iter(self.datasets.values()))
+        names = {k: f.names for k, f in first.features.items() if hasattr(f, "names")}
+        return {"class_names": names} | (
+            {"about": about} if (about := about_in(first.info)) else {}
+        )
 
     @classmethod
     def fingerprinted(cls, record: Mapping[str, Any]) -> Any:

@@ -40,8 +40,13 @@ def all_keywords(recipe: Recipe) -> tuple[dict[str, Any], list[str]]:
     values = keywords_of(recipe.record, recipe.declared(), recipe.stand_ins())
     # A name is no processor, so a recipe file is refused without the real ones.
     values |= {"processors": list(map(name_of, recipe.processors))} if flags is None else flags
-    values |= {name: v for name, option, v in recipe.script_options if option.can_spell(v)}
+    for name, option, value in recipe.script_options:
+        if option.holds == "paths":  # Like a source, it is published by its last name.
+            values[name] = Path(value).resolve().name
+        elif option.can_spell(value):
+            values[name] = value
     python_only = [name for name, _, _ in recipe.script_options if name not in values]
+    python_only += ["builder"] * bool(recipe.script and not recipe.script_path)
     return values, ["processors"] * (flags is None) + python_only
 
 
@@ -59,6 +64,8 @@ def input_keywords(given: InputOptions) -> dict[str, Any]:
         return {"dataset": Path(given.dataset) if is_saved else IN_MEMORY}
     if given.data_files is None:
         return {}
+    if given.inputs.given_files:
+        return {"data_files": given.inputs.given_files}
     return {"data_files": given.inputs.splits} | ({"splits": None} if given.splits else {})
 
 

@@ -1,7 +1,6 @@
 """A recipe holds all that changes the rows, and makes the rows of any one unit."""
 
 import copy
-import dataclasses
 import functools
 import json
 from abc import ABC, abstractmethod
@@ -23,16 +22,26 @@ from tokpack.formats.format import Format, Shape
 from tokpack.identity.fingerprint import Identity, components_of
 from tokpack.identity.hashing import digest
 from tokpack.processors import pipeline
-from tokpack.processors.pipeline import MapFunction, as_processors
-from tokpack.processors.processor import Context, Processor, changed_schema, name_of
+from tokpack.processors.pipeline import as_processors
+from tokpack.processors.processor import Context, Processor, changed_schema, column_types
 from tokpack.processors.reduce_vocab import input_reducer
+from tokpack.sources.files import FileSource
 from tokpack.sources.inputs import Inputs
+from tokpack.sources.named_files import files_named, stamp_of
 from tokpack.sources.source import Source
 from tokpack.storage.folder import Folder
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 # A stream's checkpoint counts tables, so a change here would break the stored ones.
 _TABLE_TOKENS = 2**17
+
+
+def about_in(info: Any) -> dict[str, str]:
+    """What a `DatasetInfo` says of the data's origin."""
+    values = {
+        name: getattr(info, name) for name in ("description", "license", "homepage", "citation")
+    }
+    return {name: str(value) for name, value in values.items() if value}
 
 
 class Recipe(Options, ABC):
@@ -53,6 +62,8 @@ class Recipe(Options, ABC):
     script_path: str | None = None
     # The script's own options that were given, with their values. Its code's hash covers them.
     script_options: tuple[tuple[str, Option, Any], ...] = ()
+    script_values: Any = ()  # Those of its attributes, which may name files that it reads.
+    about: dict[str, str] | None = None  # See `about_in`.
     # These change no row. See `on`.
     planning_engine: Engine | None = None
     fills_cache: bool = False
@@ -123,16 +134,14 @@ class Recipe(Options, ABC):
 
     @functools.cached_property
     def shape(self) -> Shape:
-        schema, steps = self.packed_schema, self.steps
+        packed, steps = self.packed_schema, self.steps
         length = None if self.keeps_short_rows else self.row_length
-        for position, step in enumerate(steps):
-            earlier, later = steps[:position], steps[position + 1 :]
-            step.check_context(Context(self.loaded_tokenizer, earlier, later, length))
-            if isinstance(step, MapFunction):
-                tables = (t for u in self.units for t in self._after(earlier, u, Ledger()))
-                if (sample := next(tables, None)) is not None:
-                    step.learn_features(sample)
-            schema = changed_schema(step, schema)
+
+        def first_table() -> pa.Table | None:
+            return next((t for unit in self.units for t in self._after((), unit, Ledger())), None)
+
+        context = Context(self.loaded_tokenizer, (), (), length)
+        schema = pipeline.settle_columns(steps, packed, context, first_table)
         reducer = input_reducer(steps)
         id_limit = len(reducer.vocab) if reducer else self.full_size
         return Shape(schema, self.row_length, id_limit)
@@ -148,7 +157,13 @@ class Recipe(Options, ABC):
 
     @functools.cached_property
     def identity(self) -> Identity:
-        return Identity.of(self.fingerprinted(self.record), self.stamp, self.doubts())
+        recipe = self.fingerprinted(self.record)
+        return Identity.of(recipe, self.stamp, self.doubts(), stamp_of(self.named_files))
+
+    @functools.cached_property
+    def named_files(self) -> list[FileSource]:
+        """Those that the arguments of a user's script or processors name."""
+        return files_named([self.script_values, *map(pipeline.arguments_of, self.steps)])
 
     @classmethod
     def fingerprinted(cls, record: Mapping[str, Any]) -> Any:
@@ -166,7 +181,7 @@ class Recipe(Options, ABC):
 
     @property
     def all_sources(self) -> list[Source]:
-        return [*self.inputs.sources, *self.other_inputs.sources]
+        return [*self.inputs.sources, *self.other_inputs.sources, *self.named_files]
 
     @functools.cached_property
     def places(self) -> str:
@@ -179,9 +194,8 @@ class Recipe(Options, ABC):
 
     def doubts(self) -> list[str]:
         """What could change without changing the identity."""
-        codes = {name_of(step): pipeline.code_of(step) for step in self.steps}
-        doubts = [code.doubt(name) for name, code in codes.items() if code and code.unseen]
-        return doubts + [source.doubt for source in self.inputs.sources if source.doubt][:1]
+        of_sources = [source.doubt for source in self.inputs.sources if source.doubt]
+        return pipeline.doubts(self.steps) + of_sources[:1]
 
     @functools.cached_property
     def record(self) -> dict[str, Any]:
@@ -192,7 +206,7 @@ class Recipe(Options, ABC):
         if self.inputs.splits:
             record["tokenizer"] = self.loaded_tokenizer and self.loaded_tokenizer.describe()
             record |= {"hub": self.inputs.hub, "sources": self.inputs.describe()}
-        return record | self.further_record()
+        return record | self.further_record() | ({"about": self.about} if self.about else {})
 
     def further_options(self) -> dict[str, Any]:
         return {}
@@ -206,7 +220,7 @@ class Recipe(Options, ABC):
 
     def locations(self) -> dict[str, Any]:
         """The keywords that say where its files lie, with a `Path` or a `Source` for each."""
-        return {}
+        return {name: Path(v) for name, option, v in self.script_options if option.holds == "paths"}
 
     def folder_files(self) -> dict[str, bytes]:
         """What the folder holds beside the rows, by path."""
@@ -218,7 +232,7 @@ class Recipe(Options, ABC):
         schema, names = self.packed_schema, set[str]()
         for step in self.steps:
             if any(step is processor for processor in self.processors):
-                names |= step.features(schema).keys()
+                names |= column_types(step, schema).keys()
             schema = changed_schema(step, schema)
         return sorted(names)
 
@@ -233,10 +247,6 @@ class Recipe(Options, ABC):
         other.set("fills_cache", fills_cache)
         other.set("shares_plan", shares_plan)
         return other
-
-    def with_script(self, script: dict[str, Any]) -> Self:
-        """The same recipe, after its script's state has changed."""
-        return dataclasses.replace(self, script=script)
 
     def tokenize(self, engine: Engine) -> None:
         """Fill the token cache, or one rank's share of it."""

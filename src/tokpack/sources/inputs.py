@@ -3,11 +3,11 @@
 import functools
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, first_line, listing, named, shorten, suggestion
@@ -15,7 +15,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.core.options import Options, option, pairs
 from tokpack.sources.built import is_built, with_folders_opened
 from tokpack.sources.discovery import FileFinder
-from tokpack.sources.files import FileSettings, encoding_name
+from tokpack.sources.files import FileSettings, FileSource, encoding_name
 from tokpack.sources.filters import Filters, as_filters
 from tokpack.sources.hub_datasets import (
     HubDataset,
@@ -23,7 +23,7 @@ from tokpack.sources.hub_datasets import (
     card_settings,
     find_hub_dataset,
 )
-from tokpack.sources.script_documents import SuppliedSource, Supplier
+from tokpack.sources.iterable_datasets import stream_sources
 from tokpack.sources.source import Source
 from tokpack.sources.tables import DatasetSource
 from tokpack.storage.urls import locate
@@ -62,8 +62,10 @@ def check_split_name(name: str) -> None:
 
 @dataclass(frozen=True)
 class Inputs:
-    splits: dict[str, list[Source]]
+    splits: Mapping[str, Sequence[Source]]
     hub: dict[str, str | None] | None = None
+    # Where a script names the splits itself, the files that it was given for that.
+    given_files: Mapping[str, Sequence[Source]] | None = None
 
     @property
     def sources(self) -> list[Source]:
@@ -94,6 +96,16 @@ class Inputs:
         for source in self.sources:
             if not source.is_unchanged():
                 raise TokpackError(f"{source.label} changed while it was read. Build again.")
+
+
+class Supplier(Protocol):
+    """A user's builder script."""
+
+    names_splits: bool  # Or else it has those of its files.
+
+    def sources(
+        self, options: "InputOptions", files: Mapping[str, list[FileSource]]
+    ) -> dict[str, list[Source]]: ...
 
 
 class InputOptions(Options):
@@ -185,31 +197,46 @@ class InputOptions(Options):
             name, config = os.fspath(dataset), self.dataset_config
             found = find_hub_dataset(name, config, self.dataset_revision, self._storage)
             hub = {"dataset": name, "config": config, "revision": found.commit}
-            return Inputs(self._find_files(found.urls, found), hub)
+            return self._of_files(self._find_files(found.urls, found), hub)
         if self.dataset_config or self.dataset_revision:
             raise TokpackError(
                 f"{named('dataset_config')} and {named('dataset_revision')} need a Hub dataset in "
                 f"{named('dataset')}."
             )
         if self.data_files is not None:
-            return Inputs(self._find_files(self.data_files))
-        if dataset is not None:
-            if is_named and is_built(*locate(dataset)):
-                return Inputs(self._find_files(os.fspath(dataset)))
-            if self.supplier:
-                raise TokpackError(
-                    f"documents() reads files, so it would not be called for this {named('dataset')}. "
-                    f"Give files in {named('data_files')}, or change the dataset with .map and use "
-                    "the stock builder."
-                )
-            splits = self._chosen(dataset_splits(dataset))
-            return Inputs({name: [DatasetSource(rows, name)] for name, rows in splits.items()})
-        if self.supplier is not None:
-            return Inputs(self._chosen({"train": [SuppliedSource(self.supplier, None)]}))
-        raise TokpackError(
-            f"There is no input. Name files ({named('data_files')}) or a dataset "
-            f"({named('dataset')})."
+            return self._of_files(self._find_files(self.data_files))
+        if is_named and is_built(*locate(dataset)):
+            return self._of_files(self._find_files(os.fspath(dataset)))
+        if dataset is None and self.supplier:
+            return self._of_files({})
+        if dataset is None:
+            raise TokpackError(
+                f"There is no input. Name files ({named('data_files')}) or a dataset "
+                f"({named('dataset')})."
+            )
+        if self.supplier:
+            raise TokpackError(
+                f"The script makes its own documents, so it would not read this {named('dataset')}. "
+                f"Give files in {named('data_files')}, or change the dataset with .map and use "
+                "the stock builder."
+            )
+        splits = self._chosen(dataset_splits(dataset, takes_streams=True))
+        return Inputs(
+            {
+                name: [DatasetSource(rows, name)]
+                if isinstance(rows, Sized)
+                else stream_sources(rows, name, self.unit_bytes)
+                for name, rows in splits.items()
+            }
         )
+
+    def _of_files(self, files: dict[str, list[FileSource]], hub: Any = None) -> Inputs:
+        if not self.supplier:
+            return Inputs(files, hub)
+        sources = self.supplier.sources(self, files)
+        if files and not self.supplier.names_splits:
+            return Inputs(sources, hub)
+        return Inputs(self._chosen(sources), hub, files)
 
     @property
     def _storage(self) -> dict[str, Any]:
@@ -223,28 +250,26 @@ class InputOptions(Options):
 
     def _find_files(
         self, given: str | Mapping[str, Sequence[str]], on_hub: HubDataset | None = None
-    ) -> dict[str, list[Source]]:
+    ) -> dict[str, list[FileSource]]:
         finder, patterns = (
             self.file_finder(),
             {"train": [given]} if isinstance(given, str) else given,
         )
         for pattern in chain(*patterns.values()):  # An old listing would hide a changed input.
             locate(pattern, self._storage)[0].invalidate_cache()
+        # Where a script names the splits, `splits` chooses among those and not among the files.
+        choose: Any = dict if self.supplier and self.supplier.names_splits else self._chosen
         if isinstance(given, str) and not finder.built_at(given):
-            listed = self._chosen(finder.expand_alone(given))
+            listed = choose(finder.expand_alone(given))
         else:
-            listed = finder.expand(self._chosen(with_folders_opened(patterns, finder.built_at)))
+            listed = finder.expand(choose(with_folders_opened(patterns, finder.built_at)))
         if on_hub and not self.supplier:  # A script reads the files in its own way.
             card = card_settings(on_hub, [url for url, _ in chain(*listed.values())])
             return {
                 split: [as_the_card_says(file, card) for file in files]
                 for split, files in finder.sources(listed).items()
             }
-        found = finder.sources(listed)
-        return {
-            split: [SuppliedSource(self.supplier, f) if self.supplier else f for f in files]
-            for split, files in found.items()
-        }
+        return finder.sources(listed)
 
     def _chosen(self, available: Mapping[str, T]) -> dict[str, T]:
         for source in (self.splits or {}).values():
@@ -255,7 +280,9 @@ class InputOptions(Options):
         return {name: available[source] for name, source in names.items()}
 
 
-def dataset_splits(dataset: Any, *, own_name: bool = False) -> dict[str, Any]:
+def dataset_splits(
+    dataset: Any, *, own_name: bool = False, takes_streams: bool = False
+) -> dict[str, Any]:
     """The splits of a `save_to_disk` folder, a `DatasetDict`, or a `Dataset`.
 
     A lone `Dataset` is `train`, or with `own_name` the split that it says it is.
@@ -275,13 +302,14 @@ def dataset_splits(dataset: Any, *, own_name: bool = False) -> dict[str, Any]:
         # A slice calls itself "train[:100]".
         own = re.match(r"\w+", str(getattr(dataset, "split", None) or "train"))
         splits = {own[0] if own and own_name else "train": dataset}
-    if not all(isinstance(split, datasets.Dataset) for split in splits.values()):
-        kinds = listing({type(split).__name__ for split in splits.values()})
+    taken = (datasets.Dataset, *[datasets.IterableDataset] * takes_streams)
+    if others := {type(rows).__name__ for rows in splits.values() if not isinstance(rows, taken)}:
+        remedy = "IterableDataset" if takes_streams else "Dataset"
         raise TokpackError(
-            f"Expected a name, a folder, a Dataset or a DatasetDict, not {kinds}. "
-            "A stream cannot be read twice: give its files or its name, or save it first."
+            f"Expected a folder, a {' or an '.join(kind.__name__ for kind in taken)}, or a dict of "
+            f"those, not {listing(others)}. Make one with datasets.{remedy}.from_generator."
         )
-    if any(split.format["type"] == "custom" for split in splits.values()):
+    if any(isinstance(rows, Sized) and rows.format["type"] == "custom" for rows in splits.values()):  # type: ignore[attr-defined]
         raise TokpackError(
             "The dataset has a transform, which would not be run. Apply it with .map."
         )

@@ -23,11 +23,10 @@ from tokpack.core.ragged import offsets_of
 from tokpack.sources.columns import Columns
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.reading import Extent, InputUnit, reading
-from tokpack.sources.source import Segment, Source
+from tokpack.sources.source import SEGMENTS_A_UNIT, Segment, Source
 
 # From a split's number of documents to the numbers at which its windows start and end.
 WindowEdges = Callable[[int], np.ndarray]
-_SEGMENTS_A_UNIT = 4
 _ENTRY_BYTES = 32 * limits.MIB
 # Files under this size share the entries of the token cache with their neighbours.
 _SMALL_FILE = limits.MIB
@@ -89,7 +88,7 @@ class _Layout:
 
         def cut(index: int) -> list[tuple[int, Segment]]:
             with reading(self._sources[index]) as source:
-                weight = max(1, self._unit_bytes // _SEGMENTS_A_UNIT)
+                weight = max(1, self._unit_bytes // SEGMENTS_A_UNIT)
                 segments = source.segments(weight)
             if only_cut and len(segments) == 1:  # Its first record is number 0.
                 segments = [segments[0]._replace(records=0)]

@@ -11,6 +11,8 @@ import pyarrow as pa
 from tokpack.core import limits
 from tokpack.sources.columns import Columns
 
+SEGMENTS_A_UNIT = 4
+
 
 class BadRecord(Exception):
     """Why one record cannot be used. `on_bad_record` decides what follows."""
@@ -76,7 +78,11 @@ class Source(ABC):
     place = ""  # Tells it from a like file elsewhere on this machine.
     changed_at = 0.0  # When a local file was last written or copied, whatever time it was given.
     is_slow_to_read = False
-    changes_state = False
+
+    @property
+    def stateful_code(self) -> str | None:
+        """The name of the code that makes its records, if reading has changed that code's state."""
+        return None
 
     def segments(self, weight: int) -> list[Segment]:
         """Ranges of about `weight` bytes each, where the format can be split."""
@@ -90,8 +96,8 @@ class Source(ABC):
         """How many records `read` gives, block by block."""
         return (len(block.items) for block in self.read(start, stop, columns))
 
-    def content_key(self, columns: Columns) -> Any:
-        """What differs if its records do. The token cache goes by it."""
+    def content_key(self, start: int, stop: int, columns: Columns) -> Any:
+        """What differs if the records of these segments do. The token cache goes by it."""
         return uuid.uuid4().hex if self.doubt else [self.place, self.size, self.stamp]
 
     def checksum(self, start: int, stop: int, columns: Columns) -> str | None:

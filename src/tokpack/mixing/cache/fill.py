@@ -137,7 +137,10 @@ def entry_units(parts: Sequence[Part]) -> list[EntryUnit]:
             plan = plan_units(part.input, part.columns, by_file=True)
             for unit in (unit for split in plan.values() for unit in split):
                 extents = zip(part.sources(unit), unit.extents, strict=True)
-                read = [[s.content_key(part.columns), e.start, e.stop] for s, e in extents]
+                read = [
+                    [s.content_key(e.start, e.stop, part.columns), e.start, e.stop]
+                    for s, e in extents
+                ]
                 name = f"{digest([settings, read, unit.skip, unit.records])[:32]}.tokens"
                 fields = {f.name: getattr(unit, f.name) for f in dataclasses.fields(unit)}
                 units.append(EntryUnit(**fields, part=number, name=name))

@@ -1,0 +1,51 @@
+"""The `dl_manager` that a builder script gets when its rows are stored."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import datasets
+from filelock import FileLock
+
+from tokpack.identity.hashing import digest
+from tokpack.sources.named_files import files_named
+
+
+class Downloads(datasets.DownloadManager):
+    """The stock class extracts a path once, even if the archive is replaced or the extraction is killed."""
+
+    @classmethod
+    def of(cls, builder: Any, download_config: Any = None, download_mode: Any = None) -> Self:
+        """With the settings that `download_and_prepare` would give its own."""
+        is_forced = download_mode in (datasets.DownloadMode.FORCE_REDOWNLOAD, "force_redownload")
+        config = download_config or datasets.DownloadConfig(
+            cache_dir=builder._cache_downloaded_dir,
+            force_download=is_forced,
+            force_extract=is_forced,
+            use_etag=False,
+            token=builder.token,
+            storage_options=builder.storage_options,
+        )
+        return cls(builder.dataset_name, builder.config.data_dir, config, builder.base_path, False)
+
+    def extract(self, path_or_paths: Any) -> Any:
+        if isinstance(path_or_paths, dict):
+            return {key: self.extract(paths) for key, paths in path_or_paths.items()}
+        if isinstance(path_or_paths, list | tuple):
+            return type(path_or_paths)(map(self.extract, path_or_paths))
+        return self._extracted(path_or_paths)
+
+    def _extracted(self, path: Any) -> Any:
+        config = self.download_config.copy()
+        home = Path(config.cache_dir or datasets.config.DOWNLOADED_DATASETS_PATH, "extracted")
+        home.mkdir(parents=True, exist_ok=True)
+        archives = files_named(Path(self._base_path, path), in_folders=False)
+        note = home / f"tokpack-{digest([file.url for file in archives] or str(path))[:32]}"
+        version = digest([[file.stamp, file.place] for file in archives])
+        with FileLock(f"{note}.lock"):
+            if config.force_extract or not (note.exists() and note.read_text() == version):
+                note.unlink(missing_ok=True)
+                config.force_extract = True
+            stock = datasets.DownloadManager(download_config=config, base_path=self._base_path)
+            extracted = stock.extract(path)
+            note.write_text(version)
+        return extracted

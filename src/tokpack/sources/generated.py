@@ -1,0 +1,211 @@
+"""Records that a user's code makes: the examples of a builder script, or those of a stream.
+
+Code tells no sizes, and its files have other sizes streamed than downloaded. So the examples of the
+first shards are weighed, up to one unit's worth, and every shard is taken to be like those.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any
+
+from tokpack.core.errors import TokpackError, first_line
+from tokpack.identity.hashing import digest
+from tokpack.identity.user_code import CodeHash, hash_code
+from tokpack.sources.columns import Columns
+from tokpack.sources.files import FileSource
+from tokpack.sources.source import SEGMENTS_A_UNIT, Block, Segment, Source, in_blocks
+
+# A look at the code's state hashes all that it holds, so it is taken for the first shards only.
+_WATCHED_SHARDS = 64
+_OPENING_EXAMPLES = 256
+_OBJECT_BYTES = 4096  # What an image or the like is taken to weigh.
+
+
+class Generator(ABC):
+    """The examples of one split, in shards that can be made apart."""
+
+    def __init__(self, name: str, shards: int, unit_bytes: int) -> None:
+        self.name = name  # As messages call the code.
+        self.shards, self._unit_bytes = shards, unit_bytes
+        self.changes_state = False
+        self._openings: dict[range, str] = {}
+
+    @abstractmethod
+    def examples(self, shards: range) -> Iterable[Any]:
+        """Each is a record, or only its text, ids or conversation."""
+
+    @abstractmethod
+    def state(self) -> CodeHash:
+        """The hash of the code, and of all that it can read, as they are now."""
+
+    def encoder(self, column: str) -> Callable[[Any], Any] | None:
+        """What `datasets` would do to a value before it stored it."""
+        return None
+
+    def weighed(self, shards: range, label: str) -> Iterator[tuple[Any, int]]:
+        """Each example with its bytes. It refuses code whose examples depend on earlier calls."""
+        before = self.state() if shards.start < _WATCHED_SHARDS else None
+        yield from chain(*self._opened(shards, label))
+        self._check_state(before, shards, label)
+
+    @functools.cached_property
+    def shard_bytes(self) -> int:
+        """An estimate, which is 0 where the shards make no sense apart."""
+        before, total, label = self.state(), 0, "its first shards"
+        try:
+            for shard in range(self.shards):
+                for _, size in chain(*self._opened(range(shard, shard + 1), label)):
+                    if (total := total + size) > self._unit_bytes:
+                        break
+                if total > self._unit_bytes:
+                    break
+            if not shard:
+                self._opened(range(1, 2), label)
+        except Exception:  # It may take its list for a pair of files. Any other error comes again.
+            total = 0
+        if range(1) in self._openings:
+            self._check_state(before, range(1), label)
+        # A list of labels, say, in place of files would give the same examples for each item.
+        first, second = (self._openings.get(range(n, n + 1)) for n in (0, 1))
+        return 0 if first == second != _digest_of([]) else -(-total // (shard + 1))
+
+    def run_length(self) -> int:
+        """How many shards are made by one call. Up to a unit, all are, as `datasets` makes them."""
+        if self.shards == 1 or self.shards * self.shard_bytes <= self._unit_bytes:
+            return self.shards
+        return max(1, self._unit_bytes // SEGMENTS_A_UNIT // self.shard_bytes)
+
+    def _check_state(self, before: CodeHash | None, shards: range, label: str) -> None:
+        """Each worker has its own copy of any state, which is harmless only if no example shows it."""
+        if before and self.state() != before:
+            self._opened(shards, label)
+            self.changes_state = True
+
+    def _opened(self, shards: range, label: str) -> tuple[list[Any], Iterator[Any]]:
+        """The first examples, which must be those of any earlier call, and the rest."""
+        examples = self._copies(shards, label)
+        opening = list(islice(examples, _OPENING_EXAMPLES))
+        found = _digest_of([example for example, _ in opening])
+        if shards.start < _WATCHED_SHARDS and self._openings.setdefault(shards, found) != found:
+            raise TokpackError(
+                f"{self.name} gave other documents when it read {label} again, so the rows would "
+                "depend on the workers. It must keep no state between calls, such as a set of texts "
+                "seen: remove copies and draw samples before the build."
+            )
+        return opening, examples
+
+    def _copies(self, shards: range, label: str) -> Iterator[tuple[Any, int]]:
+        try:
+            yield from map(_copied, self.examples(shards))
+        except UnicodeError as error:
+            raise TokpackError(
+                f"{self.name} cannot decode {label} ({first_line(error)}). Give the file's encoding "
+                "where it is opened."
+            ) from error
+
+
+class GeneratedSource(Source):
+    """Some shards of a generator. `files` are those that they are known to read."""
+
+    def __init__(
+        self,
+        generator: Generator,
+        shards: range,
+        files: Sequence[FileSource],
+        name: str,
+        label: str,
+    ) -> None:
+        self._generator, self._shards, self._files = generator, shards, files
+        self.name, self.label = name, label
+        self.size = sum(file.size for file in files) if files else 1
+        self.stamp = "".join(file.stamp for file in files)
+        self.place = "".join(file.place for file in files)
+        self.doubt = next((file.doubt for file in files if file.doubt), "")
+        self.changed_at = max((file.changed_at for file in files), default=0.0)
+
+    def depend_on(self, code: CodeHash, files: Sequence[FileSource] = ()) -> None:
+        """Make the stamp change with this code, and with files that it may read."""
+        self.stamp = digest([self.stamp, code.digest, [file.stamp for file in files]])[:16]
+        self.place = digest([self.place, [file.place for file in files]])
+        self.changed_at = max([self.changed_at, *(file.changed_at for file in files)])
+        self.doubt = self.doubt or (code.doubt(self._generator.name) if code.unseen else "")
+
+    @property
+    def stateful_code(self) -> str | None:
+        return self._generator.name if self._generator.changes_state else None
+
+    def segments(self, weight: int) -> list[Segment]:
+        each = self._generator.shard_bytes if self._generator.shards > 1 else self.size
+        return [Segment(run.start, run.stop, each * len(run)) for run in self._runs(self._shards)]
+
+    def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
+        encoders = {name: e for name in columns.names if (e := self._generator.encoder(name))}
+
+        def parse(example: Any) -> dict[str, Any]:
+            record = example if isinstance(example, dict) else {columns.content[0]: example}
+            return record | {k: encode(record[k]) for k, encode in encoders.items() if k in record}
+
+        for run in self._runs(range(start, stop)):
+            is_all = run == self._shards
+            label = self.label if is_all else f"{self.label}, from shard {run.start}"
+            examples = enumerate(self._generator.weighed(run, label), 1)
+            numbered = ((example, size, number) for number, (example, size) in examples)
+            yield from in_blocks(numbered, f"{label}, document", parse)
+
+    def content_key(self, start: int, stop: int, columns: Columns) -> Any:
+        """Code may read any file or server, so only its documents can tell."""
+        return [hash_code(block.items).digest for block in self.read(start, stop, columns)]
+
+    def is_unchanged(self) -> bool:
+        return all(file.is_unchanged() for file in self._files)
+
+    def _runs(self, shards: range) -> list[range]:
+        length = self._generator.run_length() if len(self._shards) > 1 else 1
+        return [shards[first : first + length] for first in range(0, len(shards), length)]
+
+
+class FileOfScript(GeneratedSource):
+    """The shard that a script makes of one of `data_files`. It goes by that file's name and size."""
+
+    def __init__(self, generator: Generator, shard: int, file: FileSource) -> None:
+        super().__init__(generator, range(shard, shard + 1), [file], file.name, file.label)
+
+    def segments(self, weight: int) -> list[Segment]:
+        return [Segment(self._shards.start, self._shards.stop, self.size)]
+
+    def checksum(self, start: int, stop: int, columns: Columns) -> str | None:
+        # A script may read any of the file, whatever its format.
+        return self._files[0].checksum(0, self.size, columns)
+
+
+def _copied(value: Any) -> tuple[Any, int]:
+    """As plain containers, with its bytes. Code may change a list or a dict that it has yielded."""
+    if isinstance(value, str | bytes):
+        return value, len(value)
+    if isinstance(value, int | float | None):
+        return value, 8
+    if isinstance(value, Mapping):
+        copy, total = {}, 0
+        for key, item in value.items():
+            copy[key], size = _copied(item)
+            total += size
+        return copy, total
+    if hasattr(value, "tolist"):
+        return _copied(value.tolist())
+    if not isinstance(value, list | tuple):
+        return value, _OBJECT_BYTES
+    if not value or isinstance(value[0], int | float):
+        return list(value), 4 * len(value)
+    items, sizes = zip(*map(_copied, value), strict=True)
+    return list(items), sum(sizes)
+
+
+def _digest_of(examples: list[Any]) -> str:
+    """Of each record's largest value, since a running number beside it may differ and do no harm."""
+
+    def largest(record: dict[str, Any]) -> Any:
+        return max(record.values(), key=lambda value: _copied(value)[1], default=None)
+
+    return hash_code([largest(e) if isinstance(e, dict) else e for e in examples]).digest
