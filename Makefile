@@ -12,7 +12,7 @@ OLD := $(abspath $(VENV))/old
 THROUGH_DATASETS := tests/hf tests/api tests/sources/test_hub_datasets.py tests/storage/test_download_cache.py \
 	tests/hub/test_large_pushes.py::test_a_lost_answer_makes_no_second_request_or_commit \
 	tests/hub/test_pushing.py::test_stock_datasets_loads_what_was_pushed \
-	tests/sources/test_inputs.py tests/processors/test_processor.py \
+	tests/sources/test_inputs.py tests/sources/test_iterable_datasets.py tests/processors/test_processor.py \
 	tests/processors/test_positions_and_blocks.py tests/processors/test_reduce_vocab_order.py \
 	tests/output/test_card.py \
 	tests/builders/test_synthetic.py tests/pins tests/identity/test_fingerprint.py \
@@ -52,7 +52,7 @@ test-newest: link $(OLD)/datasets-3.6 $(OLD)/datasets-2.18
 # The newest huggingface_hub registers a pytest plugin that the older one lacks.
 test-oldest: link $(OLD)/datasets-3.6
 	PYTHONPATH=$(OLD)/datasets-3.6 $(BIN)/pytest -q -p no:huggingface_hub \
-		-k "not 2.18 and not later_datasets and not any_one_change and $(NOT_SMOLLM2)" \
+		-k "not 2.18 and not 2_18 and not later_datasets and not any_one_change and $(NOT_SMOLLM2)" \
 		$(THROUGH_DATASETS)
 
 lint: link

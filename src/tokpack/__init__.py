@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 from tokpack.core.errors import TokpackError
 
 if TYPE_CHECKING:
+    from tokpack import builders as builders
+    from tokpack import processors as processors
     from tokpack.api.building import build, export
     from tokpack.api.loading import ledger, load_dataset
     from tokpack.api.schemas import infer_schema
@@ -76,6 +78,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name in ("builders", "processors"):
+        return import_module(f"tokpack.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tokpack' has no attribute {name!r}")
     return getattr(import_module(f"tokpack.{_HOMES[name]}"), name)

@@ -188,3 +188,11 @@ def test_the_commands_in_the_docs_run(hub, client, build):
     assert hub.repositories["me/rows"].branches["main"] in output and "Row 0 of train" in output
     assert hub.repositories["me/drafts"].private
     assert folder_rows("news")[0]["input_ids"][:3] == [1, 2, 99]
+
+
+def test_a_dataset_dict_is_pushed_as_it_is(client, repo, build, load, tiny):
+    build(validation_docs=9)
+    options = {"data_files": "a.jsonl", "tokenizer": tiny, "seq_len": 16, "unit_bytes": 700}
+    code = "tokpack.push(tokpack.load_dataset('packed_text', validation_docs=9, **options), repo)"
+    client(code, repo=repo, options=options)
+    assert load() == {split: folder_rows("out", split) for split in ("train", "validation")}

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 import tokpack
 from tokpack.output.card import split_card
 
-from support import folder_rows, prose, run_python, write_jsonl
+from support import ROOT, folder_rows, prose, run_python, write_jsonl
 
 OPEN_IT = """
 import datasets, json, os, sys
@@ -84,3 +84,17 @@ def test_a_flat_format_lists_no_files_for_datasets():
     tokpack.build("packed_text", path, out="out")
     tokpack.build("packed_text", path, out="out", format="nanogpt", overwrite=True)
     assert set(split_card(Path("out/README.md").read_text())[0]) == {"task_categories", "tags"}
+
+
+def test_the_lines_for_mdlm_save_the_rows_with_its_datasets_2_18():
+    if "TOKPACK_TEST_DATASETS_2_18" not in os.environ:
+        pytest.skip("datasets 2.18 is not installed; `make test` installs it")
+    env = {"PYTHONPATH": os.environ["TOKPACK_TEST_DATASETS_2_18"], "USE_TORCH": "0"}
+    env |= {"HF_DATASETS_CACHE": "own", "HF_DATASETS_OFFLINE": "1"}
+    tokpack.build("openwebtext", write_jsonl("a.jsonl", prose(200)), validation_docs=80, out="owt")
+    lines = (
+        (ROOT / "docs/openwebtext.md").read_text().split('title="for_mdlm.py"')[1].split("```")[0]
+    )
+    loaded = "datasets.load_from_disk('cache/openwebtext-valid_validation_bs1024_wrapped.dat')"
+    printed = run_python("-c", f"{lines}print({loaded}.to_list())", env=env).stdout
+    assert json.loads(printed.replace("'", '"')) == folder_rows("owt", "validation") != []

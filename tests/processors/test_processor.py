@@ -1,5 +1,7 @@
+import functools
 import sys
 import types
+from pathlib import Path
 
 import datasets
 import pyarrow as pa
@@ -134,3 +136,68 @@ def test_an_edited_processor_never_gets_its_old_rows(load, edit, monkeypatch):
         exec(EDITED.format(**values), vars(module))
         assert load(module.Sum())[0]["n"] == value
         assert load(module.plain)[0]["n"] == values["constant"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda row: {"position_ids": list(range(len(row["input_ids"])))},
+        lambda row: {"attention_mask": [1] * len(row["input_ids"])},
+        lambda row: {"labels": [-100 if token == 1 else token for token in row["input_ids"]]},
+        lambda row: {"reversed": row["input_ids"][::-1]},
+        lambda row: {"total": sum(row["input_ids"])},
+        lambda batch: {"labels": [ids[1:] for ids in batch["input_ids"]]},
+    ],
+)
+def test_a_function_that_is_not_written_for_a_batch_is_refused(load, function):
+    with pytest.raises(tokpack.TokpackError, match="Write it for a batch"):
+        load(function)
+
+
+def test_a_function_that_serves_for_a_row_and_for_a_batch_is_taken(load):
+    rows = load(lambda rows: {"labels": rows["input_ids"]})
+    assert rows[:]["labels"] == rows[:]["input_ids"]
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"shifted": datasets.Sequence(datasets.Value("int16"))},
+        {"shifted": [datasets.Value("int16")]},
+        datasets.Features({"shifted": datasets.Sequence(datasets.Value("int16"))}),
+        pa.schema({"shifted": pa.list_(pa.int16())}),
+    ],
+)
+def test_features_may_be_those_of_datasets(load, tiny, features):
+    step = type("Typed", (Shift,), {"features": lambda self, schema: features})(1)
+    expected = load(Shift(1))
+    assert load(step).data.table == expected.data.table
+    assert load().map(step, batched=True).to_list() == expected.to_list()
+    built = tokpack.build("packed_text", "a.jsonl", tokenizer=tiny, processors=[step], out="out")
+    assert built["processed_columns"] == ["shifted"]
+
+
+def test_a_type_that_is_neither_is_named(load):
+    with pytest.raises(tokpack.TokpackError, match="gives <class 'int'> as the type of 'n'"):
+        load(type("Typed", (Shift,), {"features": lambda self, schema: {"n": int}})(1))
+
+
+def test_processors_run_after_those_of_a_recipe_file(load, tiny):
+    Path("a.yaml").write_text("builder: packed_text\ndata_files: a.jsonl\npositions: true\n")
+    steps = [lambda batch: {"last": [positions[-1] for positions in batch["position_ids"]]}]
+    options = {"tokenizer": tiny, "seq_len": 3, "doc_eos": False, "processors": steps}
+    tokpack.build("a.yaml", out="out", **options)
+    assert tokpack.load_dataset("a.yaml", **options)["train"].to_list() == folder_rows("out")
+    assert [(r["position_ids"], r["last"]) for r in folder_rows("out")] == [
+        ([0, 1, 0], 0),
+        ([0, 1, 0], 0),
+    ]
+
+
+def test_a_file_that_a_processor_is_made_with_is_stamped(load):
+    def numbered(batch, path):
+        return {"n": [int(path.read_text())] * len(batch["input_ids"])}
+
+    for number in (1, 22):
+        Path("n.txt").write_text(str(number))
+        assert load(functools.partial(numbered, path=Path("n.txt")))[0]["n"] == number

@@ -25,7 +25,7 @@ from tokpack.hf.attributes import (
 )
 from tokpack.hf.builder import STOCK_ARGUMENTS, RowBuilder
 from tokpack.hf.recipes import Builder
-from tokpack.hf.tables import UNSETTLED, cache_key, move_cache
+from tokpack.hf.tables import UNSETTLED, as_if_in_a_file, cache_key, move_cache
 from tokpack.identity.fingerprint import Identity
 from tokpack.identity.hashing import digest, sha256
 from tokpack.identity.user_code import hash_code
@@ -111,16 +111,13 @@ def _package_for(script: Path) -> str:
 
 def plain_builder(builder: Any, keywords: dict[str, Any]) -> datasets.DatasetBuilder:
     """One that does not extend tokpack's. Its cache goes by its code, its keywords and their files."""
-    if not hasattr(sys.modules[builder.__module__], "__file__"):
-        # `datasets` 3 looks for a card beside the class's file, which a notebook does not have.
-        no_cards: dict[str, Any] = {"get_all_exported_dataset_infos": classmethod(lambda _: {})}
-        builder = type(builder.__name__, (builder,), no_cards | {"__module__": builder.__module__})
     own = {name: value for name, value in keywords.items() if name not in STOCK_ARGUMENTS}
     if (
         keywords.get("data_files") is not None
     ):  # The caller's files are found from the working folder.
         keywords = keywords | {"data_files": files_under(Path.cwd(), keywords["data_files"])}
-    made = builder(**{"hash": UNSETTLED} | keywords)
+    with as_if_in_a_file(builder):
+        made = builder(**{"hash": UNSETTLED} | keywords)
     code = hash_code(builder, own)
     files = files_named(
         [own, keywords.get("data_dir"), class_attributes(builder), vars(made.config)]

@@ -1,14 +1,16 @@
 """A builder of Arrow tables, on the private names of `datasets` from 3.6 to the newest."""
 
 import posixpath
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import datasets
 import pyarrow as pa
 from datasets import ReadInstruction
+from huggingface_hub import cached_assets_path
 
 from tokpack.core.errors import TokpackError, first_line
 from tokpack.engines.local import exit_if_rerunning_script
@@ -30,6 +32,21 @@ _STOCK_METHODS = (
     *("_get_examples_iterable_for_split", "_info", "_prepare_split", "_split_generators"),
     "_as_streaming_dataset_single",
 )
+
+
+@contextmanager
+def as_if_in_a_file(builder: type) -> Iterator[None]:
+    """`datasets` 3 reads the file of a builder's class while it makes one, and a notebook has none."""
+    module = sys.modules[builder.__module__]
+    if hasattr(module, "__file__"):
+        yield
+        return
+    (empty := cached_assets_path("tokpack", "notebook", "class") / "empty.py").touch()
+    module.__file__ = str(empty)
+    try:
+        yield
+    finally:
+        del module.__file__
 
 
 def move_cache(builder: datasets.DatasetBuilder, key: str) -> None:
@@ -55,13 +72,19 @@ class TableBuilder(datasets.GeneratorBasedBuilder):
 
     def __init__(self, **arguments: Any) -> None:
         require_private(datasets.GeneratorBasedBuilder, *_STOCK_METHODS)
-        super().__init__(hash=UNSETTLED, **arguments)
+        with as_if_in_a_file(type(self)):
+            super().__init__(hash=UNSETTLED, **arguments)
         require_private(self, "_cache_downloaded_dir", "_fs")
 
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # The stock method imports the builder's script, which another machine does not have.
-        with suppress(ImportError):
-            super().__setstate__(dict(state))
+        # The stock method prepares the script for streams, but another machine may not have that.
+        with suppress(ImportError, OSError):
+            super().__setstate__(state)
 
     @classmethod
     def get_all_exported_dataset_infos(cls) -> dict[str, Any]:

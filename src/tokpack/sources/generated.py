@@ -203,9 +203,12 @@ def _copied(value: Any) -> tuple[Any, int]:
 
 
 def _digest_of(examples: list[Any]) -> str:
-    """Of each record's largest value, since a running number beside it may differ and do no harm."""
+    """Of each record's longest value, since a running number beside it may differ and do no harm."""
 
-    def largest(record: dict[str, Any]) -> Any:
-        return max(record.values(), key=lambda value: _copied(value)[1], default=None)
+    def length(value: Any) -> int:
+        return _copied(value)[1] if isinstance(value, str | bytes | list | dict) else 0
 
-    return hash_code([largest(e) if isinstance(e, dict) else e for e in examples]).digest
+    longest = [
+        max(e.values(), key=length, default=None) if isinstance(e, dict) else e for e in examples
+    ]
+    return hash_code(longest).digest
