@@ -78,7 +78,7 @@ class TableBuilder(datasets.GeneratorBasedBuilder):
 
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
-        vars(other).update(vars(self))
+        other.__dict__ = dict(vars(self))
         return other
 
     def __setstate__(self, state: dict[str, Any]) -> None:
