@@ -1,9 +1,12 @@
 """A recipe's processors and plain `.map` functions, run one after another on a unit's tables."""
 
+import inspect
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +17,7 @@ from tokpack.core.errors import TokpackError, first_line, shorten
 from tokpack.core.ledger import DETAILS, Ledger
 from tokpack.core.ragged import is_list, same_rows
 from tokpack.engines.unit import Unit
-from tokpack.identity.user_code import CodeHash, hash_code, keeps_state
+from tokpack.identity.user_code import CodeHash, closure_of, hash_code, keeps_state
 from tokpack.processors.processor import (
     Context,
     Processor,
@@ -49,30 +52,27 @@ class MapFunction(Processor):
 
     def learn_features(self, sample: pa.Table) -> None:
         """A function declares nothing, so its columns are taken from what it makes of a sample."""
-        self._types = {}
+        self._types, name = {}, self.__name__
         try:
             columns = self.process(sample, Counter())
-        except TypeError as error:
-            raise TokpackError(
-                f"{self.__name__} failed ({first_line(error)}). {_FOR_A_BATCH}"
-            ) from error
-        self._refuse_if_for_one_row(sample, columns)
-        self._types = {name: values.type for name, values in columns.items()}
+        except TokpackError:
+            raise
+        except Exception as error:
+            if not (isinstance(error, TypeError) or self._on_one_row(sample)):
+                raise
+            raise TokpackError(f"{name} failed ({first_line(error)}). {_FOR_A_BATCH}") from error
+        # One that goes through a row's ids may go through a batch's rows and raise nothing.
+        alone = self._on_one_row(sample)
+        for column in alone.keys() & columns.keys():
+            if _is_other_value(alone[column], columns[column][0].as_py()):
+                raise TokpackError(f"{name} makes {column!r} for one row. {_FOR_A_BATCH}")
+        self._types = {column: values.type for column, values in columns.items()}
 
-    def _refuse_if_for_one_row(self, sample: pa.Table, columns: dict[str, pa.Array]) -> None:
-        """One that goes through a row's ids may go through a batch's rows and raise nothing."""
-        if not any(is_list(column.type) for column in columns.values()):
-            return
-        row = sample.slice(0, 1).to_pylist()[0]
+    def _on_one_row(self, sample: pa.Table) -> dict[str, Any]:
         try:
-            alone = {name: pa.array(values) for name, values in self.function(row).items()}
+            return dict(self.function(sample.slice(0, 1).to_pylist()[0]))
         except Exception:  # That is how most functions for a batch take one row.
-            return
-        for name in alone.keys() & columns.keys():
-            first = columns[name][0].as_py()
-            is_like = is_list(columns[name].type) and not is_list(alone[name].type)
-            if is_like and len(alone[name]) == len(first) and alone[name].to_pylist() != first:
-                raise TokpackError(f"{self.__name__} makes {name!r} for one row. {_FOR_A_BATCH}")
+            return {}
 
     def features(self, schema: pa.Schema) -> dict[str, pa.DataType]:
         return self._types
@@ -92,13 +92,35 @@ class MapFunction(Processor):
     def _column(self, name: str, values: Any, kind: pa.DataType | None) -> pa.Array:
         try:
             column = pa.array(list(values) if getattr(values, "ndim", 1) > 1 else values)
+            if kind is None:
+                return column
+            if name not in self._types and not _PER_TOKEN.fullmatch(name):
+                return _like(column, kind)
             # Unlike `pa.array(values, kind)`, a cast refuses to cut 0.5 down to 0.
-            return column if kind is None else column.cast(kind)
+            return column.cast(kind)
         except (pa.ArrowException, TypeError) as error:
             raise TokpackError(
                 f"{self.__name__} returned {shorten(values)} for {name!r} ({first_line(error)}), and must "
                 f"return one value a row, of the same type each time. {_FOR_A_BATCH}"
             ) from error
+
+
+def _is_other_value(alone: Any, in_batch: Any) -> bool:
+    """Whether what a function made of one row is like what it made of it in a batch, but differs."""
+    if isinstance(in_batch, str):
+        return isinstance(alone, str) and alone != in_batch
+    alone = alone.tolist() if hasattr(alone, "tolist") else alone
+    if not (isinstance(alone, list) and isinstance(in_batch, list) and len(alone) == len(in_batch)):
+        return False
+    return not any(isinstance(item, list) for item in alone) and alone != in_batch
+
+
+def _like(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    """As under `.map`, a column that is changed keeps its type if the new values have it too."""
+    with suppress(pa.ArrowException):
+        if (cast := column.cast(kind)).to_pylist() == column.to_pylist():
+            return cast
+    return column
 
 
 def as_processors(value: Any) -> tuple[Processor, ...]:
@@ -128,7 +150,10 @@ def arguments_of(step: Processor) -> Any:
     """The values that a user's processor was made with."""
     if not isinstance(step, MapFunction):
         return [] if type(step).__module__.startswith("tokpack.") else vars(step)
-    return [step.function, getattr(step.function, "__dict__", None)]
+    held = getattr(step.function, "__defaults__", None) or ()
+    held += tuple(closure_of(step.function) if inspect.isfunction(step.function) else ())
+    paths = [value for value in held if isinstance(value, os.PathLike)]
+    return [step.function, getattr(step.function, "__dict__", None), paths]
 
 
 def settle_columns(
@@ -206,7 +231,8 @@ def _check_per_token(step: Processor, names: Iterable[str], rows: pa.Table) -> N
         ]
         if len(lengths) < 2 or not pc.all(pc.equal(*lengths)).as_py():
             advice = (
-                _FOR_A_BATCH if isinstance(step, MapFunction) else "Give it that, or another name."
+                f"{_FOR_A_BATCH} " * isinstance(step, MapFunction)
+                + "If this is meant, rename the column."
             )
             raise TokpackError(
                 f"{name_of(step)} gave {shorten(rows[name][:2].to_pylist(), 40)} as the {name!r} of the "

@@ -45,8 +45,8 @@ SECTIONS = {
     "Rows": "How records become tokens, and tokens become rows.",
     "Mixing": "Which documents are used, and in which order.",
     "Processors": (
-        "What is added to the rows. These are flags, and keys of a recipe file. In Python, pass "
-        "objects such as `Positions()` in `processors`."
+        "What is added to the rows. In Python you can also pass objects such as `Positions()` in "
+        "`processors`, which run after these."
     ),
     "Output": (
         "Where and how `build` runs. None of these changes a row. `stats` and `tokenize` take "

@@ -5,6 +5,7 @@ import unicodedata
 from decimal import Decimal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import xxhash
 
@@ -40,6 +41,12 @@ def held_out(tiny, path):
             [m.isoformat() for m in MOMENTS],
             [f"{m}.000" for m in MOMENTS],
             [m.replace(tzinfo=datetime.UTC).astimezone(PARIS) for m in MOMENTS],
+        ),
+        (NUMBERS, [f" {n}" for n in NUMBERS], NUMBERS),
+        (
+            [n + 0.1 for n in NUMBERS],
+            [f"{n}.1" for n in NUMBERS],
+            [np.float32(n + 0.1) for n in NUMBERS],
         ),
         (list(map(str, DAYS)), [f"{day} 00:00:00" for day in DAYS], DAYS),
         (NAMES, [unicodedata.normalize("NFD", name) for name in NAMES], NAMES),

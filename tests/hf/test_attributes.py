@@ -120,6 +120,38 @@ def test_every_kind_of_attribute_sets_its_option(tiny):
     assert folder_rows("again") == [row]
 
 
+def test_flags_and_processors_add_up_between_a_class_and_its_caller(first, tiny):
+    def first_id(batch):
+        return {"first": [ids[0] for ids in batch["input_ids"]]}
+
+    Path("flagged.py").write_text(SCRIPT.replace("doc_bos = True", "positions = True"))
+    Path("listed.py").write_text(
+        "from tokpack.processors import Blocks\n"
+        + SCRIPT.replace("doc_bos = True", "processors = [Blocks(2)]")
+    )
+    assert {"position_ids", "first"} < first("flagged.py", "short", processors=[first_id]).keys()
+    assert "block_idx" not in first("listed.py", "short", processors=[first_id])
+    for script, flag, columns in [
+        ("listed.py", "--positions", {"position_ids", "block_idx"}),
+        ("flagged.py", "--no-positions", set()),
+    ]:
+        call_cli(
+            "build", script, "--name=short", "--tokenizer", tiny, flag, "--out=out", "--overwrite"
+        )
+        tokpack.build("out/recipe.yaml", out="again", overwrite=True)
+        assert folder_rows("again")[0].keys() & {"position_ids", "block_idx"} == columns
+
+
+def test_a_flag_for_a_configs_field_has_the_type_of_its_annotation(tiny):
+    script = SCRIPT.replace("seq_len=None, **", "seq_len=None, times: int | None = None, **")
+    script = script.replace("        self.word,", "        self.times = times\n        self.word,")
+    Path("words.py").write_text(
+        script.replace("self.config.word", "self.config.word * self.config.times")
+    )
+    call_cli("build", "words.py", "--name=long", "--times=2", "--tokenizer", tiny, "--out=out")
+    assert folder_rows("out")[0]["input_ids"][1] == 22
+
+
 def test_an_attribute_that_is_no_value_of_its_option_is_named():
     with pytest.raises(TokpackError, match="(?s)format is 'txt'.*attribute 'format' of Mine"):
         type("Mine", (PackedText,), {"format": "txt"})(data_files="a")
@@ -213,6 +245,7 @@ class ByDataDir(PackedText):
         (ByArgument, {"source": {"all": [Path("own/a.txt")]}}),
         (ByArgument, {"source": "own/*.txt"}),
         (ByConfig, {"source": Path("own/a.txt")}),
+        (ByArgument, {"source": "own/?.txt"}),
         (ByAttribute, {}),
         (ByDataDir, {"data_dir": "own"}),
     ],
@@ -235,6 +268,20 @@ def test_a_file_that_an_argument_names_is_stamped_like_data_files(tiny, builder,
     (after := stream()).load_state_dict(before.state_dict())
     with pytest.raises(TokpackError, match="the files that its code's arguments name"):
         list(after)
+
+
+def test_so_is_one_that_a_hook_sets(tiny):
+    class ByHook(ByDataDir):
+        def _split_generators(self, dl_manager):
+            self.path = Path("a.txt")
+            return super()._split_generators(dl_manager)
+
+        def _generate_examples(self):
+            yield 0, self.path.read_text()
+
+    for number in (1, 22):
+        Path("a.txt").write_text(str(number))
+        assert tokpack.load_dataset(ByHook, tokenizer=tiny)["train"][0]["input_ids"][0] == number
 
 
 def test_a_checkpoint_that_does_not_record_such_files_resumes(tiny):

@@ -228,6 +228,10 @@ def builder_of(gen_kwargs, generate, base=PackedText, hook="_generate_examples",
     [
         ({"pair": [1, 2]}, lambda self, pair: enumerate([f"{pair[0]} {pair[1]}"] * 30)),
         ({"labels": ["a", "b"]}, lambda self, labels: enumerate(["1 2"] * 30)),
+        (
+            {"out": [3, 4]},
+            lambda self, out: enumerate(t for t in ["1 2", "3", "4"] * 30 if int(t[0]) not in out),
+        ),
         ({"a": [1], "b": [2, 0]}, lambda self, a, b: enumerate([f"{a[0]} {b[0]}"] * 30)),
     ],
 )
@@ -337,6 +341,42 @@ def test_the_mixing_options_work_on_a_scripts_splits(tiny):
     assert tokpack.build("out/recipe.yaml", out="again")["splits"].keys() == ledgers.keys()
 
 
+def test_copies_that_one_call_removes_across_its_shards_stay_removed(ids):
+    def generate(self, shards):
+        yield from enumerate(
+            dict.fromkeys(str(n) for shard in shards for n in range(shard, shard + 9))
+        )
+
+    assert ids(builder_of({"shards": [0, 5, 10]}, generate), unit_bytes=20) == [
+        [n] for n in range(19)
+    ]
+
+
+def test_a_set_that_one_split_fills_for_another_is_refused(tiny):
+    class Held(PackedText):
+        def _split_generators(self, dl_manager):
+            self.held = set()
+            return [datasets.SplitGenerator(name, {"name": name}) for name in ("test", "train")]
+
+        def _generate_examples(self, name):
+            self.held.update("1" * (name == "test"))
+            yield from enumerate("1" if name == "test" else sorted({"1", "2"} - self.held))
+
+    with pytest.raises(TokpackError, match="fills a set that outlives the call"):
+        tokpack.build(Held, tokenizer=tiny, out="out", workers=2)
+
+
+def test_a_relative_data_dir_is_the_callers(ids):
+    write_data()
+    script, _ = write_script("several files", "tokpack.builders.PackedText")
+    text = Path(script).read_text().replace('f"data/', 'f"{self.config.data_dir}/')
+    Path(script).write_text(text)
+    Path("data").mkdir()
+    for n in range(5):
+        Path(f"data/{n}.jsonl.gz").write_bytes(gzip.compress(b'{"text": "7"}'))
+    assert ids(script, data_dir="data") == [[7]] * 5
+
+
 def test_a_set_of_texts_seen_that_outlives_a_call_is_refused(ids):
     seen = set()
 
@@ -359,6 +399,12 @@ def test_a_set_of_texts_seen_that_outlives_a_call_is_refused(ids):
             builder_of({}, lambda self: ()),
             {"data_files": "b.jsonl"},
             "would not read those of data_files",
+        ),
+        (builder_of({}, lambda self: ()), {"data_dir": "."}, "would not read those of data_dir"),
+        (
+            builder_of({}, None, datasets.GeneratorBasedBuilder, _info=datasets.DatasetInfo),
+            {},
+            "extends none",
         ),
         (OnlySplits, {}, "OnlySplits cannot find its input.*a.jsonl"),
         (type("Mine", (PackedText,), {"_split_generators": lambda *_: None}), {}, "Return a list"),

@@ -115,3 +115,30 @@ def test_the_builders_of_datasets_take_them_too(streaming):
 def test_a_processors_refusal_reaches_the_caller(steps, message):
     with pytest.raises(TokpackError, match=message):
         tokpack.load_dataset(Rows, processors=steps, num_proc=2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda batch: {"text": [int(text) for text in batch["text"]]},
+        lambda batch: {"text": [text.split() for text in batch["text"]]},
+        lambda batch: {"n": [n / 2 for n in batch["n"]]},
+    ],
+)
+def test_a_function_may_change_a_columns_type(function):
+    options = {"data_files": write_jsonl("a.jsonl", [{"text": "7", "n": 1}]), "split": "train"}
+    expected = tokpack.load_dataset("json", **options).map(function, batched=True)
+    assert (
+        tokpack.load_dataset("json", processors=[function], **options).to_list()
+        == expected.to_list()
+    )
+
+
+@pytest.mark.parametrize(
+    "function", [lambda row: {"text": row["text"][::-1]}, lambda row: {"text": row["text"].upper()}]
+)
+def test_a_function_for_one_text_is_refused(function):
+    with pytest.raises(TokpackError, match="Write it for a batch"):
+        tokpack.load_dataset(
+            "json", data_files=write_jsonl("a.jsonl", ["ab", "cd"]), processors=[function]
+        )

@@ -201,3 +201,4 @@ def test_a_file_that_a_processor_is_made_with_is_stamped(load):
     for number in (1, 22):
         Path("n.txt").write_text(str(number))
         assert load(functools.partial(numbered, path=Path("n.txt")))[0]["n"] == number
+        assert load(lambda batch, path=Path("n.txt"): numbered(batch, path))[0]["n"] == number

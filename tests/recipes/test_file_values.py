@@ -318,11 +318,9 @@ def test_a_file_flags_and_keywords_give_one_recipe(builder, monkeypatch):
         keywords = {k: value for k, (value, _, _) in draws.items()}
         lines = "\n".join(f"{k}: {text}" for k, (_, _, text) in draws.items())
         # Even where the options contradict each other, each has its value.
-        monkeypatch.setattr("tokpack.hf.recipes.with_processors", dict)
         found = read(lines, builder)
         for key, value in keywords.items():
             assert options[key].convert or found[key] == value, lines
-        monkeypatch.setattr("tokpack.hf.recipes.with_processors", with_processors)
         try:
             expected = outcome(builder, with_processors(keywords))
             words = [word for _, flag, _ in draws.values() for word in flag]

@@ -169,3 +169,28 @@ def test_the_advice_for_a_readme_that_is_left_out_works(read, caplog):
     assert read("tree", input_format="text") == ["pass"]
     assert "give their paths beside the folder's." in caplog.text
     assert read(["tree", "tree/README.md"], input_format="text") == ["pass", "About"]
+
+
+def test_the_names_of_links_count_for_the_splits(caplog):
+    write_files("train.jsonl", "dev.jsonl")
+    Path("corpus/test.jsonl").symlink_to("dev.jsonl")
+    assert list(splits_of("corpus")) == ["train", "validation", "test"]
+    Path("corpus/dev.jsonl").rename("corpus/raw.jsonl")
+    Path("corpus/dev.jsonl").symlink_to("raw.jsonl")
+    assert splits_of("corpus") == {"train": ["raw.jsonl", "train.jsonl"]}
+    assert "train holds 'dev.jsonl', 'test.jsonl'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        (["validation=more.jsonl"], {"train": 1, "test": 2, "validation": 3}),
+        (["train=train", "validation=test"], {"train": 1, "validation": 2}),
+    ],
+)
+def test_the_flag_for_splits_adds_to_a_folders_or_chooses_among_them(tiny, flags, expected):
+    for number, name in enumerate(["corpus/train", "corpus/test", "more"], 1):
+        write_jsonl(f"{name}.jsonl", ["1"] * number)
+    flags = [f"--split={flag}" for flag in flags]
+    call_cli("build", "packed_text", "corpus", *flags, "--tokenizer", tiny, "--out=out")
+    assert {name: ledger["documents"] for name, ledger in tokpack.ledger("out").items()} == expected

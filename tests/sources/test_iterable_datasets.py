@@ -37,7 +37,7 @@ def options(tiny):
     [
         (lambda s: s, 4),
         (lambda s: s.filter(lambda e: "3" not in e["text"]).map(lambda e: {"n": 1}), 4),
-        (lambda s: s.map(lambda b: {"text": [f"{t} 1" for t in b["text"]]}, batched=True), 4),
+        (lambda s: s.map(lambda b: {"text": b["text"][::3]}, batched=True), 1),
         (lambda s: s.skip(13), 1),
         (lambda s: s.take(13).filter(lambda e: True), 1),
         (lambda s: s.shuffle(seed=1, buffer_size=8), 1),

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout, suppress
 from typing import Any
 
 import click
@@ -82,7 +82,7 @@ def _with_builder(
 ) -> Command:
     from tokpack.hf.recipes import find_recipe, with_recipe_file
     from tokpack.mixing.options import MixOptions
-    from tokpack.processors.flags import ProcessorFlags, with_processors
+    from tokpack.processors.flags import ProcessorFlags
     from tokpack.recipes.files import RecipeFile, is_recipe_file
     from tokpack.sources.arrow_values import go_without_pandas
     from tokpack.sources.inputs import InputOptions
@@ -98,7 +98,7 @@ def _with_builder(
         with with_recipe_file(builder, keywords, run) as (name, merged):
             if not merged.get("keep_columns"):
                 go_without_pandas()
-            return action(name, with_processors(merged))
+            return action(name, merged)
 
     inputs = InputOptions.among(declared) | ({"sources": _SOURCES} if reads else {})
     mixing = {
@@ -138,17 +138,28 @@ def with_inputs(
         if inputs or splits:
             raise TokpackError("--sources names all the input. Leave out INPUT and --split.")
         files = _files_listed_in(options.pop("sources"))
-    elif not (options.get("dataset") or has_splits) and {source for _, source in splits} - {
-        "train"
-    }:
+    elif not (options.get("dataset") or has_splits) and any(s != "train" for _, s in splits):
         del options["splits"]
-        if any(source == "train" for _, source in splits):
-            files = {}
+        of_inputs = _folder_splits(inputs, options) or files
+        files = {} if any(source in of_inputs for _, source in splits) else dict(of_inputs)
         for name, source in splits:
-            files[name] = [*files.get(name, []), *(inputs if source == "train" else [source])]
+            files[name] = [*files.get(name, []), *of_inputs.get(source, [source])]
     # A lone folder may have splits of its own.
     is_lone = len(inputs) == 1 and files == {"train": inputs}
     return options | ({"data_files": inputs[0] if is_lone else files} if files else {})
+
+
+def _folder_splits(inputs: list[str], options: dict[str, Any]) -> dict[str, list[str]] | None:
+    """Those of a lone folder, which `--split` chooses among or adds to."""
+    from tokpack.sources.inputs import InputOptions
+
+    finder = InputOptions(input_format=options.get("input_format")).file_finder()
+    if len(inputs) != 1 or finder.built_at(inputs[0]):
+        return None
+    with suppress(TokpackError):  # The build says what is wrong, or a script reads such files.
+        if len(found := finder.expand_alone(inputs[0])) > 1:
+            return {split: [url for url, _ in files] for split, files in found.items()}
+    return None
 
 
 def _files_listed_in(path: str) -> dict[str, list[str]]:

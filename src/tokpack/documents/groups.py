@@ -12,10 +12,13 @@ import unicodedata
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
+
 from tokpack.sources.filters import as_moment
 
 # A float as CSV writers spell it. "1234e5" is more likely an id in hexadecimal.
 _FLOAT = re.compile(r"[-+]?(\d{1,40}\.\d*([eE][-+]?\d\d?)?|\d[eE][-+]\d\d?)", re.ASCII)
+_SPACED_INTEGER = re.compile(r" *-?\d+ *")
 
 
 def group_key(value: Any) -> bytes:
@@ -33,12 +36,17 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_plain, value))
-    if isinstance(value, str) and _FLOAT.fullmatch(value):
+    if isinstance(value, str) and _SPACED_INTEGER.fullmatch(value):
+        return value.strip()
+    if isinstance(value, str) and _FLOAT.fullmatch(value.strip(" ")):
         value = Decimal(value)
     if isinstance(value, Decimal):
         value = int(value) if value.is_finite() and value == int(value) else float(value)
     if isinstance(value, float):
-        return int(value) if value.is_integer() else value
+        if value.is_integer():
+            return int(value)
+        # A column of float32 gives 0.1 as 0.10000000149011612.
+        return float(str(narrow)) if float(narrow := np.float32(value)) == value else value
     if isinstance(value, str | datetime.date):
         text = as_moment(value)
         if text in ("true", "false", "TRUE", "FALSE"):

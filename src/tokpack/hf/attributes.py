@@ -2,13 +2,16 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, get_type_hints
 
 import datasets
 
 from tokpack.core.errors import TokpackError, listing, named, suggestion
+from tokpack.core.options import Option
 from tokpack.identity.user_code import CodeHash, hash_code
 from tokpack.processors.flags import ProcessorFlags, with_processors
+from tokpack.processors.pipeline import as_processors
 from tokpack.storage.urls import files_under
 
 HOOKS = ("documents", "_generate_examples", "_generate_tables", "_split_generators")
@@ -57,9 +60,7 @@ def config_fields(builder: Any) -> dict[str, Any]:
 
 def preset_names(builder: Any) -> frozenset[str]:
     """The options that the class or its configs have attributes for."""
-    return frozenset(
-        {*class_attributes(builder), *config_fields(builder)} & {*builder.RECIPE.declared()}
-    )
+    return frozenset({*class_attributes(builder), *config_fields(builder)} & {*_declared(builder)})
 
 
 def own_attributes(builder: Any) -> dict[str, Any]:
@@ -91,8 +92,8 @@ def code_of(builder: Any) -> CodeHash:
 
 def attribute_options(builder: Any) -> dict[str, Any]:
     """The options that its config sets, over those of its own attributes and of its class."""
-    declared, own = builder.RECIPE.declared(), own_attributes(builder)
-    names = {*declared, *ProcessorFlags.declared()}
+    declared, own = _declared(builder), own_attributes(builder)
+    names = declared.keys()
     options = {
         name: value.__get__(builder) if hasattr(value, "__get__") else value
         for name, value in class_attributes(type(builder)).items()
@@ -103,7 +104,7 @@ def attribute_options(builder: Any) -> dict[str, Any]:
     options |= {k: v for k, v in of_config.items() if v is not None and not inspect.ismethod(v)}
     # A class has None for what it leaves open, unless None is a value of that option.
     is_value = {name for name, option in declared.items() if option.allows_none}
-    return with_processors({k: v for k, v in options.items() if v is not None or k in is_value})
+    return {name: value for name, value in options.items() if value is not None or name in is_value}
 
 
 def options_of(builder: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,14 +113,18 @@ def options_of(builder: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     if any(keywords.get(name) is not None for name in _SOURCE):
         options = {name: value for name, value in options.items() if name not in _SOURCE}
     for name, value in keywords.items():
-        if value is None and name in options and not builder.RECIPE.declared()[name].allows_none:
+        if value is None and name in options and not _declared(builder)[name].allows_none:
             del options[name]
         else:
             options[name] = value
     # A script that names its splits finds its own files in `data_dir`.
     if data_dir is not None and ("data_files" in options or not names_splits(type(builder))):
         options["data_files"] = files_under(data_dir, options.get("data_files") or "")
-    return options
+    if "processors" not in keywords:  # A flag replaces the class's processor of its kind.
+        kinds = set(map(type, ProcessorFlags(**ProcessorFlags.among(options)).processors()))
+        own = as_processors(options.get("processors"))
+        options["processors"] = [step for step in own if type(step) not in kinds]
+    return with_processors(options)
 
 
 def check_config_name(builder: Any, name: str | None, has_fields: bool) -> None:
@@ -135,6 +140,19 @@ def check_config_name(builder: Any, name: str | None, has_fields: bool) -> None:
         names or own_hooks(builder) or config_fields(builder)
     ):
         raise TokpackError(f"{title} has no named configs. For its input's, set dataset_config.")
+
+
+def config_annotations(builder: Any) -> dict[str, Any]:
+    hints: dict[str, Any] = {}
+    classes = [builder.BUILDER_CONFIG_CLASS, *map(type, builder.BUILDER_CONFIGS)]
+    for cls in (cls for each in classes for cls in own_classes(each)[::-1]):
+        with suppress(NameError):  # A type may be imported only for type checkers.
+            hints |= get_type_hints(cls.__init__, include_extras=True)  # type: ignore[misc]
+    return hints
+
+
+def _declared(builder: Any) -> dict[str, Option]:
+    return builder.RECIPE.declared() | ProcessorFlags.declared()
 
 
 def _parameters(config_class: type) -> Iterator[inspect.Parameter]:

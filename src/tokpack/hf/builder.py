@@ -7,6 +7,7 @@ import inspect
 import json
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import datasets
@@ -34,6 +35,7 @@ from tokpack.hf.tables import TableBuilder, cache_key, move_cache
 from tokpack.recipes.recipe import Recipe, about_in
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.whole_records import records_in
+from tokpack.storage.urls import join_location
 
 STOCK_ARGUMENTS = {*inspect.signature(datasets.DatasetBuilder.__init__).parameters} - {"self"}
 # Of the fields that `datasets` carries along with a dataset, only the version's description is free.
@@ -83,7 +85,8 @@ class RowBuilder(TableBuilder):
         self.config = copy.copy(self.config)  # The class holds it too.
         vars(self.config).update({k: v for k, v in options.items() if k not in passed})
         if stock["data_dir"] is not None:
-            self.config.data_dir = os.fspath(stock["data_dir"])
+            # It is the caller's, where `dl_manager` would take it from the script's folder.
+            self.config.data_dir = join_location(Path.cwd(), os.path.expanduser(stock["data_dir"]))  # noqa: PTH111
 
         self._given_options = {k: v for k, v in arguments.items() if k not in of_config} | options
         for name in ("data_files", "token", "storage_options"):

@@ -68,12 +68,14 @@ class Script:
         urls = {split: [file.url for file in found] for split, found in files.items()}
         builder.config.data_files = datasets.data_files.DataFilesDict(urls) or None
         by_split, code = self._gen_kwargs(builder), code_of(builder)
-        if files and self.names_splits:
+        if self.names_splits:
             self._check_use(builder, files, by_split)
-        sources = {}
+        sources, held = {}, own_attributes(builder)
+        is_shared = self.names_splits and len(by_split) > 1
+        shared_sets = mentioned_by([type(builder), held, by_split]).empty_sets if is_shared else []
         for split, kwargs in by_split.items():
-            generator = _Split(builder, split, kwargs, options.unit_bytes)
-            sources[split] = self._sources_of(generator, split, kwargs, files)
+            generator = _Split(builder, split, kwargs, options.unit_bytes, shared_sets)
+            sources[split] = self._sources_of(generator, split, kwargs, files, held)
             for source in sources[split] if code.unseen else ():
                 source.doubt = code.doubt(generator.name)
         return sources
@@ -95,7 +97,7 @@ class Script:
         return gen_kwargs_of(builder)
 
     def _sources_of(
-        self, generator: Generator, split: str, kwargs: Any, files: Files
+        self, generator: Generator, split: str, kwargs: Any, files: Files, attributes: Any
     ) -> list[Source]:
         if not self.names_splits and files:
             return [FileOfScript(generator, shard, file) for shard, file in enumerate(files[split])]
@@ -106,17 +108,24 @@ class Script:
         read = files_named([kwargs, fetched], in_folders=False)
         label = f"the script's {split} split"
         source = GeneratedSource(generator, range(generator.shards), read, split, label)
-        source.depend_on(hash_code(None, kwargs), [*files_named([kwargs, fetched]), *given])
+        others = [
+            v for name, v in attributes.items() if name not in self._builder.RECIPE.declared()
+        ]
+        source.depend_on(hash_code(None, kwargs), [*files_named([kwargs, fetched, others]), *given])
         return [source]
 
     def _check_use(self, builder: Any, files: Files, by_split: Any) -> None:
         urls = {file.url for found in files.values() for file in found}
-        is_passed_on = urls & mentioned_by(by_split).texts
-        if not (is_passed_on or "data_files" in mentioned_by(type(builder)).names):
+        reads, unread = mentioned_by(type(builder)).names, None
+        if files and not (urls & mentioned_by(by_split).texts or "data_files" in reads):
+            unread = "data_files"
+        elif builder.config.data_dir and not (files or reads & {"data_dir", "manual_dir"}):
+            unread = "data_dir"
+        if unread:
             raise TokpackError(
                 f"{type(builder).__name__} names its own files, and would not read those of "
-                f"{named('data_files')}. Leave those out, or have _split_generators take them from "
-                "self.config.data_files."
+                f"{named(unread)}. Leave that out, or have _split_generators take them from "
+                f"self.config.{unread}."
             )
 
 
@@ -148,11 +157,19 @@ def of_shards(kwargs: Mapping[str, Any], shards: range) -> dict[str, Any]:
 
 
 class _Split(Generator):
-    def __init__(self, builder: Any, split: str, kwargs: dict[str, Any], unit_bytes: int) -> None:
+    def __init__(
+        self,
+        builder: Any,
+        split: str,
+        kwargs: dict[str, Any],
+        unit_bytes: int,
+        shared_sets: list[set[Any]],
+    ) -> None:
         hooks = own_hooks(type(builder))
         hook = next((h for h in hooks[::-1] if h != "_split_generators"), "_generate_examples")
         super().__init__(f"{hook}()", shard_count(kwargs), unit_bytes)
         self._builder, self._split, self._gives_tables = builder, split, hook == "_generate_tables"
+        self._shared_sets = shared_sets
         # An iterator or an open file serves for one pass, so the script is asked again for each.
         values = [item for v in kwargs.values() for item in (v if isinstance(v, list) else [v])]
         self._kwargs = None if any(isinstance(value, Iterator) for value in values) else kwargs
@@ -188,7 +205,15 @@ class _Split(Generator):
             yield from pair[1].to_pylist() if self._gives_tables else pair[1:]
 
     def state(self) -> CodeHash:
-        return code_of(self._builder)
+        if any(self._shared_sets):  # Reading a split again would not show what it does to another.
+            raise TokpackError(
+                f"{self.name} fills a set that outlives the call, but each split and worker has its own. "
+                "To keep one split's texts out of another, fill it in _split_generators, or use "
+                f"{named('dedup')}."
+            )
+        # The lists are copied for each call.
+        kwargs = [value for value in (self._kwargs or {}).values() if not isinstance(value, list)]
+        return hash_code(None, code_of(self._builder).digest, kwargs)
 
     def encoder(self, column: str) -> Callable[[Any], Any] | None:
         feature = (self._builder.info.features or {}).get(column)

@@ -52,7 +52,7 @@ def with_recipe_file(
         declared |= ProcessorFlags.declared() | OutputOptions.declared()
         # What the caller gave keeps the caller's name. So does advice on how to run.
         with as_keys({*of_rows, *file.names} - {*keywords}):
-            yield file.builder, with_processors(file.overridden(keywords, declared, of_rows, idle))
+            yield file.builder, file.overridden(keywords, declared, of_rows, idle)
 
 
 @contextmanager
@@ -63,9 +63,10 @@ def opened(
     keywords = {**keywords, **({} if data_files is None else {"data_files": data_files})}
     with with_recipe_file(builder, keywords, run) as (name, merged):
         found = find_recipe(name)
+        others = [*found.script_options, *ProcessorFlags.declared()]
         if "config_name" in merged:  # As the class itself takes it.
             merged["name"] = merged.pop("config_name")
-        options, own = separate_options(merged, run, found.recipe_class, found.script_options)
+        options, own = separate_options(merged, run, found.recipe_class, others)
         yield found.make(own), options
 
 
@@ -86,10 +87,10 @@ def separate_options(
     keywords: Mapping[str, Any],
     run: type[Run],
     recipe_class: type[Recipe],
-    of_script: Iterable[str] = (),
+    others: Iterable[str] = (),
 ) -> tuple[Run, dict[str, Any]]:
     """Sort keywords into the run's and the recipe's. `storage_options` may go to both."""
-    of_recipe = [*recipe_class.declared(), *of_script]
+    of_recipe = [*recipe_class.declared(), *others]
     ours = {k: v for k, v in keywords.items() if k in run.declared() or k not in of_recipe}
     own = {k: keywords[k] for k in of_recipe if k in keywords}
     return run.from_keywords(ours, also_known=of_recipe), own
@@ -97,8 +98,7 @@ def separate_options(
 
 def find_recipe(builder: Builder) -> Found:
     if isinstance(builder, str | os.PathLike) and (known := RECIPES.get(os.fspath(builder))):
-        by_name = functools.partial(known.from_keywords, open_recipe=open_recipe)
-        return Found(known, by_name, _summary(known), {})
+        return Found(known, functools.partial(_from_keywords, known), _summary(known), {})
     # Only a script needs `datasets`, which takes a second to import.
     from tokpack.hf.attributes import names_splits, preset_names
     from tokpack.hf.builder import RowBuilder
@@ -123,6 +123,10 @@ def find_recipe(builder: Builder) -> Found:
         return recipe_of(found, own, keywords, is_loaded=builder is not found)
 
     return Found(found.RECIPE, make, _summary(found), own, preset_names(found), names_splits(found))
+
+
+def _from_keywords(recipe_class: type[Recipe], keywords: dict[str, Any]) -> Recipe:
+    return recipe_class.from_keywords(with_processors(keywords), open_recipe=open_recipe)
 
 
 def _summary(cls: type) -> str:

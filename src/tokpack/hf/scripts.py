@@ -19,6 +19,7 @@ from tokpack.core.options import Option
 from tokpack.hf.attributes import (
     attribute_options,
     class_attributes,
+    config_annotations,
     config_fields,
     names_splits,
     preset_names,
@@ -29,7 +30,9 @@ from tokpack.hf.tables import UNSETTLED, as_if_in_a_file, cache_key, move_cache
 from tokpack.identity.fingerprint import Identity
 from tokpack.identity.hashing import digest, sha256
 from tokpack.identity.user_code import hash_code
+from tokpack.processors.flags import ProcessorFlags
 from tokpack.recipes.recipe import Recipe
+from tokpack.recipes.registry import RECIPES
 from tokpack.sources.named_files import files_named
 from tokpack.storage.urls import files_under
 
@@ -112,12 +115,21 @@ def _package_for(script: Path) -> str:
 def plain_builder(builder: Any, keywords: dict[str, Any]) -> datasets.DatasetBuilder:
     """One that does not extend tokpack's. Its cache goes by its code, its keywords and their files."""
     own = {name: value for name, value in keywords.items() if name not in STOCK_ARGUMENTS}
-    if (
-        keywords.get("data_files") is not None
-    ):  # The caller's files are found from the working folder.
-        keywords = keywords | {"data_files": files_under(Path.cwd(), keywords["data_files"])}
-    with as_if_in_a_file(builder):
-        made = builder(**{"hash": UNSETTLED} | keywords)
+    if (given := keywords.get("data_files")) is not None:  # They are from the working folder.
+        keywords = keywords | {"data_files": files_under(Path.cwd(), given)}
+    try:
+        with as_if_in_a_file(builder):
+            made = builder(**{"hash": UNSETTLED} | keywords)
+    except (TypeError, ValueError) as error:
+        ours = {name for recipe in RECIPES.values() for name in recipe.declared()}
+        if not (
+            name := next((name for name in own if name in ours and repr(name) in str(error)), None)
+        ):
+            raise
+        raise TokpackError(
+            f"{name} is an option of tokpack's builders, and {builder.__name__} extends none. To pack "
+            "its examples, change its base class to tokpack.builders.PackedText."
+        ) from error
     code = hash_code(builder, own)
     files = files_named(
         [own, keywords.get("data_dir"), class_attributes(builder), vars(made.config)]
@@ -145,8 +157,12 @@ def recipe_of(
         return recipe
     given = [(k, own[k], v) for k, v in keywords.items() if k in own and v is not own[k].default]
     # The record leaves out an option at its default, where an attribute would then take its place.
-    declared, preset = recipe.declared(), attribute_options(made).keys() | preset_names(builder)
+    declared = recipe.declared() | ProcessorFlags.declared()
+    preset = attribute_options(made).keys() | preset_names(builder)
     at_default = recipe.recorded().keys() - recipe.changed().keys()
+    at_default |= {
+        k for k, v in ProcessorFlags.among(keywords).items() if v in (None, declared[k].default)
+    }
     given += [(k, declared[k], declared[k].default) for k in keywords if k in preset & at_default]
     script = recipe.script | ({"name": file.name} if file else {})
     return replace(
@@ -178,7 +194,7 @@ def script_options(builder: type[RowBuilder]) -> tuple[dict[str, Option], list[s
 
 
 def _config_options(builder: type[RowBuilder]) -> dict[str, Option]:
-    options = {}
+    options, hints = {}, config_annotations(builder)
     if names := tuple(config.name for config in builder.BUILDER_CONFIGS):
         options["name"] = _option("name", Annotated[Literal[names], _CONFIG_HELP], None)
     if names_splits(builder):
@@ -186,9 +202,8 @@ def _config_options(builder: type[RowBuilder]) -> dict[str, Option]:
         options["data_dir"] = replace(data_dir, holds="paths")
     for name, value in config_fields(builder).items():
         shown = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value)
-        # Each config has a value of its own, so a switch must be able to go both ways.
-        kind = Literal[True, False] if isinstance(value, bool) else _type_of(shown)
-        options[name] = _option(name, Annotated[kind, "A field of the config."], None)
+        options[name] = _option(name, hints.get(name) or _type_of(shown), None)
+        options[name] = replace(options[name], help=options[name].help or "A field of the config.")
     return options
 
 

@@ -61,6 +61,7 @@ def hash_code(code: Any, *values: Any) -> CodeHash:
 class Mentioned(NamedTuple):
     texts: set[Any]  # The strings and paths among its values and constants.
     names: set[str]  # The globals and attributes that its code reads.
+    empty_sets: list[set[Any]]
 
 
 def mentioned_by(code: Any) -> Mentioned:
@@ -73,7 +74,8 @@ def mentioned_by(code: Any) -> Mentioned:
     variables = names.union(*(each.co_varnames for each in codes))
     constants = {item for each in codes for item in each.co_consts if isinstance(item, str)}
     texts = {item for item in held if isinstance(item, str | os.PathLike)}
-    return Mentioned(texts - (variables - constants), names)
+    empty_sets = [value for value in walk.reached if type(value) is set and not value]
+    return Mentioned(texts - (variables - constants), names, empty_sets)
 
 
 class _Walk:
@@ -125,7 +127,7 @@ class _Walk:
     def _function_contents(self, function: Any) -> list[Any]:
         codes = list(_codes_in(function.__code__))
         names = sorted({name for code in codes for name in code.co_names})
-        outside = [*_closure(function), *self._imports(codes, function.__globals__)]
+        outside = [*closure_of(function), *self._imports(codes, function.__globals__)]
         named = self._named(function.__globals__, names, outside)
         defaults = [function.__defaults__, function.__kwdefaults__]
         return [function.__code__, *defaults, vars(function), outside, named]
@@ -167,7 +169,7 @@ class _Walk:
         if inspect.isroutine(value) and hasattr(value, "__wrapped__"):
             return [value.__wrapped__]
         if isinstance(value, types.FunctionType):
-            return [_package(value.__module__), value.__qualname__, _closure(value)]
+            return [_package(value.__module__), value.__qualname__, closure_of(value)]
         is_log = isinstance(value, io.IOBase) and not value.readable()
         if is_log or type(value).__module__ in ("_thread", "_collections"):
             return []  # Nothing is read from a log, a lock or the field of a named tuple.
@@ -208,7 +210,7 @@ def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes_in(constant)
 
 
-def _closure(function: Any) -> list[Any]:
+def closure_of(function: Any) -> list[Any]:
     values = []
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # Its variable has no value yet.

@@ -74,6 +74,11 @@ def _doubt_text(urls: list[str], patterns: Iterable[str]) -> None:
         )
 
 
+def _once(found: list[Found]) -> list[Found]:
+    infos = dict(found)
+    return [(url, infos[url]) for url in each_file_once(list(infos))]
+
+
 def names_in(filesystem: AbstractFileSystem, folder: str) -> list[str]:
     """Its files in order, by relative paths, without hidden ones and those of output folders in it."""
     folder = folder.rstrip("/") + "/"
@@ -105,7 +110,7 @@ class FileFinder:
 
     def expand(self, patterns: Mapping[str, Sequence[str]]) -> dict[str, list[Found]]:
         found = {
-            split: [file for pattern in split_patterns for file in self._expand(pattern)]
+            split: [file for pattern in split_patterns for file in _once(self._expand(pattern))]
             for split, split_patterns in patterns.items()
         }
         if self.settings.input_format == "text" and not self.for_script:
@@ -114,21 +119,23 @@ class FileFinder:
 
     def expand_alone(self, pattern: str) -> dict[str, list[Found]]:
         """A folder that is the whole input has the splits that its names stand for."""
-        found = self.expand({"train": [pattern]})
+        if self.settings.input_format == "text":
+            return self.expand({"train": [pattern]})
+        found = self._expand(pattern)
         folder = locate(pattern, self.settings.storage_options)[1].rstrip("/") + "/"
-        # A file or a glob is the start of no path.
-        files = {file[0].partition(folder)[2]: file for file in found["train"]}
-        if "" in files or self.settings.input_format == "text":
-            return found
+        # A file or a glob is the start of no path. The names of links count too.
+        files = {name: file for file in found if (name := file[0].partition(folder)[2])}
         if splits := splits_by_name(list(files)):
-            return {split: [files[name] for name in names] for split, names in splits.items()}
+            return {
+                split: _once([files[name] for name in names]) for split, names in splits.items()
+            }
         if held_out := named_as_held_out(list(files)):
             warn(
                 f"{shown(pattern)}: train holds {listing(held_out)}, since the names do not give every "
                 "file one split, with train among them. To hold files out, name the files of each "
                 f"split with {named('splits', python='a dict as data_files')}."
             )
-        return found
+        return {"train": _once(found)}
 
     def sources(self, found: Mapping[str, list[Found]]) -> dict[str, list[FileSource]]:
         """They are named from the deepest folder that holds them all."""
@@ -165,7 +172,7 @@ class FileFinder:
     def _expand(self, pattern: str) -> list[Found]:
         filesystem, path = locate(pattern, self.settings.storage_options)
         with _listing(pattern):
-            paths = each_file_once(filesystem, self._matches(filesystem, path))
+            paths = self._matches(filesystem, path)
             if not paths:
                 raise TokpackError(f"No file matches {shown(pattern)!r}. Check the path.")
             if not self.for_script:

@@ -7,10 +7,11 @@ first shards are weighed, up to one unit's worth, and every shard is taken to be
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from tokpack.core.errors import TokpackError, first_line
+from tokpack.core.errors import TokpackError, first_line, log
 from tokpack.identity.hashing import digest
 from tokpack.identity.user_code import CodeHash, hash_code
 from tokpack.sources.columns import Columns
@@ -18,9 +19,15 @@ from tokpack.sources.files import FileSource
 from tokpack.sources.source import SEGMENTS_A_UNIT, Block, Segment, Source, in_blocks
 
 # A look at the code's state hashes all that it holds, so it is taken for the first shards only.
-_WATCHED_SHARDS = 64
+_WATCHED_SHARDS = 16
 _OPENING_EXAMPLES = 256
 _OBJECT_BYTES = 4096  # What an image or the like is taken to weigh.
+
+
+class _Sample(NamedTuple):
+    examples: int
+    size: int
+    digest: str
 
 
 class Generator(ABC):
@@ -52,28 +59,45 @@ class Generator(ABC):
 
     @functools.cached_property
     def shard_bytes(self) -> int:
-        """An estimate, which is 0 where the shards make no sense apart."""
-        before, total, label = self.state(), 0, "its first shards"
-        try:
-            for shard in range(self.shards):
-                for _, size in chain(*self._opened(range(shard, shard + 1), label)):
-                    if (total := total + size) > self._unit_bytes:
-                        break
-                if total > self._unit_bytes:
-                    break
-            if not shard:
-                self._opened(range(1, 2), label)
-        except Exception:  # It may take its list for a pair of files. Any other error comes again.
-            total = 0
-        if range(1) in self._openings:
-            self._check_state(before, range(1), label)
-        # A list of labels, say, in place of files would give the same examples for each item.
-        first, second = (self._openings.get(range(n, n + 1)) for n in (0, 1))
-        return 0 if first == second != _digest_of([]) else -(-total // (shard + 1))
+        """An estimate. It is 0 where all the examples fit in a unit, or the shards cannot be made apart."""
+        before, everything, label = self.state(), range(self.shards), "its first shards"
+        together = self._sample(chain(*self._opened(everything, label)))
+        self._check_state(before, everything, label)
+        if together.size <= self._unit_bytes:
+            return 0
+        begun = []
+
+        def one_by_one() -> Iterator[tuple[Any, int]]:
+            for shard in everything:
+                begun.append(shard)
+                yield from chain(*self._opened(range(shard, shard + 1), label))
+
+        # A list may be no list of shards, but a pair of files, or labels of which any gives the same.
+        with suppress(Exception):
+            is_same = self._sample(one_by_one(), together.examples).digest == together.digest
+            self._opened(range(1, 2), label)
+            if is_same and not self._openings[range(1)] == self._openings[
+                range(1, 2)
+            ] != _digest_of([]):
+                return -(-together.size // len(begun))
+        log.info("%s gives other examples shard by shard, so one worker reads them all.", self.name)
+        return 0
+
+    def _sample(self, examples: Iterator[tuple[Any, int]], count: int | None = None) -> _Sample:
+        """Of that many, or else up to the one that passes a unit's bytes."""
+        taken, total, so_far, batch = 0, 0, "", []
+        for example, size in islice(examples, count):
+            taken, total = taken + 1, total + size
+            batch.append(example)
+            if len(batch) == _OPENING_EXAMPLES:
+                so_far, batch = digest([so_far, _digest_of(batch)]), []
+            if count is None and total > self._unit_bytes:
+                break
+        return _Sample(taken, total, digest([so_far, _digest_of(batch)]))
 
     def run_length(self) -> int:
         """How many shards are made by one call. Up to a unit, all are, as `datasets` makes them."""
-        if self.shards == 1 or self.shards * self.shard_bytes <= self._unit_bytes:
+        if self.shards == 1 or not self.shard_bytes:
             return self.shards
         return max(1, self._unit_bytes // SEGMENTS_A_UNIT // self.shard_bytes)
 

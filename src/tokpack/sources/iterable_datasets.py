@@ -45,7 +45,8 @@ class _Stream(Generator):
         super().__init__("The stream", 1 if is_whole else stream.num_shards, unit_bytes)
 
     def examples(self, shards: range) -> Iterator[dict[str, Any]]:
-        own = self._stream.shard(self.shards, shards.start) if self.shards > 1 else self._stream
+        is_all = len(shards) == self.shards
+        own = self._stream if is_all else self._stream.shard(self.shards, shards.start)
         own = own.with_format(None)
         own.set_epoch(self._stream.epoch)
         # In a DataLoader's worker, a plain loop would divide the stream among the workers again.
@@ -95,5 +96,8 @@ def _inner(value: Any) -> list[Any]:
 
 
 def _goes_by_shard(step: Any) -> bool:
-    counts = getattr(step, "with_indices", False) or getattr(step, "drop_last_batch", False)
-    return type(step).__name__ in _BY_SHARD and not counts
+    """Indices and batches run on across the edges of shards."""
+    spans = any(
+        getattr(step, name, False) for name in ("with_indices", "batched", "drop_last_batch")
+    )
+    return type(step).__name__ in _BY_SHARD and not spans

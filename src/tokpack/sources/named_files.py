@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from tokpack.sources.text_files import TextFile
 from tokpack.storage.urls import locate
 
 _UNREAD = FileSettings(None, "utf-8", None, None, True, {})
+_EXTENSION = re.compile(r"\.\w+$")
 _LONGEST_PATH = 4096
 
 
@@ -24,7 +26,7 @@ def files_named(value: Any, in_folders: bool = True) -> list[FileSource]:
         paths = [path] if filesystem.isfile(path) else []
         if in_folders and filesystem.isdir(path):
             paths = [f"{path}/{name}" for name in names_in(filesystem, path)]
-        elif "*" in given and ("/" in given or given.startswith("*.")):
+        elif glob.has_magic(given) and ("/" in given or _EXTENSION.search(given)):
             paths += sorted(glob.glob(path, recursive=True))  # noqa: PTH207 (it may be absolute)
         for path in filter(filesystem.isfile, paths):
             files.append(TextFile(path, path.rpartition("/")[2], filesystem.info(path), _UNREAD))

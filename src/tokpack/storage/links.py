@@ -36,9 +36,9 @@ def following_links(filesystem: AbstractFileSystem, root: str) -> AbstractFileSy
     return _FollowingLinks(root) if isinstance(filesystem, LocalFileSystem) else filesystem
 
 
-def each_file_once(filesystem: AbstractFileSystem, paths: list[str]) -> list[str]:
+def each_file_once(paths: list[str]) -> list[str]:
     """Of several paths to one file, it keeps the first of those with the fewest links."""
-    if not isinstance(filesystem, LocalFileSystem):
+    if any("://" in path for path in paths):
         return paths
     folders = {folder: os.path.realpath(folder) for folder in {p.rpartition("/")[0] for p in paths}}
     by_target: dict[str, list[str]] = {}
@@ -48,7 +48,7 @@ def each_file_once(filesystem: AbstractFileSystem, paths: list[str]) -> list[str
         target = os.path.realpath(path) if is_link else f"{folders[folder]}{os.sep}{name}"
         by_target.setdefault(target, []).append(path)
     kept = {ways[0] if len(ways) == 1 else min(ways, key=_links_in) for ways in by_target.values()}
-    return [path for path in dict.fromkeys(paths) if path in kept]
+    return [path for path in paths if path in kept]
 
 
 def _links_in(path: str) -> int:
