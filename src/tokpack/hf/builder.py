@@ -7,6 +7,7 @@ import inspect
 import json
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -121,9 +122,9 @@ class RowBuilder(TableBuilder):
         ]
         return splits or [datasets.SplitGenerator("train")]
 
-    def _generate_examples(self, files: Any = (None,)) -> Iterator[tuple[str, Any]]:
-        for path in [os.fspath(files)] if isinstance(files, str | os.PathLike) else files:
-            yield from ((f"{path}_{n}", each) for n, each in enumerate(self.documents(path)))
+    def _generate_examples(self, files: Any = (None,)) -> Iterator[tuple[int, Any]]:
+        paths = [os.fspath(files)] if isinstance(files, str | os.PathLike) else files
+        return enumerate(chain.from_iterable(map(self.documents, paths)))
 
     def make_recipe(self, streaming: bool = False, **preparing: Any) -> Recipe:
         """From the attributes as they are now. `preparing` is what `download_and_prepare` got."""

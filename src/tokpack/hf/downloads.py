@@ -31,7 +31,8 @@ class Downloads(datasets.DownloadManager):
         if isinstance(path_or_paths, dict):
             return {key: self.extract(paths) for key, paths in path_or_paths.items()}
         if isinstance(path_or_paths, list | tuple):
-            return type(path_or_paths)(map(self.extract, path_or_paths))
+            kind = tuple if isinstance(path_or_paths, tuple) else list
+            return kind(map(self.extract, path_or_paths))
         return self._extracted(path_or_paths)
 
     def _extracted(self, path: Any) -> Any:

@@ -202,7 +202,10 @@ class _Split(Generator):
                 raise TokpackError(
                     f"{self.name} yielded {shorten(pair)}. Yield pairs: a key, and the example."
                 )
-            yield from pair[1].to_pylist() if self._gives_tables else pair[1:]
+            if self._gives_tables:
+                yield from pair[1].to_pylist()
+            else:
+                yield pair[1]
 
     def state(self) -> CodeHash:
         if any(self._shared_sets):  # Reading a split again would not show what it does to another.
@@ -223,7 +226,7 @@ class _Split(Generator):
 
 def _encoded(column: str, feature: Any, value: Any) -> Any:
     """`datasets` would also make text of a list, of bytes and of NaN, which are better left as they are."""
-    if not isinstance(value, str | int | float) or value != value:
+    if not isinstance(value, (str, int, float)) or value != value:
         return value
     try:
         return feature.encode_example(value)

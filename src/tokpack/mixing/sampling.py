@@ -41,17 +41,16 @@ def sample(
 ) -> dict[str, list[SampledUnit]]:
     index, units, held_out = selection.index, dict[str, list[SampledUnit]](), {}
     sizes, is_trained = Sizes.of(index, packing), np.zeros(len(index), bool)
-    keys, givers = (
-        index.column("content_hash") if options.is_stable else None,
-        parts_by_split(index.parts),
-    )
+    givers, keys = parts_by_split(index.parts), None
     for split in sorted(selection.split_names, key=lambda name: name != "train"):
         # With a split for each part, a look at every part for each would take quadratic time.
         is_own = options.validation_per_part and split != "train"
         parts = givers[split] if is_own else range(len(index.parts))
         pools = _pools(selection, split, parts, sizes, options)
         order: Order = ByPlace(options.seed, split)
-        if keys is not None:
+        if options.is_stable:
+            # Read once, and only now, since finding what earlier stages saw needs the room.
+            keys = index.column("content_hash") if keys is None else keys
             order = ByContent.of(options.seed, split, keys, [(p.part, p.documents) for p in pools])
         draws, ledger = _draw_split(selection, split, pools, sizes, options, order)
         del pools

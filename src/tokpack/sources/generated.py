@@ -165,11 +165,14 @@ class GeneratedSource(Source):
         return [Segment(run.start, run.stop, each * len(run)) for run in self._runs(self._shards)]
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
-        encoders = {name: e for name in columns.names if (e := self._generator.encoder(name))}
+        encoders = [(name, e) for name in columns.names if (e := self._generator.encoder(name))]
 
         def parse(example: Any) -> dict[str, Any]:
             record = example if isinstance(example, dict) else {columns.content[0]: example}
-            return record | {k: encode(record[k]) for k, encode in encoders.items() if k in record}
+            for name, encode in encoders:
+                if name in record:
+                    record[name] = encode(record[name])
+            return record
 
         for run in self._runs(range(start, stop)):
             is_all = run == self._shards
@@ -206,11 +209,12 @@ class FileOfScript(GeneratedSource):
 
 def _copied(value: Any) -> tuple[Any, int]:
     """As plain containers, with its bytes. Code may change a list or a dict that it has yielded."""
-    if isinstance(value, str | bytes):
+    # It runs for every value, and a union of types takes longer to make than to test.
+    if isinstance(value, (str, bytes)):
         return value, len(value)
-    if isinstance(value, int | float | None):
+    if value is None or isinstance(value, (int, float)):
         return value, 8
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         copy, total = {}, 0
         for key, item in value.items():
             copy[key], size = _copied(item)
@@ -218,9 +222,9 @@ def _copied(value: Any) -> tuple[Any, int]:
         return copy, total
     if hasattr(value, "tolist"):
         return _copied(value.tolist())
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, (list, tuple)):
         return value, _OBJECT_BYTES
-    if not value or isinstance(value[0], int | float):
+    if not value or isinstance(value[0], (int, float)):
         return list(value), 4 * len(value)
     items, sizes = zip(*map(_copied, value), strict=True)
     return list(items), sum(sizes)
