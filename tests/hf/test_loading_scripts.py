@@ -341,6 +341,16 @@ def test_the_mixing_options_work_on_a_scripts_splits(tiny):
     assert tokpack.build("out/recipe.yaml", out="again")["splits"].keys() == ledgers.keys()
 
 
+def test_a_passing_failure_does_not_change_the_units(ids):
+    def generate(self, shards):
+        if shards == [0]:
+            raise ConnectionError("The server is busy")
+        yield from enumerate(f"{shard} 1" for shard in shards for _ in range(9))
+
+    with pytest.raises(TokpackError, match="The server is busy"):
+        ids(builder_of({"shards": [0, 1]}, generate), unit_bytes=10)
+
+
 def test_copies_that_one_call_removes_across_its_shards_stay_removed(ids):
     def generate(self, shards):
         yield from enumerate(

@@ -126,10 +126,9 @@ class ProcessedBuilder(TableBuilder):
             with ArrowWriter(features=features, stream=sink) as writer:
                 if gives_tables:
                     writer.write_table(first)
-                for example in (
-                    () if gives_tables else chain([first], islice(items, _BATCH_ROWS - 1))
-                ):
-                    writer.write(features.encode_example(example) if features else example)
+                else:
+                    for example in chain([first], islice(items, _BATCH_ROWS - 1)):
+                        writer.write(features.encode_example(example) if features else example)
                 writer.finalize(close_stream=False)
             table = pa.ipc.open_stream(sink.getvalue()).read_all().combine_chunks()
             yield from (table.slice(row, _BATCH_ROWS) for row in range(0, len(table), _BATCH_ROWS))

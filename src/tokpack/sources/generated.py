@@ -73,12 +73,12 @@ class Generator(ABC):
                 yield from chain(*self._opened(range(shard, shard + 1), label))
 
         # A list may be no list of shards, but a pair of files, or labels of which any gives the same.
-        with suppress(Exception):
+        # Only errors that come every time may decide the units, so none of a network does.
+        with suppress(LookupError, ValueError, TypeError, AssertionError):
             is_same = self._sample(one_by_one(), together.examples).digest == together.digest
-            self._opened(range(1, 2), label)
-            if is_same and not self._openings[range(1)] == self._openings[
-                range(1, 2)
-            ] != _digest_of([]):
+            second, _ = self._opened(range(1, 2), label)
+            repeats = second and self._openings[range(1)] == self._openings[range(1, 2)]
+            if is_same and not repeats:
                 return -(-together.size // len(begun))
         log.info("%s gives other examples shard by shard, so one worker reads them all.", self.name)
         return 0

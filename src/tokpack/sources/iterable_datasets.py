@@ -25,13 +25,10 @@ def stream_sources(stream: Any, split: str, unit_bytes: int) -> list[Source]:
     whole.depend_on(hash_code(None, generator.settings()), generator.files())
     sources: list[Source] = []
     for shard in range(generator.shards):
-        name, label = (
-            f"{split}-{shard}@{whole.stamp}",
-            f"shard {shard} of the stream's {split} split",
-        )
-        sources.append(
-            source := GeneratedSource(generator, range(shard, shard + 1), [], name, label)
-        )
+        label = f"shard {shard} of the stream's {split} split"
+        name = f"{split}-{shard}@{whole.stamp}"
+        source = GeneratedSource(generator, range(shard, shard + 1), [], name, label)
+        sources.append(source)
         source.stamp, source.place, source.doubt = whole.stamp, whole.place, whole.doubt
         source.changed_at = whole.changed_at
     return sources
