@@ -7,7 +7,7 @@ import datasets
 from filelock import FileLock
 
 from tokpack.identity.hashing import digest
-from tokpack.sources.named_files import files_named
+from tokpack.sources.named_files import files_named, local_version
 
 
 class Downloads(datasets.DownloadManager):
@@ -41,7 +41,7 @@ class Downloads(datasets.DownloadManager):
         home.mkdir(parents=True, exist_ok=True)
         archives = files_named(Path(self._base_path, path), in_folders=False)
         note = home / f"tokpack-{digest([file.url for file in archives] or str(path))[:32]}"
-        version = digest([[file.stamp, file.place] for file in archives])
+        version = local_version(archives)
         with FileLock(f"{note}.lock"):
             if config.force_extract or not (note.exists() and note.read_text() == version):
                 note.unlink(missing_ok=True)

@@ -19,7 +19,7 @@ from tokpack.hf.tables import ArrowWriter, TableBuilder, cache_key, move_cache
 from tokpack.identity.fingerprint import Identity
 from tokpack.processors import pipeline
 from tokpack.processors.processor import Context, Processor
-from tokpack.sources.named_files import files_named
+from tokpack.sources.named_files import files_named, local_version
 
 _BATCH_ROWS = 1000  # As under `.map`.
 
@@ -42,7 +42,7 @@ class ProcessedBuilder(TableBuilder):
             list(map(pipeline.describe, steps)), plain.cache_dir, pipeline.doubts(steps)
         )
         files = files_named(list(map(pipeline.arguments_of, steps)))
-        move_cache(self, cache_key(identity, [[file.stamp, file.place] for file in files]))
+        move_cache(self, cache_key(identity, local_version(files)))
 
     def _info(self) -> datasets.DatasetInfo:
         info = self._plain.info.copy()

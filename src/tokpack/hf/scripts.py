@@ -33,7 +33,7 @@ from tokpack.identity.user_code import hash_code
 from tokpack.processors.flags import ProcessorFlags
 from tokpack.recipes.recipe import Recipe
 from tokpack.recipes.registry import RECIPES
-from tokpack.sources.named_files import files_named
+from tokpack.sources.named_files import files_named, local_version
 from tokpack.storage.urls import files_under
 
 _CONFIG_HELP = "The name of the config."
@@ -135,7 +135,7 @@ def plain_builder(builder: Any, keywords: dict[str, Any]) -> datasets.DatasetBui
         [own, keywords.get("data_dir"), class_attributes(builder), vars(made.config)]
     )
     identity = Identity.of(code.digest, "", [code.doubt(builder.__name__)] if code.unseen else [])
-    move_cache(made, cache_key(identity, [[file.stamp, file.place] for file in files]))
+    move_cache(made, cache_key(identity, local_version(files)))
     return made
 
 

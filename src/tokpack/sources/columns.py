@@ -86,6 +86,10 @@ class Columns:
         return found
 
 
+# Every column of a record, with a text file's one named "text". None can be missing, so no option is named.
+ALL_COLUMNS = Columns(("text",), "", takes_all=True)
+
+
 def absent(name: str, existing: Sequence[str]) -> str:
     return f"has no column {name!r}. It has {listing(existing)}."
 

@@ -52,6 +52,10 @@ def _patterns(data_files: Any) -> str | dict[str, list[str]]:
     return patterns
 
 
+def _by_split(patterns: str | Mapping[str, Sequence[str]]) -> Mapping[str, Sequence[str]]:
+    return {"train": [patterns]} if isinstance(patterns, str) else patterns
+
+
 def check_split_name(name: str) -> None:
     # The rule of `datasets`, which also keeps a split's name safe in a file name.
     if not re.fullmatch(r"\w+(\.\w+)*", name) or name.lower() == "all":
@@ -178,10 +182,9 @@ class InputOptions(Options):
             )
 
     @property
-    def patterns(self) -> dict[str, list[str]]:
+    def patterns(self) -> Mapping[str, Sequence[str]]:
         """`data_files` by the splits that it is given for."""
-        is_lone = isinstance(self.data_files, str)
-        return {"train": [self.data_files]} if is_lone else self.data_files or {}
+        return _by_split(self.data_files or {})
 
     @functools.cached_property
     def inputs(self) -> Inputs:
@@ -251,10 +254,7 @@ class InputOptions(Options):
     def _find_files(
         self, given: str | Mapping[str, Sequence[str]], on_hub: HubDataset | None = None
     ) -> dict[str, list[FileSource]]:
-        finder, patterns = (
-            self.file_finder(),
-            {"train": [given]} if isinstance(given, str) else given,
-        )
+        finder, patterns = self.file_finder(), _by_split(given)
         for pattern in chain(*patterns.values()):  # An old listing would hide a changed input.
             locate(pattern, self._storage)[0].invalidate_cache()
         # Where a script names the splits, `splits` chooses among those and not among the files.

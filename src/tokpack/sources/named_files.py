@@ -37,6 +37,11 @@ def stamp_of(files: list[FileSource]) -> str:
     return digest([[file.name, file.stamp] for file in files]) if files else ""
 
 
+def local_version(files: list[FileSource]) -> str:
+    """For the caches of this machine. Unlike a stamp, it changes whenever a file is written or copied."""
+    return digest([[file.stamp, file.place] for file in files])
+
+
 def _paths_in(value: Any) -> Iterator[str]:
     if isinstance(value, str | os.PathLike):
         # A stream's path into an archive ends with that of the archive.

@@ -4,15 +4,13 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from tokpack.core.errors import TokpackError, named
+from tokpack.core.errors import TokpackError
 from tokpack.core.ledger import Ledger
-from tokpack.sources.columns import Columns
+from tokpack.sources.columns import ALL_COLUMNS
 from tokpack.sources.files import FileSettings
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import read_unit
-
-_ALL_COLUMNS = Columns(("text",), named("text_column"), takes_all=True)
 
 
 def records_in(path: str | None, given: InputOptions) -> Iterator[dict[str, Any]]:
@@ -20,8 +18,8 @@ def records_in(path: str | None, given: InputOptions) -> Iterator[dict[str, Any]
     how = {field.name: getattr(given, field.name) for field in dataclasses.fields(FileSettings)}
     options = InputOptions(data_files=path and [path], token=given.token, **how)
     try:
-        for unit in plan_units(options, _ALL_COLUMNS)["train"]:
-            for records in read_unit(options, unit, _ALL_COLUMNS, Ledger()):
+        for unit in plan_units(options, ALL_COLUMNS)["train"]:
+            for records in read_unit(options, unit, ALL_COLUMNS, Ledger()):
                 columns = {name: records.values(name) for name in sorted(records.columns)}
                 yield from ({k: v[n] for k, v in columns.items()} for n in range(len(records)))
     except TokpackError as error:

@@ -9,7 +9,7 @@ from typing import Any
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, listing, named
 from tokpack.core.ledger import Ledger
-from tokpack.sources.columns import Columns, spellings
+from tokpack.sources.columns import ALL_COLUMNS, spellings
 from tokpack.sources.files import NOT_UTF8, UNDECODED, FileSource
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.json_files import JsonFile
@@ -21,7 +21,6 @@ from tokpack.sources.text_files import CsvFile, TextFile
 # The options that an error in a file may advise.
 READING = ("input_format", "encoding", "delimiter", "csv_quotes", "on_bad_record")
 _LFS_POINTER = b"version https://git-lfs"
-EVERYTHING = Columns(("text",), named("decontaminate"), takes_all=True)
 
 
 @dataclasses.dataclass
@@ -120,7 +119,7 @@ def _records_in(value: Any) -> list[Any]:
 def _blocks(source: FileSource, columns: Collection[str]) -> Iterator[Block]:
     """Unlike a corpus's, a record may be any JSON value, a line of text or a CSV file's first line."""
     if isinstance(source, TextFile):
-        for block in source.read_as(doc_separator="\n").read(0, source.size, EVERYTHING):
+        for block in source.read_as(doc_separator="\n").read(0, source.size, ALL_COLUMNS):
             yield dataclasses.replace(block, parse=_decoded)
     elif isinstance(source, CsvFile):
         header = [cell.strip() for cell in next(source.rows(), ([], 0, 0))[0]]
@@ -136,9 +135,9 @@ def _blocks(source: FileSource, columns: Collection[str]) -> Iterator[Block]:
         yield from in_blocks(source.rows(), f"{source.label}, line", parse)
     else:
         for segment in source.segments(source.size + 1):
-            for block in source.read(segment.start, segment.stop, EVERYTHING):
+            for block in source.read(segment.start, segment.stop, ALL_COLUMNS):
                 if not isinstance(block.items, list):
-                    table = Records([block], EVERYTHING, Ledger(), skip_bad=False)
+                    table = Records([block], ALL_COLUMNS, Ledger(), skip_bad=False)
                     rows = zip(*map(table.values, table.columns), strict=True)
                     items = [dict(zip(table.columns, row, strict=True)) for row in rows]
                     block = dataclasses.replace(block, items=items)

@@ -11,10 +11,10 @@ from tokpack.engines.engine import Engine
 from tokpack.identity.hashing import sha256
 from tokpack.mixing.cache.entries import Entry
 from tokpack.mixing.cache.fill import scan
-from tokpack.mixing.decontamination.evaluation_files import EVERYTHING
 from tokpack.mixing.decontamination.ngram_index import NgramIndex, count_distinct
 from tokpack.mixing.options import MixOptions
 from tokpack.mixing.selection import Selection
+from tokpack.sources.columns import ALL_COLUMNS
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import read_unit
@@ -23,8 +23,8 @@ from tokpack.tokenizing.tokenizer import Tokenizer
 
 def token_runs(files: InputOptions, tokenizer: Tokenizer, ngram: int) -> tuple[np.ndarray, ...]:
     """The ids of every string, and the runs in them of which at least half are distinct."""
-    units = plan_units(files, EVERYTHING)["train"]
-    batches = (batch for unit in units for batch in read_unit(files, unit, EVERYTHING, Ledger()))
+    units = plan_units(files, ALL_COLUMNS)["train"]
+    batches = (batch for unit in units for batch in read_unit(files, unit, ALL_COLUMNS, Ledger()))
     strings = {s for batch in batches for n in batch.columns for s in _strings_in(batch.values(n))}
     ids = tokenizer.encode(sorted(strings), special_text=True)
     starts = np.arange(len(ids.values))
