@@ -142,3 +142,12 @@ def test_a_function_for_one_text_is_refused(function):
         tokpack.load_dataset(
             "json", data_files=write_jsonl("a.jsonl", ["ab", "cd"]), processors=[function]
         )
+
+
+def test_input_that_is_missing_is_not_blamed_on_the_cache():
+    class Missing(Rows):
+        def _generate_examples(self, counts):
+            yield from enumerate(Path("missing.txt").read_text())
+
+    with pytest.raises(TokpackError, match="Cannot read the input of Missing.*missing.txt"):
+        tokpack.load_dataset(Missing, processors=[Positions()])

@@ -20,6 +20,7 @@ from tokpack.identity.fingerprint import Identity
 from tokpack.processors import pipeline
 from tokpack.processors.processor import Context, Processor
 from tokpack.sources.named_files import files_named, local_version
+from tokpack.storage.failures import failing
 
 _BATCH_ROWS = 1000  # As under `.map`.
 
@@ -120,7 +121,12 @@ class ProcessedBuilder(TableBuilder):
         plain, features = self._plain, self._plain.info.features
         gives_tables = isinstance(plain, datasets.ArrowBasedBuilder)
         generate = plain._generate_tables if gives_tables else plain._generate_examples
-        items = (item for _, item in generate(**gen_kwargs))
+
+        def generated() -> Iterator[Any]:
+            with failing(f"Cannot read the input of {type(plain).__name__}"):
+                yield from (item for _, item in generate(**gen_kwargs))
+
+        items = generated()
         for first in items:
             sink = pa.BufferOutputStream()
             with ArrowWriter(features=features, stream=sink) as writer:
