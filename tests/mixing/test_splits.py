@@ -110,7 +110,6 @@ def test_all_answers_to_a_prompt_stay_on_one_side(caplog, by):
     )
     expected = {("a", n) for n in range(80) if is_held_out(f"Sum {n // 4}?", 0.3)}
     assert records_by_split("out")["validation"] == expected and expected and not caplog.text
-    assert "text_bytes" not in tokpack.ledger("out")["validation"]
 
 
 @pytest.mark.parametrize(

@@ -87,11 +87,6 @@ class Ledger:
         for exponent, documents in enumerate(np.bincount(exponents).tolist()):
             self.lengths[str(2**exponent)] += documents
 
-    def count_text_bytes(self, sizes: np.ndarray) -> None:
-        """Documents that are not text have none, and give the ledger no such key."""
-        if total := int(sizes.sum(dtype=np.int64)):
-            self.counts["text_bytes"] += total
-
     @property
     def document_tokens(self) -> int:
         return self.text_tokens + self.special_tokens

@@ -14,6 +14,7 @@ from tokpack.core.ragged import Ragged
 from tokpack.documents.encoding import Encoding
 from tokpack.documents.groups import group_key
 from tokpack.documents.pretokenized import decoded, id_bytes, token_documents
+from tokpack.documents.text_bytes import with_text_bytes
 from tokpack.identity.user_code import keeps_state
 from tokpack.packing.documents import Documents, origin_columns
 from tokpack.sources.columns import Columns
@@ -116,7 +117,8 @@ class Part:
         for records in self.records(unit, ledger):
             found = self.encode(records, ledger)
             if unit.split != "train":
-                ledger.count_text_bytes(self.encoding.text_bytes(records)[records.live])
+                sizes = self.encoding.text_bytes(records)[found.of_records]
+                found = with_text_bytes(found, sizes, self.encoding.loaded_tokenizer)
             if origins:
                 owners = found.of_records
                 found = found.with_columns(

@@ -12,6 +12,7 @@ import pyarrow as pa
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import batch_edges
 from tokpack.documents.arrangement import Runs
+from tokpack.documents.text_bytes import with_text_bytes
 from tokpack.engines.unit import Unit
 from tokpack.mixing.cache.entries import BATCH_TOKENS, TokenLayout, read_stored
 from tokpack.mixing.index import Index
@@ -71,11 +72,12 @@ def fetch(index: Index, has_labels: bool, located: Located, ledger: Ledger) -> I
     ledger.special_tokens += int(added.sum())
     ledger.text_tokens += int((lengths - added).sum())
     ledger.count_lengths(lengths - added)
-    if "text_bytes" in located:
-        ledger.count_text_bytes(located["text_bytes"])
     for start, stop in pairwise(batch_edges(lengths, BATCH_TOKENS)):
         which = back[start:stop]
         found = _decoded(layouts, kinds[which], stored, which, lengths[start:stop], has_labels)
+        if "text_bytes" in located:
+            tokenizer = index.parts[0].encoding.loaded_tokenizer
+            found = with_text_bytes(found, located["text_bytes"][start:stop], tokenizer)
         found = found if origins is None else found.with_columns(origins.take(which))
         yield dataclasses.replace(
             found, place=functools.partial(_place, index, numbers[start:stop])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -32,7 +33,7 @@ def origin_columns(sources: pa.Array, records: np.ndarray) -> pa.Table:
 
 @dataclass(frozen=True)
 class Documents:
-    """Token sequences. Every method moves the ids, the loss mask and the extra columns alike.
+    """Token sequences. Every method moves the ids and all that goes with them alike.
 
     A skipped record stays as a document of no tokens, so that documents keep their numbers.
     """
@@ -41,6 +42,7 @@ class Documents:
     loss_mask: Ragged | None = None
     # Columns with a value for each document, which its pieces take into the rows.
     extra_columns: pa.Table | None = None
+    text_bytes: Ragged | None = None  # Outside `train`, those that each token stands for.
     # What follows is known only of a batch that is as it was encoded.
     place: Callable[[int], object] = lambda index: "A document"  # Names one in an error.
     added: np.ndarray | int = 0  # How many of each one's tokens are an added BOS or EOS.
@@ -51,18 +53,21 @@ class Documents:
     def concat(batches: Sequence["Documents"]) -> "Documents":
         if len(batches) == 1:
             return batches[0]
-        masks, extra_columns = _masks_and_columns(batches)
-        ids = Ragged.concat([batch.ids for batch in batches])
-        return Documents(ids, Ragged.concat(masks) if masks else None, extra_columns)
+        masks, extra_columns, sizes = _beside_ids(batches)
+        mask, size = (Ragged.concat(columns) if columns else None for columns in (masks, sizes))
+        return Documents(Ragged.concat([batch.ids for batch in batches]), mask, extra_columns, size)
 
     @staticmethod
     def taker(batches: Sequence["Documents"]) -> Callable[[np.ndarray], "Documents"]:
         """`concat(batches).take`, with one copy of the tokens instead of two."""
-        masks, extra_columns = _masks_and_columns(batches)
-        take_ids = Ragged.taker([batch.ids for batch in batches])
-        take_mask = Ragged.taker(masks) if masks else lambda order: None
-        take_extra_columns = (lambda order: None) if extra_columns is None else extra_columns.take
-        return lambda order: Documents(take_ids(order), take_mask(order), take_extra_columns(order))
+        masks, extra_columns, sizes = _beside_ids(batches)
+        takers: list[Any] = [
+            Ragged.taker([batch.ids for batch in batches]),
+            Ragged.taker(masks) if masks else None,
+            None if extra_columns is None else extra_columns.take,
+            Ragged.taker(sizes) if sizes else None,
+        ]
+        return lambda order: Documents(*(take and take(order) for take in takers))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -115,20 +120,27 @@ class Documents:
 
     def extend(self, before: ArrayLike, first: int, after: ArrayLike, last: int) -> "Documents":
         """Add tokens around each document. None of them is supervised."""
-        mask = None if self.loss_mask is None else self.loss_mask.extend(before, 0, after, 0)
-        return Documents(self.ids.extend(before, first, after, last), mask, self.extra_columns)
+        mask, sizes = (
+            None if column is None else column.extend(before, 0, after, 0)
+            for column in (self.loss_mask, self.text_bytes)
+        )
+        ids = self.ids.extend(before, first, after, last)
+        return Documents(ids, mask, self.extra_columns, sizes)
 
     def _moved(
         self, move: Callable[[Ragged], Ragged], extra_columns: pa.Table | None
     ) -> "Documents":
-        mask = None if self.loss_mask is None else move(self.loss_mask)
-        return Documents(move(self.ids), mask, extra_columns)
+        mask, sizes = (
+            None if column is None else move(column) for column in (self.loss_mask, self.text_bytes)
+        )
+        return Documents(move(self.ids), mask, extra_columns, sizes)
 
 
-def _masks_and_columns(batches: Sequence[Documents]) -> tuple[list[Ragged], pa.Table | None]:
+def _beside_ids(batches: Sequence[Documents]) -> tuple[list[Ragged], pa.Table | None, list[Ragged]]:
     masks = [batch.loss_mask for batch in batches if batch.loss_mask is not None]
     tables = [batch.extra_columns for batch in batches if batch.extra_columns is not None]
-    return masks, pa.concat_tables(tables) if tables else None
+    sizes = [batch.text_bytes for batch in batches if batch.text_bytes is not None]
+    return masks, pa.concat_tables(tables) if tables else None, sizes
 
 
 @dataclass(frozen=True)
@@ -140,7 +152,7 @@ class Rows:
     @staticmethod
     def of(pieces: Documents, firsts: np.ndarray) -> "Rows":
         """`firsts` are the numbers of the pieces that start a row, and then their count."""
-        content = Documents(pieces.ids, pieces.loss_mask).cut(pieces.offsets[firsts])
+        content = replace(pieces, extra_columns=None).cut(pieces.offsets[firsts])
         return Rows(content, Ragged(pieces.lengths.astype(np.int32), firsts), pieces.extra_columns)
 
     def further_columns(self) -> list[pa.Array]:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, blaming
@@ -115,6 +116,8 @@ class ComposedRecipe(Recipe):
             if ledger.exact_lengths is not None:
                 documents = _measured(documents, ledger.exact_lengths)
             for rows in packer.pack(documents, self._special_ids, ledger):
+                if (sizes := rows.content.text_bytes) is not None:
+                    ledger.counts["text_bytes"] += int(sizes.values.sum(dtype=np.int64))
                 columns = [*packer.columns(rows, ledger), *rows.further_columns()]
                 yield pa.table(columns, schema=self.packed_schema)
 

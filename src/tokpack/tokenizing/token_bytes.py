@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 import orjson
+import tokenizers
 
 from tokpack.core.errors import TokpackError
 from tokpack.core.ragged import Ragged, offsets_of
@@ -38,6 +39,25 @@ def token_table(tokenizer: Tokenizer) -> Ragged:
         f"The tokens of {tokenizer.name} do not spell out the text with its spaces. "
         "Use a byte-level BPE or a SentencePiece-style tokenizer."
     )
+
+
+def token_sizes(tokenizer: Tokenizer) -> np.ndarray:
+    """How many bytes of text each id stands for, which for a special token is none."""
+    try:
+        sizes = token_table(tokenizer).lengths.astype(np.int32)
+    except TokpackError:
+        sizes = _decoded_sizes(tokenizer.definition, tokenizer.size).copy()
+    sizes[tokenizer.special_ids] = 0
+    return sizes
+
+
+@functools.lru_cache(maxsize=8)
+def _decoded_sizes(definition: str, size: int) -> np.ndarray:
+    """What each token adds when it follows another, such as a word and the space before it."""
+    decode = tokenizers.Tokenizer.from_str(definition).decode_batch
+    once, twice = (decode([[token] * times for token in range(size)]) for times in (1, 2))
+    pairs = zip(once, twice, strict=True)
+    return np.array([len(two.encode()) - len(one.encode()) for one, two in pairs], np.int32)
 
 
 def adds_space(tokenizer: Tokenizer, after: str = "") -> bool:
