@@ -17,6 +17,7 @@ THROUGH_DATASETS := tests/hf tests/api tests/sources/test_hub_datasets.py tests/
 	tests/output/test_card.py \
 	tests/builders/test_synthetic.py tests/pins tests/identity/test_fingerprint.py \
 	tests/identity/test_user_code.py \
+	tests/training/test_model_inputs.py \
 	tests/training/test_loader.py::test_labels_are_int64_as_a_loss_needs_whatever_the_arrays_hold
 # transformers 4 reads SmolLM2's tokenizer otherwise than 5 does, whose results one pin holds.
 NOT_SMOLLM2 := not (test_pins and smollm2)

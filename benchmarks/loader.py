@@ -51,6 +51,20 @@ def drain_stream(rows):
     )
 
 
+def collating(rows):
+    """Millions of tokens a second, by the rows of a batch."""
+    some = next(iter(tokpack.Loader(rows, batch_size=4096, seed=None, collate=list)))
+    collate, tokens = tokpack.Collator(), sum(len(row["input_ids"]) for row in some)
+    collate(some[:1])  # It imports torch.
+
+    def run(size):
+        return run_call(
+            lambda: [len(collate(some[i : i + size])) for i in range(0, len(some), size)]
+        )
+
+    return {size: tokens / r.seconds / 1e6 for size, r in in_turns(run, (BATCH, 64), 9).items()}
+
+
 def jump(rows, batch_size):
     """From opening the folder to the first batch, far into a long run."""
     far = {
@@ -76,6 +90,8 @@ def main(corpus, rows):
     for batch_size in (BATCH, 256):
         seconds = sorted(jump(rows, batch_size).seconds for _ in range(ROUNDS))[ROUNDS // 2]
         print(f"A jump, with batches of {batch_size}: {seconds:.2f} s")
+    for batch_size, speed in collating(rows).items():
+        print(f"`Collator`, in batches of {batch_size}: {speed:.1f}M tokens a second")
     count_bytes(rows, train)
 
 

@@ -25,7 +25,6 @@ if __name__ == "__main__":
         intermediate_size=64,
         num_hidden_layers=2,
         num_attention_heads=2,
-        use_cache=False,  # With a cache, documents see each other. Trainer 4.57 leaves it on.
     )
     model = transformers.LlamaForCausalLM(config)
     tokpack.check_model(model)

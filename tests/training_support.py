@@ -3,6 +3,10 @@
 import transformers
 from hypothesis import strategies as st
 
+from tokpack import Loader
+
+from support import flat
+
 MASK = 99
 
 
@@ -47,3 +51,17 @@ def chat_rows(longest_turn=6):
         st.integers(0, 3),
     )
     return st.lists(row, min_size=1, max_size=3)
+
+
+def numbers(rows):
+    """Of the rows of a `numbered` folder. A rank's idle row has none."""
+    return [int(row["input_ids"][0]) for row in rows if "labels" not in row]
+
+
+def order_of(folder, **options):
+    return flat(Loader(folder, batch_size=50, drop_last=False, collate=numbers, **options))
+
+
+def ranks(folder, world_size, **options):
+    options = {"world_size": world_size, "collate": numbers} | options
+    return [Loader(folder, rank=rank, **options) for rank in range(world_size)]

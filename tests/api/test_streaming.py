@@ -122,7 +122,7 @@ def test_the_order_of_a_stored_folder_never_changes():
     [
         ({"split": "test"}, "no split 'test'"),
         ({"rank": 2, "world_size": 2}, "rank must be at most 1"),
-        ({"world_size": 6}, "too few for 6 ranks"),
+        ({"rank": 0, "world_size": 6}, "too few for 6 ranks"),
     ],
 )
 def test_mistakes_are_named(options, message):
@@ -130,7 +130,7 @@ def test_mistakes_are_named(options, message):
         tokpack.stream(export(5, "five"), **options)
 
 
-@pytest.mark.parametrize("other", [{"world_size": 2}, {"seed": 1}, {"epoch": 1}])
+@pytest.mark.parametrize("other", [{"rank": 0, "world_size": 2}, {"seed": 1}, {"epoch": 1}])
 def test_a_checkpoint_of_another_order_is_refused(other):
     taken = tokpack.stream(export(300, "out"))
     assert len(list(islice(taken, 20))) == 20
@@ -151,7 +151,7 @@ def test_a_flipped_bit_is_never_streamed():
 
 
 def test_the_refusal_of_another_number_of_ranks_names_the_loader():
-    rows = tokpack.stream(export(300, "out"), world_size=2)
+    rows = tokpack.stream(export(300, "out"), rank=0, world_size=2)
     rows.load_state_dict(tokpack.stream("out").state_dict())
     with pytest.raises(tokpack.TokpackError, match="tokpack.Loader resumes on any number of ranks"):
         list(rows)

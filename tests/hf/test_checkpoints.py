@@ -153,3 +153,15 @@ def test_a_stateful_dataloader_finishes_the_epoch_and_then_gives_a_whole_one(wor
     head = ids(islice(first, 25))
     second.load_state_dict(first.state_dict())
     assert [head + ids(second), ids(second)] == [expected, expected]
+
+
+@pytest.mark.parametrize("is_built", [False, True], ids=["streaming=True", "tokpack.stream"])
+def test_a_shuffle_buffer_refuses_checkpoints_since_its_rows_would_be_lost(is_built):
+    tokpack.build("synthetic", num_rows=50, out="made")
+    streamed = tokpack.load_dataset("synthetic", num_rows=50, split="train", streaming=True)
+    rows = tokpack.stream("made") if is_built else streamed
+    shuffled = rows.shuffle(seed=0, buffer_size=8).map(dict)
+    assert len(list(shuffled)) == 50
+    for use in (shuffled.state_dict, lambda: shuffled.load_state_dict(rows.state_dict())):
+        with pytest.raises(tokpack.TokpackError, match=r"Leave \.shuffle\(\) out"):
+            use()

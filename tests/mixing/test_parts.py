@@ -179,10 +179,7 @@ def test_the_loss_of_mixed_rows_is_that_of_their_documents_one_at_a_time(builder
 
     @torch.no_grad()
     def summed_loss(batch):
-        return (
-            model(**batch, use_cache=False).loss.item()
-            * (batch["labels"][:, 1:] != -100).sum().item()
-        )
+        return model(**batch).loss.item() * (batch["labels"][:, 1:] != -100).sum().item()
 
     packed = sum(summed_loss(tokpack.Collator()([row])) for row in folder_rows("out"))
     alone = sum(

@@ -28,6 +28,21 @@ CHECKPOINTS = "checkpoints-3" if datasets.__version__[:2] == "3." else "checkpoi
 # The keys that a ledger may have gained since it was pinned, at any depth. A pinned key is compared
 # even if it is listed here.
 NEW_LEDGER_KEYS = {"text_bytes", "documents_also_in_train", "supervised_tokens", "supervised_share"}
+# The same for a batch of `Collator`.
+NEW_BATCH_KEYS = {
+    "use_cache",
+    "seq_idx",
+    "cu_seq_lens_q",
+    "cu_seq_lens_k",
+    "max_length_q",
+    "max_length_k",
+}
+# docs/upgrading.md gives these breaks. In a job of one process, None stands for the released default.
+UNSET_SINCE_0_4 = {
+    (name, argument): default
+    for name in ("tokpack.Loader", "tokpack.stream")
+    for argument, default in (("rank", "0"), ("world_size", "1"))
+}
 
 
 def stored(name, release=1):
@@ -171,8 +186,10 @@ def test_a_checkpoint_of_a_later_release_resumes(release, name):
 @pytest.mark.parametrize("release, name", cases("batches"))
 def test_a_collator_gives_the_batch_of_a_later_release(release, name):
     pinned_2.copy_pins()
-    batch = pinned_2.batch_of(name, *LATER[release].collators()[name])
-    assert batch == stored("batches", release)[name]
+    recipe, collator = LATER[release].collators()[name]
+    batch, pin = pinned_2.batch_of(name, recipe, collator), stored("batches", release)[name]
+    new_keys = NEW_BATCH_KEYS - pin.keys() if isinstance(collator, tokpack.Collator) else ()
+    assert {key: value for key, value in batch.items() if key not in new_keys} == pin
 
 
 def test_a_loader_has_the_order_and_saves_the_states_of_the_third_release():
@@ -196,6 +213,10 @@ def test_public_names_keep_their_arguments_and_gain_only_optional_ones(release):
     today = pinned.public_names()
     for name, released in public("name", release).items():
         arguments, released = today[name] or [], released or []
+        released = [
+            [key, kind, "None" if UNSET_SINCE_0_4.get((name, key)) == default else default]
+            for key, kind, default in released
+        ]
         by_place = [a for a in released if a[1] == "POSITIONAL_OR_KEYWORD"]
         assert arguments[: len(by_place)] == by_place, name
         assert [a for a in arguments if a in released or a[2] == "required"] == released, name

@@ -59,7 +59,7 @@ def test_packed_documents_get_the_logits_and_the_loss_that_they_get_alone(packed
     if way == "stored":
         batch = (
             packed(processors=[Positions()]).remove_columns("seq_lengths").with_format("torch")[:]
-        )
+        ) | {"use_cache": False}
     else:
         batch = tokpack.Collator(flatten=way == "flattened")(rows)
     documents = [torch.tensor([rows[row]["input_ids"][a:b]]) for row, a, b in pieces(rows)]
@@ -73,7 +73,7 @@ def test_packed_documents_get_the_logits_and_the_loss_that_they_get_alone(packed
             else torch.cat([output.logits[row, a:b] for row, a, b in pieces(rows)])
         )
 
-    output = model(**batch, use_cache=False)
+    output = model(**batch)
     assert len(rows) < len(documents) == len(DOCUMENTS)
     torch.testing.assert_close(real_logits(output), expected, atol=1e-4, rtol=1e-4)
     weights = torch.tensor([ids.shape[1] - 1.0 for ids in documents])
@@ -81,7 +81,7 @@ def test_packed_documents_get_the_logits_and_the_loss_that_they_get_alone(packed
         output.loss, torch.stack([o.loss for o in alone]) @ weights / weights.sum()
     )
 
-    leaky = model(**batch, attention_mask=torch.ones_like(batch["input_ids"]), use_cache=False)
+    leaky = model(**batch, attention_mask=torch.ones_like(batch["input_ids"]))
     assert (real_logits(leaky) - expected).abs().max() > 0.1
 
 
@@ -161,6 +161,7 @@ def test_a_flat_batch_has_flash_attentions_arguments_and_unique_blocks():
         "cu_seq_lens_k": [0, 2, 3, 6],
         "max_length_q": 3,
         "max_length_k": 3,
+        "use_cache": False,
     }
     assert {batch[name].dtype for name in ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")} == {
         torch.int32
@@ -217,6 +218,7 @@ def test_a_short_row_is_filled_with_pad_id_as_one_more_document_in_no_block():
         ([9, 1], [2], [True] * 2, [0, 0], [0, 0]),
     ]
     batch = as_lists([dict(zip(columns, row, strict=True)) for row in rows], pad_id=3)
+    assert batch.pop("use_cache") is False
     assert {name: values[1] for name, values in batch.items()} == {
         "input_ids": [9, 1, 3, 3],
         "position_ids": [0, 1, 0, 1],

@@ -13,46 +13,21 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from training_support import logits_of, tiny_llama
+from training_support import logits_of, numbers, order_of, ranks, tiny_llama
 
 import tokpack
 from tokpack import Loader, TokpackError
 from tokpack.identity.hashing import digest
 from tokpack.training.row_groups import RowGroups
 
+from pins import pinned_2, pinned_3
 from support import ROOT, counting_documents, flat, folder_rows, run_python, words, write_jsonl
 
 RELEASED = [ROOT / "tests/pins/release-1/parquet", ROOT / "tests/pins/release-2/mix"]
 
 
-@pytest.fixture(scope="module")
-def numbered(tmp_path_factory):
-    """Folders in which a row's first id is its number, by their rows. A row group has 16."""
-    folders = {}
-    with pytest.MonkeyPatch.context() as patch:
-        for rows in (1, 5, 64, 203, 9001):
-            table = datasets.Dataset.from_dict({"input_ids": [[i, 0] for i in range(rows)]})
-            folders[rows] = tmp_path_factory.mktemp("numbered") / "rows"
-            patch.setattr("tokpack.formats.format.Shape.group_rows", 16)
-            tokpack.export(table, out=folders[rows], unit_bytes=3000, workers=1)
-    return folders
-
-
-def numbers(rows):
-    return [int(row["input_ids"][0]) for row in rows if "labels" not in row]
-
-
 def as_lists(rows):
     return [{k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in r.items()} for r in rows]
-
-
-def order_of(folder, **options):
-    return flat(Loader(folder, batch_size=50, drop_last=False, collate=numbers, **options))
-
-
-def ranks(folder, world_size, **options):
-    options = {"world_size": world_size, "collate": numbers} | options
-    return [Loader(folder, rank=rank, **options) for rank in range(world_size)]
 
 
 @pytest.fixture
@@ -83,7 +58,9 @@ def test_a_run_resumed_on_other_ranks_gives_each_row_of_each_epoch_once(
         )
         for loader in loaders if state else []:
             loader.load_state_dict(json.loads(state))
-        (length,) = {len(loader) for loader in loaders}
+        step_rows = world_size * batch_size
+        assert {len(loader) for loader in loaders} == {-(-rows * epochs // step_rows)}
+        length = -(-(rows * epochs - len(seen)) // step_rows)
         ahead = [list(map(loader.row_numbers, range(length)[:steps])) for loader in loaders]
         taken = [list(islice(loader, steps)) for loader in loaders]
         for expected, batches in zip(ahead, taken, strict=True):
@@ -93,6 +70,8 @@ def test_a_run_resumed_on_other_ranks_gives_each_row_of_each_epoch_once(
             seen += [batch[k] for k in range(batch_size) for batch in step if k < len(batch)]
         (state,) = {json.dumps(loader.state_dict()) for loader in loaders}
         assert json.loads(state)["rows_consumed"] == len(seen)
+        if len(seen) == rows * epochs:
+            break
     assert seen == order_of(folder, seed=seed, epochs=epochs) and len(seen) == rows * epochs
     for first in range(0, len(seen), rows):
         epoch = seen[first : first + rows]
@@ -143,38 +122,6 @@ def test_drop_last_gives_whole_steps_and_says_what_it_leaves(numbered, caplog):
     assert loaders[0].state_dict()["rows_consumed"] == 396
 
 
-def test_a_pass_starts_where_the_last_began_unless_that_finished_a_loaded_state(numbered):
-    loader = Loader(numbered[64], batch_size=8, collate=numbers)
-    whole = list(loader)
-    at_the_end = loader.state_dict()
-    assert list(islice(loader, 3)) == whole[:3]
-    loader.load_state_dict(loader.state_dict())
-    assert next(iter(loader)) == whole[3]
-    assert list(loader) == whole[3:] and list(loader) == whole
-    loader.load_state_dict(at_the_end)
-    assert len(loader) == 0 and list(loader) == []
-
-
-def test_len_and_row_numbers_tell_of_the_whole_pass_that_follows_a_resumed_one(numbered):
-    loader = Loader(numbered[64], batch_size=8, start_row=8, collate=numbers)
-    loader.load_state_dict(loader.state_dict() | {"rows_consumed": 40})
-    assert len(list(loader)) == 3 and loader.state_dict()["rows_consumed"] == 64
-    assert len(loader) == 7
-    assert [loader.row_numbers(step) for step in range(7)] == list(loader)
-
-
-def test_a_state_loaded_in_the_loop_takes_effect_at_once(numbered):
-    loader, seen = Loader(numbered[64], batch_size=8, collate=numbers), []
-    whole = list(loader)
-    for step, batch in enumerate(loader):
-        seen.append(batch)
-        if step == 1:
-            state = loader.state_dict()
-        if step == 4:
-            loader.load_state_dict(state)
-    assert seen == whole[:5] + whole[2:]
-
-
 def test_a_batch_that_failed_to_collate_is_not_consumed(numbered):
     loader = Loader(numbered[64], batch_size=8, collate=lambda rows: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -185,10 +132,10 @@ def test_a_batch_that_failed_to_collate_is_not_consumed(numbered):
 def test_a_loader_can_be_sent_to_another_process_and_leaves_no_thread(numbered):
     threads = threading.active_count()
     loader = Loader(numbered[203], batch_size=8, start_row=3, collate=numbers)
-    first = next(iter(loader))
+    next(iter(loader))
     assert threading.active_count() <= threads
-    assert next(iter(pickle.loads(pickle.dumps(loader)))) == first
-    assert next(iter(copy.deepcopy(loader))) == first
+    assert next(iter(pickle.loads(pickle.dumps(loader)))) == loader.row_numbers(1)
+    assert next(iter(copy.deepcopy(loader))) == loader.row_numbers(1)
 
 
 @pytest.mark.parametrize("folder", RELEASED)
@@ -224,9 +171,7 @@ def test_a_validation_loss_is_the_same_on_any_number_of_ranks(tiny, flatten):
 
     def loss_sum(world_size):
         loaders = ranks("rows", world_size, batch_size=2, drop_last=False, collate=collate)
-        keys = ("input_ids", "position_ids", "labels")
-        batches = [{key: batch[key] for key in keys} for batch in flat(loaders)]
-        return sum(model(**b, use_cache=False, num_items_in_batch=1).loss.item() for b in batches)
+        return sum(model(**batch, num_items_in_batch=1).loss.item() for batch in flat(loaders))
 
     assert [loss_sum(2), loss_sum(5), loss_sum(9)] == pytest.approx([loss_sum(1)] * 3)
 
@@ -252,7 +197,7 @@ def test_it_imports_neither_datasets_nor_torch():
         ({"split": "test"}, "no split 'test'"),
         ({"rank": 2, "world_size": 2}, "rank must be at most 1"),
         ({"batch_size": 0}, "batch_size must be at least 1"),
-        ({"world_size": 3}, "has 5 rows, too few for a step of 6"),
+        ({"rank": 0, "world_size": 3}, "has 5 rows, too few for a step of 6"),
         ({"start_row": 11}, "cannot start at 11. Set epochs to 3 or more"),
         ({"drop_last": "no"}, "Give True or False"),
         ({"collate": tokpack.Collator}, r"such as tokpack.Collator\(\)"),
@@ -273,9 +218,9 @@ def test_a_state_of_other_rows_or_another_seed_is_refused_and_a_copy_takes_it(nu
     ]:
         with pytest.raises(TokpackError, match=message):
             Loader(folder, batch_size=2, seed=seed).load_state_dict(given_state)
-    moved = Loader(shutil.copytree(numbered[64], "moved"), batch_size=2)
+    moved = Loader(shutil.copytree(numbered[64], "moved"), batch_size=2, collate=numbers)
     moved.load_state_dict(state)
-    assert len(moved) == 2
+    assert len(list(moved)) == 2
 
 
 @pytest.mark.parametrize(
@@ -309,17 +254,75 @@ def test_labels_are_int64_as_a_loss_needs_whatever_the_arrays_hold(names):
         assert make(return_tensors="np")([row])["labels"].dtype == np.int64
 
 
-@pytest.mark.parametrize(
-    ("rank", "world_size", "warns"), [(1, 1, True), (1, 2, False), (0, 1, False)]
-)
-def test_a_second_rank_that_reads_every_row_is_warned(numbered, caplog, rank, world_size, warns):
-    """Rank 0 alone may well read a whole split, for a validation loss."""
-    from torch import distributed
-    from torch.testing._internal.distributed.fake_pg import FakeStore
+def build_numbers(tiny, documents, out="rows", **options):
+    write_jsonl("a.jsonl", map(words, documents))
+    settings = {"tokenizer": tiny, "seq_len": 4, "doc_eos": False, "overwrite": True, "workers": 1}
+    return tokpack.build("packed_text", "a.jsonl", out=out, **settings | options)
 
-    distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=2)
-    try:
-        next(iter(Loader(numbered[64], batch_size=8, world_size=world_size, collate=numbers)))
-    finally:
-        distributed.destroy_process_group()
-    assert ("Give the Loader its rank and world_size" in caplog.text) == warns
+
+DOCUMENTS = counting_documents([4] * 12)
+# One id of a row in the middle differs, and so no count and no first or last row.
+EDITED = [*DOCUMENTS[:5], [*DOCUMENTS[5][:3], 77], *DOCUMENTS[6:]]
+
+
+@pytest.mark.parametrize("options", [{"origins": True}, {"positions": True}])
+def test_a_state_fits_a_build_of_the_same_ids_with_other_columns(tiny, options):
+    build_numbers(tiny, DOCUMENTS)
+    loader = Loader("rows", batch_size=2, collate=lambda rows: [r["input_ids"][0] for r in rows])
+    next(batches := iter(loader))
+    state, rest = loader.state_dict(), list(batches)
+    build_numbers(tiny, DOCUMENTS, **options)
+    again = Loader("rows", batch_size=2, collate=lambda rows: [r["input_ids"][0] for r in rows])
+    again.load_state_dict(state)
+    assert list(again) == rest and len(rest) == 5
+
+
+@pytest.mark.parametrize(
+    ("documents", "options"),
+    [(EDITED, {}), (DOCUMENTS, {"seq_len": 8}), (DOCUMENTS, {"unit_bytes": 100})],
+    ids=["one id", "other rows", "other shards, and so another order"],
+)
+def test_a_state_fits_no_build_of_other_ids(tiny, documents, options):
+    build_numbers(tiny, DOCUMENTS)
+    state = Loader("rows", batch_size=2).state_dict()
+    build_numbers(tiny, documents, **options)
+    with pytest.raises(TokpackError, match=r"saved on other rows.*start on these\.$"):
+        Loader("rows", batch_size=2).load_state_dict(state)
+
+
+def test_a_state_from_a_folder_with_no_hash_of_its_ids_is_told_the_way_to_a_rebuild():
+    pinned_2.copy_pins()
+    loader = Loader(pinned_3.MAIN, batch_size=3, collate=numbers)
+    next(batches := iter(loader))
+    tokpack.build(f"{pinned_3.MAIN}/recipe.yaml", out="again", workers=1)
+    with pytest.raises(TokpackError, match="give start_row=3"):
+        Loader("again", batch_size=3).load_state_dict(loader.state_dict())
+    assert list(Loader("again", batch_size=3, start_row=3, collate=numbers)) == list(batches)
+
+
+@pytest.mark.parametrize(
+    ("open_rows", "loops_before"),
+    [(tokpack.stream, 0), *((functools.partial(Loader, batch_size=2), loops) for loops in (0, 1))],
+)
+def test_a_folder_that_is_overwritten_after_it_was_opened_is_refused(tiny, open_rows, loops_before):
+    build_numbers(tiny, DOCUMENTS)
+    rows = open_rows("rows")
+    for _ in range(loops_before):
+        assert list(rows)
+    build_numbers(tiny, EDITED)
+    with pytest.raises(TokpackError, match="If the folder was overwritten, open it again"):
+        next(iter(rows))
+
+
+def test_verify_finds_a_listed_hash_of_ids_that_is_wrong(tiny):
+    (shard,) = build_numbers(tiny, DOCUMENTS)["splits"]["train"]["shards"]
+    path = Path("rows/provenance.json")
+    path.write_text(path.read_text().replace(shard["input_ids_xxh3"], "0" * 32))
+    with pytest.raises(TokpackError, match="has other ids than listed"):
+        tokpack.verify("rows")
+
+
+def test_a_loop_that_goes_on_reads_no_row_group_again(numbered, reads):
+    loader = Loader(numbered[203], batch_size=7, collate=numbers)
+    assert sorted(flat(next(iter(loader)) for _ in range(29))) == list(range(203))
+    assert len(reads) == len(set(reads))

@@ -120,7 +120,7 @@ def is_right(model, collator):
     def moves(changed, watched):
         other = ids.clone()
         other[0, changed] += 25
-        a, b = (model(input_ids=i, **inputs, use_cache=False).logits for i in (ids, other))
+        a, b = (model(input_ids=i, **inputs).logits for i in (ids, other))
         return (a - b)[0, watched].abs().max() > 2e-6
 
     try:
@@ -149,7 +149,7 @@ def test_the_verdict_is_that_of_a_direct_comparison_of_logits(family):
 def test_bfloat16_neither_hides_a_leak_nor_makes_one(family):
     model = copy.deepcopy(model_of(family)).bfloat16()
     if not is_right(model_of(family), Collator()):
-        assert "the documents of a row see each other" in complaint(model)
+        assert 'packing="none"' in complaint(model)
     else:
         check_model(model)
     if family == "gpt_oss":
@@ -264,23 +264,36 @@ def test_the_attention_that_the_message_names_passes(family, attention, collator
     check_model(model, replace(collator, attention=remedy))
 
 
-def test_flatten_is_the_remedy_for_a_model_that_reads_only_its_arguments():
+def test_flatten_is_the_remedy_for_a_model_that_reads_only_the_arguments_of_one_row():
     class Varlen(Averager):
-        def forward(self, input_ids, seq_idx=None):
-            positions = (
-                torch.ones_like(input_ids)
-                if seq_idx is None
-                else 1 - seq_idx.diff(prepend=seq_idx[:, :1])
-            )
+        def forward(self, input_ids, seq_idx):
+            positions = 1 - seq_idx.diff(prepend=seq_idx[:, :1]) * (len(input_ids) == 1)
             return super().forward(input_ids, positions)
 
-    class OnlyVarlen(Varlen):
+    class OnlyOneRow(Varlen):
         def forward(self, input_ids, seq_idx):
-            return super().forward(input_ids, seq_idx)
+            return super().forward(input_ids, seq_idx.view(1, input_ids.shape[1]))
 
-    for model in (Varlen(causal), OnlyVarlen(causal)):
+    for model in (Varlen(causal), OnlyOneRow(causal)):
         assert "Give the collator flatten=True" in complaint(model)
         check_model(model, Collator(flatten=True))
+
+
+def test_the_model_gets_the_batch_and_nothing_else():
+    class Recording(Averager):
+        def forward(self, input_ids, position_ids, **others):
+            names.update(others)
+            return super().forward(input_ids, position_ids, others.get("attention_mask"))
+
+    class Strict(Averager):
+        def forward(self, input_ids, position_ids, use_cache, **others):
+            assert not others
+            return super().forward(input_ids, position_ids)
+
+    names = set()
+    check_model(Recording(lambda _, mask: mask[:, 0]), FULL)
+    assert names == {"attention_mask"}
+    assert "Leave 'seq_idx', 'cu_seq_lens_q'" in complaint(Strict(causal))
 
 
 @pytest.mark.parametrize("flatten", [False, True])
@@ -290,7 +303,7 @@ def test_unpacked_rows_are_the_remedy_for_a_model_that_always_leaks(flatten, tin
     data = write_jsonl("in.jsonl", [[5, 6, 7], [8, 9, 10, 11, 12]])
     options = {"tokenizer": tiny, "seq_len": 16, "doc_eos": False, "packing": "none"}
     rows = list(tokpack.load_dataset("packed_text", data_files=data, split="train", **options))
-    together = model(**Collator()(rows), use_cache=False).logits
+    together = model(**Collator()(rows)).logits
     for logits, ids in zip(together, ([5, 6, 7], [8, 9, 10, 11, 12]), strict=True):
         torch.testing.assert_close(logits[: len(ids)], model(torch.tensor([ids])).logits[0])
 

@@ -16,7 +16,7 @@ def test_the_padding_changes_no_loss(flatten):
     plain, wide = (Collator(flatten, pad_to=width)(ROWS) for width in (None, 20))
     assert {wide[key].shape[1] for key in ("input_ids", "position_ids", "labels")} == {20}
     model = tiny_llama()
-    losses = [model(**batch, use_cache=False).loss.item() for batch in (plain, wide)]
+    losses = [model(**batch).loss.item() for batch in (plain, wide)]
     assert losses[0] == pytest.approx(losses[1])
 
 

@@ -1,4 +1,4 @@
-"""Two real ranks under `Trainer` and TRL. They start once, since their imports are slow."""
+"""One real rank, and two, under each framework. They start once, since their imports are slow."""
 
 import json
 import os
@@ -28,29 +28,32 @@ def build_corpora(folder):
     common = {"tokenizer": str(folder / "tiny"), "seq_len": 16, "workers": 1}
     text, chats = write_jsonl(folder / "t.jsonl", text), write_jsonl(folder / "c.jsonl", chats)
     tokpack.build("packed_text", text, out=folder / "texts", **common)
+    tokpack.build("packed_text", text, out=folder / "packed", **common | {"seq_len": 32})
     tokpack.build("packed_chat", chats, out=folder / "chats", origins=True, **common)
 
 
-def run_ranks(folder):
+def run_ranks(folder, count):
+    def launched(rank):
+        place = dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
+        return place | dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], "2") if count > 1 else {}
+
     settings = {
-        "WORLD_SIZE": "2",
-        "LOCAL_WORLD_SIZE": "2",
         "MASTER_ADDR": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "HF_HUB_OFFLINE": "1",
         "PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "tests")]),
     }
-    command = [sys.executable, str(Path(__file__).with_name("two_ranks.py"))]
+    command = [sys.executable, str(Path(__file__).with_name("one_rank.py"))]
     with (folder / "output").open("a") as output:
         ranks = [
             subprocess.Popen(
                 command,
                 cwd=folder,
-                env=os.environ | settings | {"RANK": rank, "LOCAL_RANK": rank},
+                env=os.environ | settings | launched(rank),
                 stdout=output,
                 stderr=output,
             )
-            for rank in "01"
+            for rank in range(count)
         ]
     try:
         # A rank whose partner has failed, or has taken fewer steps, waits for ever.
@@ -60,33 +63,76 @@ def run_ranks(folder):
             {None, 0},
         ) and time.monotonic() < deadline:
             time.sleep(0.1)
-        assert [rank.poll() for rank in ranks] == [0, 0], (folder / "output").read_text()[-6000:]
+        assert [rank.poll() for rank in ranks] == [0] * count, (folder / "output").read_text()[
+            -6000:
+        ]
     finally:
         for rank in ranks:
             rank.kill()
             rank.wait()
 
 
-def test_two_ranks_get_every_row_once_or_are_told_the_way(tmp_path, subtests):
-    """One test, so that no other worker of pytest starts the ranks again."""
-    if not find_spec("trl"):  # Importing it here would cost as much again.
-        pytest.skip("trl is not installed")
+@pytest.mark.parametrize("count", [1, 2])
+def test_each_framework_gets_every_row_once_or_is_told_the_way(tmp_path, subtests, count):
+    """One test for all, so that no other worker of pytest starts the ranks again."""
+    for name in ("trl", "lightning"):
+        if not find_spec(name):  # Importing it here would cost as much again.
+            pytest.skip(f"{name} is not installed")
     build_corpora(tmp_path)
-    run_ranks(tmp_path)
-    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
-    assert list(first) == list(second) == list(CHECKS)
-    for name, check in CHECKS.items():
+    run_ranks(tmp_path, count)
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(count)]
+    checks = frameworks(count) | (TWO_RANKS if count > 1 else ONE_RANK)
+    assert all(list(rank) == list(checks) for rank in ranks)
+    for name, check in checks.items():
         with subtests.test(name):
-            check(first[name], second[name])
-    assert (tmp_path / "0.log").read_text().count("rows that it has already given") == 1
+            check(*(rank[name] for rank in ranks))
+    assert (tmp_path / "0.log").read_text().count("rows that it has already given") == count - 1
 
 
-def gives_every_row_once_and_resumes(first, second):
-    steps = [ours + theirs for ours, theirs in zip(first["whole"], second["whole"], strict=True)]
-    assert sorted(flat(steps[:6])) == sorted(flat(steps[6:])) == NUMBERS
-    assert steps[:6] != steps[6:]
-    for rank in (first, second):
-        assert rank["resumed"] == rank["whole"][8:] != []
+def gives_every_row_once_and_resumes(*ranks):
+    steps = [flat(step) for step in zip(*(rank["whole"] for rank in ranks), strict=True)]
+    first, second = steps[: len(steps) // 2], steps[len(steps) // 2 :]
+    assert sorted(flat(first)) == sorted(flat(second)) == NUMBERS and first != second
+    for rank in ranks:
+        assert (
+            rank["resumed"] == [[stop, rank["whole"][stop:]] for stop, _ in rank["resumed"]] != []
+        )
+
+
+def after_remedies(*remedies):
+    def check(*ranks):
+        gives_every_row_once_and_resumes(*ranks)
+        for rank in ranks:
+            assert all(r in error for r, error in zip(remedies, rank["errors"], strict=True))
+
+    return check
+
+
+def frameworks(count):
+    give_ranks = ["Give rank and world_size"] * (count > 1)
+    return {
+        "own loop": after_remedies(*give_ranks),
+        "Trainer": gives_every_row_once_and_resumes,
+        "TRL": gives_every_row_once_and_resumes,
+        "accelerate": after_remedies(*give_ranks, "register_for_checkpointing(loader)"),
+        "Lightning": after_remedies(*give_ranks),
+    }
+
+
+def gives_packed_rows(*ranks):
+    """The rank has checked each batch's boundaries."""
+    assert set(flat(flat(ranks))) == set(NUMBERS) and max(map(len, flat(ranks))) == 4
+
+
+def gives_steps_of_two(steps):
+    assert list(map(len, steps)) == [2] * 6
+
+
+def fails_with(words):
+    def check(*errors):
+        assert all(words in error for error in errors), errors
+
+    return check
 
 
 def gives_every_row_once(first, second):
@@ -112,12 +158,11 @@ def is_refused(reason):
 
 
 DIVIDED_AGAIN = is_refused("divides it again among 2 ranks")
-CHECKS = {
+ONE_RANK = {"whole, flattened": gives_steps_of_two, "whole, packed": gives_packed_rows}
+TWO_RANKS = {
     "Trainer, text": gives_every_row_once_and_resumes,
-    "Trainer, chats": gives_every_row_once_and_resumes,
     "Trainer, chats, flattened": gives_every_row_once_and_resumes,
     "TRL, text": gives_every_row_once_and_resumes,
-    "TRL, chats": gives_every_row_once_and_resumes,
     "share": DIVIDED_AGAIN,
     "share, not dispatched": DIVIDED_AGAIN,
     "share, split": DIVIDED_AGAIN,
@@ -127,17 +172,17 @@ CHECKS = {
     "share, prepared": DIVIDED_AGAIN,
     "share, own loop": gives_equal_shares,
     "whole": repeats_rows_only_in_the_last_step,
+    "whole, packed": gives_packed_rows,
+    "whole, own loop": fails_with("This stream has no world_size"),
     "whole, chats, split": repeats_rows_only_in_the_last_step,
     "whole, chats": is_refused("differ in length"),
     "whole, flattened": is_refused("a flattened batch is one row"),
     "whole, not dispatched": is_refused("some run out before others"),
     "whole, TRL": is_refused("some run out before others"),
     "Loader as dataset": is_refused("is no dataset"),
-    "Loader as dataset, TRL": is_refused("is no dataset"),
+    "Loader as dataset, TRL": fails_with("must be a `Dataset`"),
     "Loader in a dataset": DIVIDED_AGAIN,
+    "Loader beside prepared batches": gives_every_row_once,
     "Loader as dataloader": gives_every_row_once,
-    "Loader as dataloader, whole": is_refused("would get the same rows"),
-    "Loader as dataloader, resumed": is_refused("cannot skip"),
-    "Loader, prepared": gives_every_row_once,
-    "Loader, prepared, whole": is_refused("would get the same rows"),
+    "Loader as dataloader, resumed": is_refused("cannot be skipped"),
 }

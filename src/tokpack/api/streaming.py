@@ -1,6 +1,5 @@
 """`stream`: a built split, shuffled, for one rank of many."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,17 +10,18 @@ from tokpack.core.options import number
 from tokpack.hf.checkpoints import MarkedShards, Stream
 from tokpack.identity.hashing import digest
 from tokpack.storage.urls import Location
+from tokpack.training.ranks import Ranks
 from tokpack.training.row_groups import open_split
 from tokpack.training.streams import Reader
-from tokpack.training.trainers import check_stream_division
+from tokpack.training.trainers import StreamGuard
 
 
 def stream(
     location: Location,
     split: str = "train",
     *,
-    rank: int = 0,
-    world_size: int = 1,
+    rank: int | None = None,
+    world_size: int | None = None,
     seed: int | None = 0,
     epoch: int = 0,
     config: str | None = None,
@@ -31,15 +31,16 @@ def stream(
 ) -> datasets.IterableDataset:
     """One rank's share of a built split, shuffled by `seed` and `epoch`, or in order with no seed.
 
-    Ranks get disjoint rows in equal numbers, and `state_dict` resumes exactly.
+    Ranks get disjoint rows in equal numbers, and `state_dict` resumes exactly. In a job of several
+    processes, give the data-parallel `rank` and `world_size`, unless `Trainer` divides the stream.
 
     >>> import tokpack
     >>> _ = tokpack.build("synthetic", num_rows=10, out="rows")
     >>> [len(list(tokpack.stream("rows", rank=rank, world_size=3))) for rank in range(3)]
     [3, 3, 3]
     """
-    world_size = number("world_size", world_size)
-    rank, epoch = number("rank", rank, int, 0, world_size - 1), number("epoch", epoch, int, 0)
+    ranks, epoch = Ranks.of(rank, world_size), number("epoch", epoch, int, 0)
+    rank, world_size = ranks.rank, ranks.world_size
     key = None if seed is None else (number("seed", seed, int, 0), epoch)
     groups = open_split(location, split, config, revision, token, storage_options)
     total, provenance = groups.rows, groups.built.provenance
@@ -64,7 +65,7 @@ def stream(
     sizes = [len(chunk) for chunk in reader.chunks]
     tokens = provenance["splits"][split]["ledger"]["row_tokens"]
     has_even_rows = tokens == total * (provenance["recipe"].get("seq_len") or tokens // total)
-    guard = functools.partial(check_stream_division, world_size, has_even_rows)
+    guard = StreamGuard(ranks, has_even_rows)
     chunks = {"shards": list(range(len(sizes)))}
     tables = MarkedShards(reader.tables, chunks, digests, order, sizes, guard)
     info = datasets.DatasetInfo(features=datasets.Features.from_arrow_schema(groups.schema()))

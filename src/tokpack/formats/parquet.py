@@ -8,14 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, groupby, zip_longest
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import xxhash
 
 from tokpack.core import limits
 from tokpack.core.errors import counted, listing
 from tokpack.core.ledger import Ledger
-from tokpack.core.ragged import regroup, same_rows
+from tokpack.core.ragged import Ragged, regroup, same_rows
 from tokpack.engines.local import available_cores
 from tokpack.formats.built_folder import Built
 from tokpack.formats.format import Format, Joined, Shape, StagedUnit, note_outer_rows
@@ -26,6 +27,8 @@ from tokpack.storage.folder import CountedFile
 from tokpack.storage.threads import write_behind
 
 FOOTER_KEY = "tokpack"
+# A hash of a shard's `input_ids` alone, in its footer and the provenance. Folders before 0.4.0 have none.
+IDS_HASH = "input_ids_xxh3"
 _SETTINGS = {
     # Plain zstd is smaller than a dictionary here, and no slower.
     "compression": "zstd",
@@ -76,6 +79,7 @@ class Parquet(Format):
         self, tables: Iterable[pa.Table], shape: Shape, footer: Callable[[], Any], file: CountedFile
     ) -> dict[str, str]:
         hashes: dict[str, str] = {}
+        ids_hash = xxhash.xxh3_128()
         # The schema holds none of the metadata of `datasets`, which its old versions cannot read.
         # Without the buffer, the writing thread would wait for Python's lock twice a page.
         with (
@@ -86,17 +90,19 @@ class Parquet(Format):
             def write(group: pa.Table) -> None:
                 writer.write_table(group, len(group))
                 note_outer_rows(hashes, group)
+                _hash_ids(ids_hash, Ragged.from_arrow(group["input_ids"]))
 
             write_behind(write, regroup(tables, shape.group_rows), _GROUPS_IN_FLIGHT)
-            writer.add_key_value_metadata({FOOTER_KEY: json.dumps(footer())})
-        return hashes
+            of_ids = {IDS_HASH: ids_hash.hexdigest()}
+            writer.add_key_value_metadata({FOOTER_KEY: json.dumps(footer() | of_ids)})
+        return hashes | of_ids
 
     def join(self, joiner: Joiner, split: str, units: Iterator[StagedUnit], shape: Shape) -> Joined:
         joined, first_row, finished = Joined(), 0, list(units)
         for number, (unit, staged, receipt) in enumerate(finished):
             path, rows = _shard_path(split, number, len(finished)), receipt["ledger"]["rows"]
             shard: Any = {"path": path, "unit": unit, "first_row": first_row, "rows": rows}
-            hashes = ("bytes", "sha256", "first_row_sha256", "last_row_sha256")
+            hashes = ("bytes", "sha256", "first_row_sha256", "last_row_sha256", IDS_HASH)
             joined.shards.append(shard | {name: receipt[name] for name in hashes})
             joined.moves[staged] = path
             first_row += rows
@@ -168,6 +174,11 @@ def _rows_of(shard: ShardFile, places: list[int], columns: Sequence[str]) -> Ite
             yield table.take([place - starts[group]])
 
 
+def _hash_ids(hasher: xxhash.xxh3_128, ids: Ragged) -> None:
+    for numbers in (ids.lengths, ids.values):
+        hasher.update(np.ascontiguousarray(numbers, "<i4").data)
+
+
 def _shard_path(split: str, number: int, shards: int) -> str:
     # `datasets` reads the files in the order of their names.
     digits = max(5, len(str(shards)))
@@ -186,17 +197,21 @@ def _checked_ledger(built: Built, split: str, shard: Shard) -> Ledger:
         built.require(features == provenance["features"], path, "has other columns than listed")
         rows, tokens, group_rows = 0, 0, provenance["row_group_rows"]
         hashes: dict[str, str] = {}
+        ids_hash = xxhash.xxh3_128()
         for group in range(file.num_row_groups):
             built.require(rows == group * group_rows, path, "has other row groups than listed")
             table = file.group(group, ["input_ids"])
-            ids = pc.list_flatten(table["input_ids"]).to_numpy()
-            built.check_ids(ids, path)
+            ids = Ragged.from_arrow(table["input_ids"])
+            built.check_ids(ids.values, path)
+            _hash_ids(ids_hash, ids)
             note_outer_rows(hashes, table)
-            rows, tokens = rows + len(table), tokens + len(ids)
+            rows, tokens = rows + len(table), tokens + len(ids.values)
     built.require(rows == shard["rows"], path, f"has {counted(rows, 'row')}, not {shard['rows']:,}")
     built.require(
         hashes.items() <= shard.items(), path, "has another first or last row than listed"
     )
+    has_its_ids = shard.get(IDS_HASH) in (None, ids_hash.hexdigest())
+    built.require(has_its_ids, path, "has other ids than listed")
     ledger = Ledger.from_dict(footer["ledger"])
     is_counted = (rows, tokens) == (ledger.rows, ledger.row_tokens)
     built.require(is_counted, path, "does not match its own ledger")

@@ -125,6 +125,7 @@ class Stream(datasets.IterableDataset):
     """
 
     _guard: Callable[[], None] | None = None
+    _has_buffer = False
     _has_resumed = False
     _batch_size = 1
     _starting_state_dict: Any
@@ -144,6 +145,7 @@ class Stream(datasets.IterableDataset):
         super().set_epoch(epoch)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._refuse_buffer()
         super().load_state_dict(state_dict)
         self._has_resumed = False
         if state_dict and (epoch := state_dict["epoch"]) > self.epoch:
@@ -153,6 +155,7 @@ class Stream(datasets.IterableDataset):
                 self._epoch.fill_(epoch)
 
     def state_dict(self) -> dict[str, Any]:
+        self._refuse_buffer()
         state = self._starting_state_dict
         if state and not self._has_resumed and state["epoch"] == self.epoch:
             return copy.deepcopy(state)
@@ -174,6 +177,14 @@ class Stream(datasets.IterableDataset):
         # Only now, so that a look at the first rows, such as TRL takes, does not use it up.
         if self._starting_state_dict is state:
             self._starting_state_dict = None
+
+    def _refuse_buffer(self) -> None:
+        if self._has_buffer:
+            raise TokpackError(
+                "A checkpoint does not hold the rows in the buffer of .shuffle(), so they would be lost. "
+                "Leave .shuffle() out, and shuffle with the seed of tokpack.stream or tokpack.Loader, or "
+                "with shuffle=True in packed_text and packed_chat."
+            )
 
     def _review(self, epoch: int) -> None:
         if epoch > self.epoch:
@@ -209,7 +220,9 @@ def _keeping_stream(method: Callable[..., Any]) -> Callable[..., Any]:
         derived = method(self, *args, **kwargs)
         if self._starting_state_dict and not self._has_resumed and derived is not self:
             warn(f"`{method.__name__}` leaves the loaded checkpoint behind. Load it afterwards.")
-        return Stream.of(derived, self._guard)
+        stream = Stream.of(derived, self._guard)
+        stream._has_buffer = self._has_buffer or method.__name__ == "shuffle"
+        return stream
 
     return derive
 

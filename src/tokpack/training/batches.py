@@ -76,17 +76,10 @@ def padded(values: np.ndarray, lengths: np.ndarray, width: int, fill: Any) -> np
     return rectangle
 
 
-def padding_positions(lengths: np.ndarray, width: int) -> np.ndarray:
-    """The fill for positions, in which the added padding counts as one more document."""
-    return np.arange(width) - lengths[:, None]
-
-
-def as_tensors(batch: dict[str, Any], kind: str) -> dict[str, Any]:
-    if kind == "np":
-        return batch
-    import torch
-
-    return {k: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for k, v in batch.items()}
+def padded_positions(positions: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:
+    """The added padding counts as one more document."""
+    is_full = len(positions) == len(lengths) * width
+    return padded(positions, lengths, width, 0 if is_full else np.arange(width) - lengths[:, None])
 
 
 def _looks_shifted(layout: Layout) -> bool:

@@ -14,14 +14,14 @@ from tokpack.packing.documents import IGNORED
 from tokpack.packing.layout import Layout, has_boundaries
 from tokpack.training.batches import (
     Rows,
-    as_tensors,
     batch_width,
     column_names,
     padded,
-    padding_positions,
+    padded_positions,
     read_rows,
     section_names,
 )
+from tokpack.training.model_inputs import PackedBatch, packing_arguments
 
 # Columns of block diffusion that pass through, with their value on padding.
 _CARRIED = {"scaffold_mask": False, "block_idx": -1, "turn_idx": -1}
@@ -31,9 +31,10 @@ _CARRIED = {"scaffold_mask": False, "block_idx": -1, "turn_idx": -1}
 class Collator:
     """Turns rows into `input_ids`, `position_ids` and `labels` that keep documents apart.
 
-    It gives no `attention_mask`, since transformers ignores the boundaries when there is one. Short
-    rows are filled with `pad_id`. With `flatten`, the batch is one row with no padding, and has the
-    arguments that FlashAttention needs. `eos_id` finds boundaries in rows that lack `seq_lengths`.
+    The batch also has `use_cache=False` and the boundaries that FlashAttention reads, so `model(**batch)`
+    is right. It has no `attention_mask`, since transformers ignores the boundaries when there is one.
+    Short rows are filled with `pad_id`. With `flatten`, the batch is one row with no padding.
+    `eos_id` finds boundaries in rows that lack `seq_lengths`.
     With `block_section`, the batch also has that column, as a list of names for each of its rows.
     `pad_to` makes every batch that long, for compiled kernels.
 
@@ -71,10 +72,15 @@ class Collator:
             **carried,
         }
         batch = self._flattened(columns, layout) if self.flatten else self._padded(columns, layout)
+        starts = layout.starts_document
+        is_packed = bool(np.count_nonzero(starts) > np.count_nonzero(starts[layout.row_starts()]))
+        # With `pad_to` every batch has the same keys, so that a model is compiled once.
+        has_edges = is_packed or self.flatten or self.pad_to is not None
+        batch |= packing_arguments(batch["position_ids"], has_edges)
         if self.block_section:
             names = section_names(rows)
             batch["block_section"] = [list(chain.from_iterable(names))] if self.flatten else names
-        return as_tensors(batch, self.return_tensors)
+        return batch if self.return_tensors == "np" else PackedBatch.from_arrays(batch)
 
     def _padded(self, columns: dict[str, np.ndarray], layout: Layout) -> dict[str, Any]:
         lengths = layout.ids.lengths
@@ -88,30 +94,19 @@ class Collator:
                 columns[name].dtype
             )
             columns[name] = np.where(columns[name] < 0, columns[name], columns[name] + shift)
-        starts = layout.starts_document[layout.is_real]
-        length = np.array([len(starts)])
-        width = batch_width(length, self.pad_to, "The flattened batch")
-        # The padding of `pad_to` is one more document.
-        starts = np.append(starts, np.arange(width - len(starts)) == 0)
-        edges = np.append(np.flatnonzero(starts), width).astype(np.int32)
-        longest = int(np.diff(edges).max(initial=0))
         real = {name: values[layout.is_real] for name, values in columns.items()}
-        return self._rectangles(real, length, width) | {
-            "seq_idx": np.cumsum(starts, dtype=np.int32)[None] - 1,
-            "cu_seq_lens_q": edges,
-            "cu_seq_lens_k": edges.copy(),
-            "max_length_q": longest,
-            "max_length_k": longest,
-        }
+        length = np.array([len(real["input_ids"])])
+        return self._rectangles(
+            real, length, batch_width(length, self.pad_to, "The flattened batch")
+        )
 
     def _rectangles(
         self, columns: dict[str, np.ndarray], lengths: np.ndarray, width: int
     ) -> dict[str, Any]:
-        fills = {
-            "input_ids": self.pad_id,
-            "position_ids": padding_positions(lengths, width),
-            "labels": IGNORED,
-        } | _CARRIED
+        fills = {"input_ids": self.pad_id, "labels": IGNORED} | _CARRIED
         return {
-            name: padded(values, lengths, width, fills[name]) for name, values in columns.items()
+            name: padded_positions(values, lengths, width)
+            if name == "position_ids"
+            else padded(values, lengths, width, fills[name])
+            for name, values in columns.items()
         }

@@ -15,16 +15,17 @@ wide enough for bfloat16 would hide the leaks of a model that is not yet trained
 import inspect
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokpack.core.errors import TokpackError, first_line, require_torch
+from tokpack.core.errors import TokpackError, first_line, listing, require_torch
 from tokpack.training.collator import Collator
 from tokpack.training.diffusion.collator import DiffusionCollator
+from tokpack.training.model_inputs import BOUNDARY_KEYS
 
 _BLOCK_SIZE = 3
 _PAIRS = 3
@@ -49,8 +50,8 @@ def check_model(model: Any, collator: Collator | DiffusionCollator | None = None
     """Raise `TokpackError` if the model sees what the collator's batches should hide from it.
 
     That is another document of the row, or a noised block's answer. With a `DiffusionCollator`, it must
-    also see what it should. The default is `Collator()`. A few tiny batches go through the model with
-    `use_cache=False`, and the model, its mode and the random state are left as they were.
+    also see what it should. The default is `Collator()`. A few tiny batches go through the model as in
+    `model(**batch)`, and the model, its mode and the random state are left as they were.
 
     >>> import tokpack, transformers
     >>> config = transformers.BloomConfig(vocab_size=50, hidden_size=16, n_layer=1, n_head=2)
@@ -95,7 +96,8 @@ def _remedy(model: Any, collator: _AnyCollator, fault: str) -> str:
             for kind in ("flex", "dense", "additive")
             if kind != collator.attention
         }
-    faults, obstacle = {fault}, ""
+    faults: set[str | None] = {fault}
+    obstacle = ""
     for setting, other in others.items():
         try:
             if (remaining := _Check(model, other).fault()) is None:
@@ -104,10 +106,15 @@ def _remedy(model: Any, collator: _AnyCollator, fault: str) -> str:
         except _CannotRun as error:
             if setting == "flatten=True":  # The model's own words may name a kernel that it lacks.
                 obstacle = f" With {setting}, {error}."
+    if isinstance(collator, Collator):
+        with suppress(_CannotRun):  # A model may refuse boundaries that it cannot obey.
+            faults.add(_Check(model, replace(collator, flatten=False), BOUNDARY_KEYS).fault())
+    if None in faults:
+        return f"Leave {listing(BOUNDARY_KEYS)} out of the batch, with which this check passes."
     if _DOCUMENTS_LEAK in faults:
         return (
-            'Build the rows with packing="none", and do not flatten them. Each document is then alone '
-            f"in its row, and you can leave this check out.{obstacle}"
+            'Build the rows with packing="none", and give the collator no flatten or pad_to. Each '
+            f"document is then alone in its row, and you can leave this check out.{obstacle}"
         )
     if fault == _IGNORES_INPUT:
         return "If some of its layers start at zero, check it after a few steps of training."
@@ -126,8 +133,8 @@ class _CannotRun(Exception):
 class _Check:
     """One model with the batches of one collator."""
 
-    def __init__(self, model: Any, collator: _AnyCollator) -> None:
-        self._model, self._collator = model, collator
+    def __init__(self, model: Any, collator: _AnyCollator, left_out: Sequence[str] = ()) -> None:
+        self._model, self._collator, self._left_out = model, collator, (*_FOR_THE_LOSS, *left_out)
         embedding = _embedding(model)
         self._ids, self._device = np.arange(embedding.num_embeddings), embedding.weight.device
         if self._device.type == "meta":  # accelerate moves the inputs of offloaded weights itself.
@@ -162,13 +169,13 @@ class _Check:
         """The model's arguments for all the rows. Each run puts in `input_ids` of its own."""
         lengths = [self._block_size * blocks for blocks in (1, 3, 1)]
         row = {"input_ids": self._ids[:1].repeat(sum(lengths)), "seq_lengths": lengths}
-        batch = collator([row] * 2 * _PAIRS) | {"use_cache": False}
+        batch = collator([row] * 2 * _PAIRS)
         taken = inspect.signature(self._model.forward).parameters
         takes_any = any(argument.kind is argument.VAR_KEYWORD for argument in taken.values())
         return {
             name: value.to(self._device) if hasattr(value, "to") else value
             for name, value in batch.items()
-            if name == "input_ids" or (name not in _FOR_THE_LOSS and (takes_any or name in taken))
+            if name == "input_ids" or (name not in self._left_out and (takes_any or name in taken))
         }
 
     def _sees(self, probe: _Probe) -> bool:

@@ -2,9 +2,10 @@
 
 import functools
 import io
+import json
 import os
 from collections.abc import Mapping
-from typing import Any, BinaryIO, Self, cast
+from typing import Any, BinaryIO, NamedTuple, Self, cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ from tokpack.core.errors import TokpackError, suggestion
 from tokpack.core.ragged import cut_runs, offsets_of
 from tokpack.formats import FORMATS
 from tokpack.formats.built_folder import Built
-from tokpack.formats.parquet import ShardFile, chunk_range
+from tokpack.formats.parquet import FOOTER_KEY, IDS_HASH, ShardFile, chunk_range
 from tokpack.formats.provenance import read_provenance
 from tokpack.hub.locating import open_dataset
 from tokpack.identity.hashing import digest
@@ -22,6 +23,11 @@ from tokpack.storage.hub_files import RangedFile
 from tokpack.storage.urls import Location
 
 _KEPT_FOOTERS = 1024
+
+
+class _Footer(NamedTuple):
+    metadata: pq.FileMetaData
+    stored: bytes
 
 
 class RowGroups:
@@ -45,12 +51,18 @@ class RowGroups:
     def checksum(self) -> str:
         return digest([shard["sha256"] for shard in self.shards])
 
+    @functools.cached_property
+    def ids_checksum(self) -> str | None:
+        """It is the same for all builds of the same ids in the same row groups, which fix their order."""
+        hashes = [shard.get(IDS_HASH) for shard in self.shards]
+        return digest([self.most_rows, hashes]) if all(hashes) else None
+
     def schema(self) -> pa.Schema:
-        return self._footer(0).schema.to_arrow_schema().remove_metadata()
+        return self._footer(0).metadata.schema.to_arrow_schema().remove_metadata()
 
     def read(self, group: int) -> pa.Table:
         shard, number = int(self.shard_of[group]), int(self.number_in_shard[group])
-        listed, footer = self.shards[shard], self._footer(shard)
+        listed, footer = self.shards[shard], self._footer(shard).metadata
         with self.built.reading(listed["path"]):
             start, data = self._bytes(shard, number)
             file = RangedFile(
@@ -58,26 +70,53 @@ class RowGroups:
             )
             return ShardFile(cast(BinaryIO, file), check_pages=True, footer=footer).group(number)
 
-    def _read_footer(self, shard: int) -> pq.FileMetaData:
-        path = self.shards[shard]["path"]
+    def _read_footer(self, shard: int) -> _Footer:
+        listed = self.shards[shard]
+        path = listed["path"]
         with self.built.reading(path), self.built.folder.open_unbuffered(path) as file:
-            # Left to itself, Arrow reads 64 KiB to find a footer. A file ends with the footer's size.
-            file.seek(-8, os.SEEK_END)
-            file.seek(-8 - int.from_bytes(file.read(4), "little"), os.SEEK_END)
-            footer = pq.read_metadata(io.BytesIO(file.read()))
+            stored = _footer_bytes(file)
+            footer = pq.read_metadata(io.BytesIO(stored))
+            own = json.loads((footer.metadata or {}).get(FOOTER_KEY.encode(), "{}"))
+        self._require_listed(
+            own.get("fingerprint") == self.built.provenance["fingerprint"]
+            and own.get(IDS_HASH) == listed.get(IDS_HASH),
+            path,
+        )
         sizes = [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
         first, stop = self.shard_of.searchsorted([shard, shard + 1])
         is_whole = sizes == self.sizes[first:stop].tolist()
         self.built.require(is_whole, path, "does not have the listed rows")
-        return footer
+        return _Footer(footer, stored)
 
     def _read_bytes(self, shard: int, number: int) -> tuple[int, bytes]:
         """Where a group starts in its file, and all its columns from one request."""
-        group = self._footer(shard).row_group(number)
+        listed, footer, folder = self.shards[shard], self._footer(shard), self.built.folder
+        group = footer.metadata.row_group(number)
         (start, _), (_, stop) = (chunk_range(group.column(i)) for i in (0, group.num_columns - 1))
-        with self.built.folder.open_unbuffered(self.shards[shard]["path"]) as file:
+        with folder.open_unbuffered(listed["path"]) as file:
+            # Of a remote file only the size is known without another request.
+            self._require_listed(
+                file.seek(0, os.SEEK_END) == listed["bytes"]
+                and (not folder.is_local or _footer_bytes(file) == footer.stored),
+                listed["path"],
+            )
             file.seek(start)
             return start, file.read(stop - start)
+
+    def _require_listed(self, is_listed: bool, path: str) -> None:
+        if not is_listed:
+            raise TokpackError(
+                f"{self.built.folder.label}/{path} is not the file that was listed when the folder was "
+                "opened, so it may hold other rows. If the folder was overwritten, open it again, and "
+                "build into another while it is read. If not, run `tokpack verify`."
+            )
+
+
+def _footer_bytes(file: BinaryIO) -> bytes:
+    # Left to itself, Arrow reads 64 KiB to find a footer. A file ends with the footer's size.
+    file.seek(-8, os.SEEK_END)
+    file.seek(-8 - int.from_bytes(file.read(4), "little"), os.SEEK_END)
+    return file.read()
 
 
 def open_split(

@@ -1,4 +1,4 @@
-"""What accelerate, and so `Trainer` and TRL, may do with a stream or a `Loader`.
+"""What accelerate, and so `Trainer` and TRL, may do with a stream and its batches.
 
 On several ranks accelerate divides whatever it is given, in one of three ways:
 
@@ -14,16 +14,16 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Self
 
 from tokpack.core.errors import TokpackError, warn
-from tokpack.training.collator import Collator
+from tokpack.training.ranks import Ranks
 
 REMEDY = (
     'Give Trainer or SFTTrainer datasets.load_dataset(folder, split="train"), as docs/training.md '
     'shows under "Several ranks". In a loop of your own, read a tokpack.Loader as it is.'
 )
-NOT_A_DATASET = f"A Loader gives batches, and is no dataset for a trainer or a DataLoader. {REMEDY}"
 
 
 class _Division(NamedTuple):
@@ -34,31 +34,73 @@ class _Division(NamedTuple):
     collator: Any = None
 
 
-def refuse_second_division(what: str, world_size: int) -> None:
-    """Raise if accelerate is dividing rows that are already one rank's share."""
-    if world_size > 1 and (division := _division()):
-        raise TokpackError(
-            f"This {what} is one rank's share of {world_size}, and accelerate divides it again "
-            f"among {division.ranks} ranks, so rows would be lost. {REMEDY}"
-        )
+@dataclass
+class StreamGuard:
+    """Called before a stream is divided or read. It raises if ranks would lose or repeat rows."""
+
+    ranks: Ranks
+    has_even_rows: bool
+    is_with_accelerate: bool = (
+        False  # It is remembered for workers, which have callers of their own.
+    )
+
+    def __post_init__(self) -> None:
+        # A trainer may yet divide the whole stream, and that shows only when it is read.
+        if not {"accelerate", "transformers", "trl"} & sys.modules.keys():
+            self.ranks.check_job("stream")
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __call__(self) -> None:
+        self.is_with_accelerate |= any(_callers("accelerate.data_loader"))
+        if division := _division():
+            self._check_division(division)
+        elif not (self.is_with_accelerate or any(_callers("trl."))):  # TRL looks at the first row.
+            self.ranks.check_job("stream")
+
+    def _check_division(self, division: _Division) -> None:
+        if self.ranks.world_size > 1:
+            raise _divided_again("stream", self.ranks.world_size, division.ranks)
+        if division.way == "sharded":
+            fault = "gives each rank whole pieces of the stream, so some run out before others"
+        elif getattr(division.collator, "flatten", None) is True:
+            fault = "cuts each batch among the ranks, and a flattened batch is one row"
+        elif division.joins_batches and not self.has_even_rows:
+            fault = "joins the ranks' batches, and these rows differ in length"
+        else:
+            if division.rank == 0:
+                _warn_of_repeats()
+            return
+        raise TokpackError(f"On {division.ranks} ranks, accelerate {fault}. {REMEDY}")
 
 
-def check_stream_division(world_size: int, has_even_rows: bool) -> None:
-    """Raise if accelerate is dividing a stream in a way that loses rows or cannot go on."""
-    refuse_second_division("stream", world_size)
-    if not (division := _division()):
-        return
-    if division.way == "sharded":
-        fault = "gives each rank whole pieces of the stream, so some run out before others"
-    elif isinstance(division.collator, Collator) and division.collator.flatten:
-        fault = "cuts each batch among the ranks, and a flattened batch is one row"
-    elif division.joins_batches and not has_even_rows:
-        fault = "joins the ranks' batches, and these rows differ in length"
-    else:
-        if division.rank == 0:
-            _warn_of_repeats()
-        return
-    raise TokpackError(f"On {division.ranks} ranks, accelerate {fault}. {REMEDY}")
+def refuse_prepared_loader(world_size: int) -> None:
+    """Raise if a `Loader` begins its loop while accelerate divides an iterable dataset, which wraps it."""
+    if world_size > 1 and (state := sys.modules.get("accelerate.state")):
+        from torch.utils.data import IterableDataset
+
+        dataset = getattr(state.GradientState().active_dataloader, "dataset", None)
+        # A loop that was cut short stays active, and an earlier stage's stream wraps no Loader.
+        is_wrapper = isinstance(dataset, IterableDataset) and not hasattr(dataset, "features")
+        if is_wrapper and (ranks := state.PartialState().num_processes) > 1:
+            raise _divided_again("Loader", world_size, ranks)
+
+
+def _divided_again(reader: str, world_size: int, ranks: int) -> TokpackError:
+    return TokpackError(
+        f"This {reader} is one rank's share of {world_size}, and accelerate divides it again "
+        f"among {ranks} ranks, so rows would be lost. {REMEDY}"
+    )
+
+
+def is_accelerate_operation() -> bool:
+    """Whether the method that asks was called by one of accelerate's operations on nested tensors."""
+    import torch
+
+    if torch.compiler.is_compiling():
+        return False
+    return sys._getframe(2).f_globals.get("__name__") == "accelerate.utils.operations"
 
 
 @functools.cache  # Once a process, and not once an epoch.
@@ -67,41 +109,6 @@ def _warn_of_repeats() -> None:
         "accelerate fills a stream's last step with rows that it has already given, and Trainer "
         f"resumes a stream at the right row only in its first epoch. {REMEDY}"
     )
-
-
-def check_loader_holder(loader: object, world_size: int) -> None:
-    """Raise if a trainer or `Accelerator.prepare` has been given `loader`, and would misread it."""
-    for function, names in _callers("trl.", "transformers.trainer", "accelerate.accelerator"):
-        if function == "SFTTrainer.__init__" and names["train_dataset"] is loader:
-            raise TokpackError(NOT_A_DATASET)
-        if not any(value is loader for value in names.values()):
-            continue
-        owner: Any = names.get("self")
-        if function == "Trainer._inner_training_loop":
-            if names["resume_from_checkpoint"] and not owner.args.ignore_data_skip:
-                raise TokpackError(f"Trainer cannot skip a Loader's batches to resume. {REMEDY}")
-            owner = owner.accelerator
-        elif function != "Accelerator.prepare":
-            continue
-        # Ranks that share a model's layers or a row's tokens do read the same rows.
-        sharing = getattr(getattr(owner, "parallelism_config", None), "non_data_parallel_size", 1)
-        if world_size == 1 < owner.num_processes // sharing:
-            raise TokpackError(
-                f"accelerate does not divide a Loader, so all {owner.num_processes} ranks would get "
-                f"the same rows. Give the Loader its rank and world_size. {REMEDY}"
-            )
-
-
-def warn_of_undivided_loader(world_size: int) -> None:
-    """Rank 0 alone may well read a whole split, and ranks that share a model do read the same rows."""
-    ranks = sys.modules.get("torch.distributed")
-    if not (ranks and ranks.is_available() and ranks.is_initialized()):
-        return
-    if world_size == 1 and ranks.get_rank() == 1:
-        warn(
-            f"This Loader gives the same rows to each of the {ranks.get_world_size()} ranks. Give the "
-            "Loader its rank and world_size, unless the ranks share one model's work."
-        )
 
 
 def _callers(*modules: str) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -18,11 +18,10 @@ from tokpack.packing.documents import IGNORED
 from tokpack.packing.layout import Layout, has_boundaries
 from tokpack.training.batches import (
     Rows,
-    as_tensors,
     batch_width,
     column_names,
     padded,
-    padding_positions,
+    padded_positions,
     read_rows,
     section_names,
 )
@@ -31,6 +30,7 @@ from tokpack.training.diffusion.blocks import check_block_size, find_blocks, fin
 from tokpack.training.diffusion.eos_fill import Filled, fill, find_answers
 from tokpack.training.diffusion.noise import generator, stratified
 from tokpack.training.diffusion.sections import PLAIN, read_sections, section_numbers
+from tokpack.training.model_inputs import Batch
 
 _warn_once = functools.cache(warn)
 
@@ -138,7 +138,7 @@ class DiffusionCollator:
 
         clean = pad(layout.ids.values.astype(np.int64), self.pad_id)
         ids = np.where(pad(is_masked, False), self.mask_id, clean)
-        positions = pad(layout.position_ids(), padding_positions(lengths, width))
+        positions = padded_positions(layout.position_ids(), lengths, width)
         if self.mode == "block":
             ids, positions = np.hstack([ids, clean]), np.hstack([positions, positions])
         batch = {
@@ -150,7 +150,7 @@ class DiffusionCollator:
         }
         if self.attention != "none":
             batch["attention_mask"] = self._attention_mask(layout, width, starts)
-        return as_tensors(batch, self.return_tensors)
+        return batch if self.return_tensors == "np" else Batch.from_arrays(batch)
 
     def _refuse_mask_id(self, layout: Layout, is_noisable: np.ndarray) -> None:
         if (is_taken := is_noisable & (layout.ids.values == self.mask_id)).any():

@@ -1,0 +1,94 @@
+"""Where a `Loader` is in its run, and what its next `for` loop gives.
+
+    positions   0 . . . . . . . 8 . . . . . . . 16      in the run's one order of rows
+    loops       |---- first ----|---- second ---|       each is `epochs` times the split
+
+On `train`, a loop goes on where the last one stopped, or has the next epochs if that gave all its steps.
+On another split, each loop starts again. A saved state tells a loop's last batch from its end, as
+torchdata's do: the first resumes with an empty loop, and the second with the next.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokpack.core.options import number
+
+
+@dataclass
+class Progress:
+    loop_rows: int
+    step_rows: int
+    start_row: int
+    drop_last: bool
+    is_train: bool
+
+    def __post_init__(self) -> None:
+        # The positions of the current loop, from where it began or a state was loaded.
+        self.loop = range(self.start_row, self.loop_rows)
+        self._consumed = self.start_row  # The position after the last batch that was handed over.
+        self._ended_at: int | None = None  # Between two loops, the position that parts them.
+
+    def steps_in(self, rows: int) -> int:
+        steps, leftover = divmod(rows, self.step_rows)
+        return steps + bool(leftover and not self.drop_last)
+
+    @property
+    def whole_loop_steps(self) -> int:
+        is_first = self.loop.stop == self.loop_rows
+        return self.steps_in(self.loop_rows - self.start_row * is_first)
+
+    @property
+    def position(self) -> int:
+        """That of the next batch."""
+        return max(self._consumed, self.loop.start)
+
+    def begin_loop(self) -> None:
+        has_given_all = self._consumed > self.loop.start and not self._steps_left
+        if not self.is_train:
+            self._consumed, self._ended_at = self.loop.start, None
+        elif has_given_all or self._ended_at == self.loop.stop:
+            self._go_to_loop(self.loop.stop)
+
+    def take_step(self, loop: range, position: int) -> int:
+        """The position after the step that starts at this one."""
+        self.loop, self._ended_at = loop, None
+        self._consumed = min(position + self.step_rows, loop.stop)
+        return self._consumed
+
+    def end_loop(self, loop: range, position: int) -> None:
+        """Like `take_step`, it is told of its loop, since another may have run inside that."""
+        self.loop, self._consumed, self._ended_at = loop, position, loop.stop
+        if not self.is_train:
+            self.loop = range(self.start_row, self.loop_rows)
+
+    def announce_loop(self, index: int) -> None:
+        """A trainer says which of its loops comes next. It never skips the rest of one that has begun."""
+        if self.is_train and (start := index * self.loop_rows) >= self.loop.stop:
+            if not self._steps_left:
+                self._go_to_loop(self.loop.stop)
+            elif not self._consumed:
+                self._go_to_loop(start)
+
+    def state(self) -> dict[str, int]:
+        ended = {} if self._ended_at is None else {"loop_ended_at": self._ended_at}
+        return {"rows_consumed": self._consumed, **ended}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        consumed = number("rows_consumed", state["rows_consumed"], int, 0)
+        ended_at = number("loop_ended_at", state.get("loop_ended_at", 0), int, 0)
+        loops = max(1, -(-consumed // self.loop_rows))
+        self.loop = range(consumed, loops * self.loop_rows)
+        self._consumed, self._ended_at = consumed, None
+        # With more `epochs` than the state was saved with, its loop is not over.
+        if ended_at and ended_at % self.loop_rows == 0:
+            self.end_loop(self.loop, consumed)
+            if self.is_train:
+                self._go_to_loop(ended_at)
+
+    @property
+    def _steps_left(self) -> int:
+        return self.steps_in(self.loop.stop - self.position)
+
+    def _go_to_loop(self, start: int) -> None:
+        self.loop, self._ended_at = range(start, start + self.loop_rows), start
