@@ -5,6 +5,7 @@ from itertools import chain, islice
 
 import datasets
 import pytest
+from datasets.distributed import split_dataset_by_node
 
 import tokpack
 
@@ -155,13 +156,34 @@ def test_a_stateful_dataloader_finishes_the_epoch_and_then_gives_a_whole_one(wor
     assert [head + ids(second), ids(second)] == [expected, expected]
 
 
-@pytest.mark.parametrize("is_built", [False, True], ids=["streaming=True", "tokpack.stream"])
-def test_a_shuffle_buffer_refuses_checkpoints_since_its_rows_would_be_lost(is_built):
-    tokpack.build("synthetic", num_rows=50, out="made")
-    streamed = tokpack.load_dataset("synthetic", num_rows=50, split="train", streaming=True)
-    rows = tokpack.stream("made") if is_built else streamed
-    shuffled = rows.shuffle(seed=0, buffer_size=8).map(dict)
-    assert len(list(shuffled)) == 50
-    for use in (shuffled.state_dict, lambda: shuffled.load_state_dict(rows.state_dict())):
-        with pytest.raises(tokpack.TokpackError, match=r"Leave \.shuffle\(\) out"):
-            use()
+@every_stream
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda rows: rows.map(dict),
+        lambda rows: split_dataset_by_node(rows, 0, 2),
+        lambda rows: datasets.concatenate_datasets([rows, rows.with_format(None)]),
+        lambda rows: datasets.interleave_datasets([rows, rows.with_format(None)]),
+    ],
+    ids=["mapped", "split by node", "concatenated", "interleaved"],
+)
+@pytest.mark.parametrize("taken", [10, 25])
+def test_a_checkpoint_after_a_shuffle_buffer_is_exact_or_refused(make, derive, taken):
+    """The newest `datasets` resumes interleaved streams from their start, while it is near that."""
+    first, second = (derive(make().shuffle(seed=0, buffer_size=8)) for _ in range(2))
+    whole, before = ids(first), ids(islice(first, taken))
+    assert before == whole[:taken] != whole
+    try:
+        second.load_state_dict(first.state_dict())
+        assert before + ids(second) == whole
+    except tokpack.TokpackError as error:
+        assert "Leave .shuffle() out" in str(error)
+
+
+def test_saving_such_a_checkpoint_warns_and_leaves_the_unshuffled_stream_alone(caplog):
+    rows = tokpack.stream("rows")
+    rows.shuffle(seed=0).state_dict()
+    assert "Leave .shuffle() out" in caplog.text
+    whole, state = ids(rows), ids(islice(rows, 10)) and rows.state_dict()
+    rows.load_state_dict(state)
+    assert ids(rows) == whole[10:]

@@ -7,16 +7,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from xxhash import xxh3_128_hexdigest
 
 import tokpack
 from tokpack import TokpackError
 from tokpack.processors import Positions, ReduceVocab
 from tokpack.storage import urls as storage
 
-from support import ROOT, SMOL, folder_rows, prose, run_cli, write_jsonl
+from support import ROOT, SMOL, flat, folder_rows, prose, run_cli, write_jsonl
 
 SHARDS = [Path(f"out/data/train-0000{i}-of-00003.parquet") for i in range(3)]
 
@@ -77,6 +79,10 @@ def rewrite(row, token):
     rows[row]["input_ids"][3] = token
     pq.write_table(pa.Table.from_pylist(rows, schema), SHARDS[1])
     relist(1)
+    lengths, ids = [len(r["input_ids"]) for r in rows], flat(r["input_ids"] for r in rows)
+    with editing() as provenance:
+        listed = provenance["splits"]["train"]["shards"][1]
+        listed["input_ids_xxh3"] = xxh3_128_hexdigest(np.array(lengths + ids, "<i4").tobytes())
 
 
 @pytest.mark.parametrize(

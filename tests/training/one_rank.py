@@ -177,6 +177,12 @@ class Module(lightning.LightningModule):
         self.steps.append(documents_in(batch))
         return self.model(**batch).loss
 
+    def val_dataloader(self):
+        return loader(world_size=1)
+
+    def validation_step(self, batch):
+        pass
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
 
@@ -199,6 +205,7 @@ def with_lightning(gives_ranks=False):
             devices=RANKS,
             callbacks=[] if checkpoint else savers,
             enable_checkpointing=not checkpoint,
+            limit_val_batches=int("max_steps" in limit),
             **dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False),
             **limit,
         )
@@ -287,6 +294,10 @@ TWO_RANKS = {
     "share, own loop": lambda: loop(batches_of(share())),
     "whole": lambda: train_on("Trainer", tokpack.stream("texts")),
     "whole, packed": lambda: train_on("Trainer", tokpack.stream("packed"), workers=1),
+    "whole, shuffled": lambda: train_on("Trainer", tokpack.stream("texts").shuffle(seed=0)),
+    "whole, interleaved": lambda: train_on(
+        "Trainer", datasets.interleave_datasets([tokpack.stream("texts") for _ in "ab"])
+    ),
     "whole, own loop": lambda: loop(batches_of(tokpack.stream("texts"))),
     "whole, chats, split": lambda: train_on("TRL", tokpack.stream("chats"), split_batches=True),
     "whole, chats": lambda: train_on("Trainer", tokpack.stream("chats")),

@@ -13,6 +13,7 @@ from tokpack import Collator, DiffusionCollator, TokpackError, check_model
 from support import counting_documents, flat
 
 torch = pytest.importorskip("torch")
+tree_map_only = pytest.importorskip("torch.utils._pytree").tree_map_only
 pytestmark = pytest.mark.usefixtures("one_thread")
 
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
@@ -166,6 +167,8 @@ def one_by_one(batch):
         lambda batch: {k: v.to("meta") for k, v in batch.to("cpu").copy().items()},
         lambda batch: {k: v.cpu() for k, v in batch.items()} and batch.to("meta"),
         lambda batch: {k: v.to("meta") for k, v in pickle.loads(pickle.dumps(batch)).items()},
+        lambda batch: tree_map_only(torch.Tensor, lambda v: v.to("meta"), batch),
+        lambda batch: torch.save(batch, "batch.pt") or torch.load("batch.pt").to("meta"),
         one_by_one,
     ],
 )

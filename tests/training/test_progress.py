@@ -151,7 +151,7 @@ def test_a_loop_inside_another_takes_none_of_its_rows(make, steps):
 
 def test_set_epoch_moves_between_loops_and_never_skips_the_rest_of_one(make, steps):
     loader = make()
-    loader.sampler.set_epoch(1)
+    loader.set_epoch(1)
     assert list(islice(loader, 3)) == steps[8:11]
     loader.set_epoch(2)
     assert list(islice(loader, 5)) == steps[11:16]
@@ -160,6 +160,23 @@ def test_set_epoch_moves_between_loops_and_never_skips_the_rest_of_one(make, ste
         resumed.load_state_dict(loader.state_dict())
         resumed.set_epoch(epoch)
         assert list(resumed) == rest
+
+
+def test_under_lightning_larger_steps_are_refused_in_the_middle_of_an_epoch(numbered, make):
+    def resumed(batch_size, epoch):
+        other = Loader(numbered[64], batch_size=batch_size, collate=numbers)
+        other.load_state_dict(loader.state_dict())
+        other.batch_sampler.sampler.set_epoch(epoch)
+        return len(list(other))
+
+    loader = make()
+    loader.batch_sampler.sampler.set_epoch(0)
+    list(islice(loader, 2))
+    assert resumed(4, 0) == 12
+    with pytest.raises(tokpack.TokpackError, match="Keep batch_size times world_size at 8"):
+        resumed(16, 0)
+    list(islice(loader, 6))
+    assert resumed(16, 1) == 4
 
 
 def test_another_split_starts_again_so_that_evaluations_compare():

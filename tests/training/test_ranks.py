@@ -113,14 +113,11 @@ class Wrapped(torch.utils.data.IterableDataset):
         return iter(self.batches)
 
 
-def test_a_loader_is_refused_in_two_workers_of_a_dataloader(numbered):
-    def read(workers):
-        rows = Wrapped(loader(numbered[64]))
-        return flat(torch.utils.data.DataLoader(rows, batch_size=None, num_workers=workers))
-
-    assert read(1) == order_of(numbered[64])
-    with pytest.raises(TokpackError, match="2 workers would give every row"):
-        read(2)
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_loader_is_refused_in_the_workers_of_a_dataloader(numbered, workers):
+    rows = Wrapped(loader(numbered[64]))
+    with pytest.raises(TokpackError, match="Each worker of a DataLoader would give every row"):
+        list(torch.utils.data.DataLoader(rows, batch_size=None, num_workers=workers))
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="This system does not fork.")

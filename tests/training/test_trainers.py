@@ -124,8 +124,8 @@ def gives_packed_rows(*ranks):
     assert set(flat(flat(ranks))) == set(NUMBERS) and max(map(len, flat(ranks))) == 4
 
 
-def gives_steps_of_two(steps):
-    assert list(map(len, steps)) == [2] * 6
+def gives_steps_of_two(*ranks):
+    assert all(list(map(len, steps)) == [2] * 6 for steps in ranks)
 
 
 def fails_with(words):
@@ -173,6 +173,8 @@ TWO_RANKS = {
     "share, own loop": gives_equal_shares,
     "whole": repeats_rows_only_in_the_last_step,
     "whole, packed": gives_packed_rows,
+    "whole, shuffled": repeats_rows_only_in_the_last_step,
+    "whole, interleaved": gives_steps_of_two,
     "whole, own loop": fails_with("This stream has no world_size"),
     "whole, chats, split": repeats_rows_only_in_the_last_step,
     "whole, chats": is_refused("differ in length"),

@@ -16,7 +16,16 @@ from tokpack.identity.hashing import digest
 
 ArrowExamplesIterable: Any = import_private("iterable_dataset", "ArrowExamplesIterable")
 
+# It is told whether rows are about to be read, or only divided.
+Guard = Callable[[bool], None]
+
 _SHARDS = "the shards that it reads"
+_UNREAD = json.dumps({"its shuffle buffer": "empty"})
+_BUFFER_IS_LOST = (
+    "A checkpoint does not hold the rows in the buffer of .shuffle(), so it cannot be resumed without "
+    "losing them. Leave .shuffle() out, and shuffle with the seed of tokpack.stream or tokpack.Loader, "
+    "or with shuffle=True in packed_text and packed_chat."
+)
 
 
 class MarkedShards(ArrowExamplesIterable):
@@ -35,7 +44,7 @@ class MarkedShards(ArrowExamplesIterable):
         digests: Mapping[str, str],
         order: str = "",
         sizes: Sequence[int] = (),
-        guard: Callable[[], None] | None = None,
+        guard: Guard | None = None,
     ) -> None:
         require_private(
             ArrowExamplesIterable,
@@ -46,10 +55,14 @@ class MarkedShards(ArrowExamplesIterable):
         require_private(self, "_state_dict", "kwargs")
         self._digests, self._order, self._sizes = digests, order, sizes
         self.guard = guard
+        self.feeds_buffer = False  # Of `.shuffle()`, whatever has been made of the stream since.
+        self._has_begun = False
 
     def _init_state_dict(self) -> dict[str, Any]:
         # As text, since a checkpoint may hold no key that the initial state lacks.
-        super()._init_state_dict().update(order=self._order, marks=json.dumps(self._all_digests))
+        marks = _UNREAD if self.feeds_buffer else json.dumps(self._all_digests)
+        super()._init_state_dict().update(order=self._order, marks=marks)
+        self._has_begun = False
         return self._state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -75,9 +88,13 @@ class MarkedShards(ArrowExamplesIterable):
 
     def _check(self) -> None:
         if self.guard:
-            self.guard()
+            self.guard(True)
         if not (state := self._state_dict):
             return
+        if self.feeds_buffer and not self._has_begun:
+            if state["marks"] != _UNREAD:  # A checkpoint was laid over it.
+                raise TokpackError(_BUFFER_IS_LOST)
+            state["marks"], self._has_begun = json.dumps(self._all_digests), True
         theirs, ours = json.loads(state["marks"]), self._all_digests
         if NAMED_FILES in ours:  # Checkpoints from before 0.4.0 do not record those.
             theirs.setdefault(NAMED_FILES, ours[NAMED_FILES])
@@ -102,7 +119,7 @@ class MarkedShards(ArrowExamplesIterable):
 
     def shard_data_sources(self, *args: Any, **kwargs: Any) -> Self:
         if self.guard:
-            self.guard()
+            self.guard(False)
         return self._like(super().shard_data_sources(*args, **kwargs))
 
     def shuffle_data_sources(self, generator: Any) -> Self:
@@ -124,16 +141,17 @@ class Stream(datasets.IterableDataset):
     from it. What `map`, `with_format` and the like make of a `Stream` is a `Stream` too.
     """
 
-    _guard: Callable[[], None] | None = None
-    _has_buffer = False
+    _guard: Guard | None = None
+    _has_buffer = _has_warned_of_buffer = False
     _has_resumed = False
     _batch_size = 1
     _starting_state_dict: Any
+    _ex_iterable: Any
 
     @classmethod
-    def of(cls, rows: datasets.IterableDataset, guard: Callable[[], None] | None = None) -> Self:
+    def of(cls, rows: datasets.IterableDataset, guard: Guard | None = None) -> Self:
         """Make `rows` a stream in place. `guard` is called as each epoch is set."""
-        require_private(rows, "_starting_state_dict", "_epoch")
+        require_private(rows, "_starting_state_dict", "_epoch", "_ex_iterable")
         stream: Any = rows
         stream.__class__, stream._guard = cls, guard
         return cast(Self, stream)
@@ -141,11 +159,12 @@ class Stream(datasets.IterableDataset):
     def set_epoch(self, epoch: int) -> None:
         # accelerate calls this on every rank before it reads, even where only one rank reads.
         if self._guard:
-            self._guard()
+            self._guard(False)
         super().set_epoch(epoch)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._refuse_buffer()
+        if self._has_buffer:
+            raise TokpackError(_BUFFER_IS_LOST)
         super().load_state_dict(state_dict)
         self._has_resumed = False
         if state_dict and (epoch := state_dict["epoch"]) > self.epoch:
@@ -155,7 +174,10 @@ class Stream(datasets.IterableDataset):
                 self._epoch.fill_(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        self._refuse_buffer()
+        # It is no error, since a StatefulDataLoader asks even if nothing is saved.
+        if self._has_buffer and not self._has_warned_of_buffer:
+            warn(_BUFFER_IS_LOST)
+            self._has_warned_of_buffer = True
         state = self._starting_state_dict
         if state and not self._has_resumed and state["epoch"] == self.epoch:
             return copy.deepcopy(state)
@@ -177,14 +199,6 @@ class Stream(datasets.IterableDataset):
         # Only now, so that a look at the first rows, such as TRL takes, does not use it up.
         if self._starting_state_dict is state:
             self._starting_state_dict = None
-
-    def _refuse_buffer(self) -> None:
-        if self._has_buffer:
-            raise TokpackError(
-                "A checkpoint does not hold the rows in the buffer of .shuffle(), so they would be lost. "
-                "Leave .shuffle() out, and shuffle with the seed of tokpack.stream or tokpack.Loader, or "
-                "with shuffle=True in packed_text and packed_chat."
-            )
 
     def _review(self, epoch: int) -> None:
         if epoch > self.epoch:
@@ -214,14 +228,28 @@ def _check_batch_size(state: Mapping[str, Any], batch_size: int) -> None:
         )
 
 
+def _feeding_buffer(examples: Any) -> Any:
+    """A copy of a stream's chain of iterables, whose shards know that a shuffle buffer reads them."""
+    examples = copy.copy(examples)
+    if isinstance(examples, MarkedShards):
+        examples.feeds_buffer = True
+    elif hasattr(examples, "ex_iterable"):
+        examples.ex_iterable = _feeding_buffer(examples.ex_iterable)
+    return examples
+
+
 def _keeping_stream(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def derive(self: Stream, *args: Any, **kwargs: Any) -> Stream:
-        derived = method(self, *args, **kwargs)
+        source, shuffles = self, method.__name__ == "shuffle"
+        if shuffles:
+            source = copy.copy(self)  # The stock class's copy shares this one's attributes.
+            source.__dict__ = vars(self) | {"_ex_iterable": _feeding_buffer(self._ex_iterable)}
+        derived = method(source, *args, **kwargs)
         if self._starting_state_dict and not self._has_resumed and derived is not self:
             warn(f"`{method.__name__}` leaves the loaded checkpoint behind. Load it afterwards.")
         stream = Stream.of(derived, self._guard)
-        stream._has_buffer = self._has_buffer or method.__name__ == "shuffle"
+        stream._has_buffer = self._has_buffer or shuffles
         return stream
 
     return derive

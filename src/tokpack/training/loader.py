@@ -5,7 +5,8 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, NoReturn, Self
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -104,7 +105,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         self._ranks.check_job("Loader")
-        _refuse_workers()
+        _refuse_workers(self._progress.is_train)
         if self._progress.is_train:  # An evaluation may well run inside accelerate's loop.
             refuse_prepared_loader(self._ranks.world_size)
         progress, process, states_loaded = self._progress, os.getpid(), None
@@ -144,9 +145,9 @@ class Loader:
         )
 
     @property
-    def sampler(self) -> Self:
-        """Lightning, and loops that were written for a `DataLoader`, call `sampler.set_epoch`."""
-        return self
+    def batch_sampler(self) -> Any:
+        """Lightning announces each epoch by calling `batch_sampler.sampler.set_epoch`."""
+        return SimpleNamespace(sampler=SimpleNamespace(set_epoch=self._progress.announce_by_steps))
 
     def set_epoch(self, epoch: int) -> None:
         """Say which loop comes next. Only a trainer that resumes between two loops has to."""
@@ -229,12 +230,13 @@ class Loader:
             count = min(2 * count, -(-self._groups.most_rows // size))
 
 
-def _refuse_workers() -> None:
+def _refuse_workers(is_train: bool) -> None:
     data = sys.modules.get("torch.utils.data")
-    if (worker := data and data.get_worker_info()) and worker.num_workers > 1:
+    if (worker := data and data.get_worker_info()) and (worker.num_workers > 1 or is_train):
         raise TokpackError(
-            f"Each of a DataLoader's {worker.num_workers} workers would give every row of this Loader. "
-            "Loop over the Loader itself, which reads ahead on a thread, or use tokpack.stream."
+            "Each worker of a DataLoader would give every row of this Loader, from the same start in "
+            "each epoch. Loop over the Loader itself, which reads ahead on a thread, or use "
+            "tokpack.stream."
         )
 
 

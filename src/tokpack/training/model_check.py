@@ -50,8 +50,8 @@ def check_model(model: Any, collator: Collator | DiffusionCollator | None = None
     """Raise `TokpackError` if the model sees what the collator's batches should hide from it.
 
     That is another document of the row, or a noised block's answer. With a `DiffusionCollator`, it must
-    also see what it should. The default is `Collator()`. A few tiny batches go through the model as in
-    `model(**batch)`, and the model, its mode and the random state are left as they were.
+    also see what it should. The default is `Collator()`. A few tiny batches go through the model with all
+    the keys that its `forward` takes, and the model, its mode and the random state are left as they were.
 
     >>> import tokpack, transformers
     >>> config = transformers.BloomConfig(vocab_size=50, hidden_size=16, n_layer=1, n_head=2)

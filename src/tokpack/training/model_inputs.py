@@ -6,6 +6,7 @@ position_ids   0 1 2 0     cu_seq_lens_q, _k   0 3 4 6 8    where documents star
                            use_cache           False        with a cache, transformers ignores positions
 """
 
+import functools
 from typing import Any, Self
 
 import numpy as np
@@ -40,6 +41,13 @@ def packing_arguments(position_ids: np.ndarray, has_boundaries: bool) -> dict[st
 
 class Batch(dict[str, Any]):
     """A dict of torch tensors that moves to a device as one."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _register(type(self))
+
+    def __reduce__(self) -> tuple[type[Self], tuple[dict[str, Any]]]:
+        return type(self), (dict(self),)
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, Any]) -> Self:
@@ -76,9 +84,6 @@ class PackedBatch(Batch):
         if hasattr(positions, "device") and is_accelerate_operation():
             self |= _packing_of(positions, labels)
 
-    def __reduce__(self) -> tuple[type[Self], tuple[dict[str, Any]]]:
-        return type(self), (dict(self),)
-
     def __getitem__(self, name: str) -> Any:
         return _movable(super().__getitem__(name))
 
@@ -111,6 +116,21 @@ class _MovableNumber(int):
         return self.plain
 
     cuda = cpu = pin_memory = to
+
+
+@functools.cache
+def _register(kind: type[Batch]) -> None:
+    """torch looks into a plain dict in `tree_map`, and lets `torch.load` make one, but no subclass."""
+    import torch
+    from torch.utils._pytree import register_pytree_node
+
+    register_pytree_node(
+        kind,
+        lambda batch: (list(batch.values()), list(batch)),
+        lambda values, names: kind(zip(names, values, strict=True)),
+    )
+    if hasattr(torch.serialization, "add_safe_globals"):  # New in torch 2.4.
+        torch.serialization.add_safe_globals([kind])
 
 
 def _packing_of(position_ids: Any, labels: Any) -> Batch:

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tokpack.core.errors import TokpackError
 from tokpack.core.options import number
 
 
@@ -28,6 +29,8 @@ class Progress:
         self.loop = range(self.start_row, self.loop_rows)
         self._consumed = self.start_row  # The position after the last batch that was handed over.
         self._ended_at: int | None = None  # Between two loops, the position that parts them.
+        self._is_counted = False  # Whether a trainer keeps its own count of the steps.
+        self._loaded_step_rows = self.step_rows  # The steps that such a trainer has counted.
 
     def steps_in(self, rows: int) -> int:
         steps, leftover = divmod(rows, self.step_rows)
@@ -70,13 +73,27 @@ class Progress:
             elif not self._consumed:
                 self._go_to_loop(start)
 
+    def announce_by_steps(self, index: int) -> None:
+        """The same for Lightning, which ends a resumed epoch when its own count of steps is full."""
+        if self.is_train and self._loaded_step_rows < self.step_rows and self._steps_left:
+            raise TokpackError(
+                f"This checkpoint has steps of {self._loaded_step_rows:,} rows, and the Loader's have "
+                f"{self.step_rows:,}. Lightning counts an epoch in steps, so it would leave rows out. "
+                f"Keep batch_size times world_size at {self._loaded_step_rows:,}, or resume from the "
+                "end of an epoch."
+            )
+        self._is_counted, self._loaded_step_rows = True, self.step_rows
+        self.announce_loop(index)
+
     def state(self) -> dict[str, int]:
         ended = {} if self._ended_at is None else {"loop_ended_at": self._ended_at}
-        return {"rows_consumed": self._consumed, **ended}
+        counted = {"step_rows": self.step_rows} if self._is_counted else {}
+        return {"rows_consumed": self._consumed, **ended, **counted}
 
     def load(self, state: Mapping[str, Any]) -> None:
         consumed = number("rows_consumed", state["rows_consumed"], int, 0)
         ended_at = number("loop_ended_at", state.get("loop_ended_at", 0), int, 0)
+        self._loaded_step_rows = number("step_rows", state.get("step_rows", self.step_rows))
         loops = max(1, -(-consumed // self.loop_rows))
         self.loop = range(consumed, loops * self.loop_rows)
         self._consumed, self._ended_at = consumed, None

@@ -11,8 +11,8 @@ own. So the only sure sign is that accelerate is among the callers.
 """
 
 import functools
-import inspect
 import sys
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
@@ -40,9 +40,8 @@ class StreamGuard:
 
     ranks: Ranks
     has_even_rows: bool
-    is_with_accelerate: bool = (
-        False  # It is remembered for workers, which have callers of their own.
-    )
+    # It is remembered for spawned workers, whose callers do not show it.
+    is_with_accelerate: bool = False
 
     def __post_init__(self) -> None:
         # A trainer may yet divide the whole stream, and that shows only when it is read.
@@ -52,12 +51,12 @@ class StreamGuard:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def __call__(self) -> None:
+    def __call__(self, is_reading: bool) -> None:
         self.is_with_accelerate |= any(_callers("accelerate.data_loader"))
         if division := _division():
             self._check_division(division)
-        elif not (self.is_with_accelerate or any(_callers("trl."))):  # TRL looks at the first row.
-            self.ranks.check_job("stream")
+        elif is_reading and not self.is_with_accelerate and not any(_callers("trl.")):
+            self.ranks.check_job("stream")  # TRL only looks at the first row.
 
     def _check_division(self, division: _Division) -> None:
         if self.ranks.world_size > 1:
@@ -112,11 +111,17 @@ def _warn_of_repeats() -> None:
 
 
 def _callers(*modules: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The name and the variables of each calling function whose module starts with one of these."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if str(frame.f_globals.get("__name__")).startswith(modules):
-            yield frame.f_code.co_qualname, frame.f_locals
+    """The name and the variables of each calling function whose module starts with one of these.
+
+    `datasets` reads interleaved streams on threads, for which the main thread's callers count too.
+    """
+    stacks = sys._current_frames()
+    for thread in dict.fromkeys([threading.get_ident(), threading.main_thread().ident or 0]):
+        frame = stacks.get(thread)
+        while frame:
+            if str(frame.f_globals.get("__name__")).startswith(modules):
+                yield frame.f_code.co_qualname, frame.f_locals
+            frame = frame.f_back
 
 
 def _division() -> _Division | None:
