@@ -33,8 +33,8 @@ class Shard(ListedFile):
     last_row_sha256: str
     # A Parquet shard is one unit. A token file lists the number and the tokens of each of its units.
     unit: NotRequired[int]
-    input_ids_xxh3: NotRequired[str]
     unit_tokens: NotRequired[list[list[int]]]
+    input_ids_xxh3: NotRequired[str]  # Of a Parquet shard.
 
 
 class Split(TypedDict):

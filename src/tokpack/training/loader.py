@@ -175,13 +175,12 @@ class Loader:
         position = number("rows_consumed", state["rows_consumed"], int, 0)
         if state["rows"] != groups.checksum and state.get("ids", "") != groups.ids_checksum:
             # Folders of releases before 0.4.0 list no hash of their ids.
-            is_unknown = not ("ids" in state and groups.ids_checksum)
+            may_be_rebuilt = not ("ids" in state and groups.ids_checksum)
+            hint = f" If only their other columns differ, give start_row={position}."
             raise TokpackError(
                 f"This state was saved on other rows than the {groups.split} split of "
                 f"{groups.built.folder.label}. Open the rows that it was saved on, or leave it out to "
-                "start on these."
-                + f" If only their other columns differ, give start_row={position}."
-                * is_unknown
+                f"start on these.{hint if may_be_rebuilt else ''}"
             )
         if state["seed"] != self._seed:
             raise TokpackError(
@@ -190,7 +189,7 @@ class Loader:
             )
         if not self._progress.is_train:
             self._check_start(position)
-        self._progress.load(state)
+        self._progress.load(position, state)
         self._states_loaded += 1
 
     def _check_start(self, position: int) -> None:

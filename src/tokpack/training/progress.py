@@ -90,8 +90,7 @@ class Progress:
         counted = {"step_rows": self.step_rows} if self._is_counted else {}
         return {"rows_consumed": self._consumed, **ended, **counted}
 
-    def load(self, state: Mapping[str, Any]) -> None:
-        consumed = number("rows_consumed", state["rows_consumed"], int, 0)
+    def load(self, consumed: int, state: Mapping[str, Any]) -> None:
         ended_at = number("loop_ended_at", state.get("loop_ended_at", 0), int, 0)
         self._loaded_step_rows = number("step_rows", state.get("step_rows", self.step_rows))
         loops = max(1, -(-consumed // self.loop_rows))
