@@ -9,7 +9,10 @@ Give any of these. Each stays under its makers' licence, so none is kept here.
     --humaneval  data/HumanEval.jsonl.gz of github.com/openai/human-eval (Chen et al., 2021)
     --cmmlu      data/test of github.com/haonan-li/CMMLU (Li et al., 2023)
     --cmrc       squad-style-data of github.com/ymcui/cmrc2018 (Cui et al., 2019), beside --cmmlu
-    --xquad      xquad.th.json of github.com/google-deepmind/xquad (Artetxe et al., 2020)
+    --xquad      xquad.th.json and others of github.com/google-deepmind/xquad (Artetxe et al., 2020)
+    --amqa       train_data.json of github.com/semantic-systems/amharic-qa (Abedissa et al., 2023)
+    --mbpp       mbpp/mbpp.jsonl of github.com/google-research/google-research (Austin et al., 2021)
+    --math       the test problems of github.com/hendrycks/math (Hendrycks et al., 2021), as JSON Lines
     --corpus     a Parquet file whose column `text` holds no test question
 
 Each case builds some documents against a benchmark's files as they are shipped, and sees which are
@@ -24,7 +27,9 @@ import functools
 import gzip
 import json
 import logging
+import re
 import string
+import sysconfig
 import tempfile
 import unicodedata
 from bisect import bisect_left
@@ -34,6 +39,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow.parquet as pq
+import regex
 
 import tokpack
 
@@ -52,13 +58,31 @@ def weight(character):
 
 @functools.cache
 def spaced(character):
-    if not (character.isspace() or unicodedata.category(character)[0] in "LMN"):
-        return ""
+    if unicodedata.category(character)[0] not in "LMN":
+        return " "
     return character if weight(character) == WORD else f" {character} "
 
 
 def words_of(text):
-    return tuple("".join(map(spaced, unicodedata.normalize("NFKC", text).casefold())).split())
+    text = regex.sub(r"\p{Default_Ignorable_Code_Point}", "", text).replace("´", "'")
+    text = unicodedata.normalize("NFKC", text).casefold().replace("ı", "i").replace("i\u0307", "i")
+    text, kept = re.sub("[’ʼ`]", "'", text), []
+    for before, character, after in zip(f" {text}", text, f"{text[1:]} ", strict=False):
+        digits = [each.isdecimal() for each in (before, after)]
+        if character == "'" and not any(digits) and " " not in (spaced(before), spaced(after)):
+            continue
+        if not (character in ",." and all(digits)):
+            kept.append(spaced(character))
+    return tuple("".join(kept).split())
+
+
+def unescaped(text):
+    """The text, and what it becomes each time that JSON's escapes are read."""
+    escape = r'(\\u[0-9a-fA-F]{4})+|\\["\\/bfnrt]'
+    texts = [text]
+    while (text := re.sub(escape, lambda found: json.loads(f'"{found[0]}"'), text)) != texts[-1]:
+        texts.append(text)
+    return texts
 
 
 def runs_of(text, ngram):
@@ -82,7 +106,11 @@ def contaminated(records, documents, ngram=13):
     def quotes(words):
         return any(words[i : i + n] in runs for i, word in enumerate(words) for n in sizes[word])
 
-    return [n for n, texts in enumerate(documents) if any(quotes(words_of(t)) for t in texts)]
+    return [
+        number
+        for number, texts in enumerate(documents)
+        if any(quotes(words_of(each)) for text in texts for each in unescaped(text))
+    ]
 
 
 class Benchmark(NamedTuple):
@@ -145,30 +173,75 @@ def mmlu(folder):
 def humaneval(file):
     records = json_lines(gzip.decompress(file.read_bytes()))
     tabbed = planted(record[1].replace("    ", "\t") for record in records)
-    return Benchmark("HumanEval", [file], records, {"its prompts, indented by tabs": tabbed})
+    results = [json.dumps({"file": "a.py", "content": record[1]}) for record in records]
+    cases = {"its prompts, indented by tabs": tabbed, "its prompts, in JSON": results}
+    return Benchmark("HumanEval", [file], records, cases | python_library())
+
+
+def python_library():
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    return {"Python's library": [file.read_text("utf-8") for file in files]}
+
+
+def respaced(text):
+    """With spaces around the operators that had none, and with none after a comma."""
+    return re.sub(r"\s*([-+*/=<>^%])\s*", r" \1 ", text).replace(", ", ",")
+
+
+def strings_in(record):
+    values = (each for value in record for each in (value if isinstance(value, list) else [value]))
+    return [value for value in values if isinstance(value, str)]
+
+
+def mbpp(file):
+    items = list(map(json.loads, file.read_bytes().splitlines()))
+    cases = {
+        "its questions, in <p> tags": planted(f"<p>{item['text']}</p>" for item in items),
+        "its code, spaced otherwise": planted(respaced(item["code"]) for item in items),
+    }
+    records = [strings_in(item.values()) for item in items]
+    return Benchmark("MBPP", [file], records, cases | python_library())
+
+
+def math(file, work):
+    """Of every five problems one is the test, and two are text of the same kind."""
+    items = list(map(json.loads, file.read_bytes().splitlines()))
+    records = [[item["problem"]] for item in items]
+    (work / "math.jsonl").write_text("\n".join(map(json.dumps, records[::5])))
+    cases = {
+        "its problems, with spaces around operators": planted(respaced(r[0]) for r in records[::5]),
+        "other problems": [problem for (problem,) in records[1::5] + records[2::5]],
+    }
+    return Benchmark("A fifth of MATH", [work / "math.jsonl"], records[::5], cases)
 
 
 def cmmlu(folder, cmrc):
     files = sorted(folder.glob("*.csv"))
     tables = list(map(csv_rows, files))
-    items = (with_choices(*row[1:6]) for rows in tables for row in rows[1:])
+    items = [with_choices(*row[1:6]) for rows in tables for row in rows[1:]]
     cases = {"its items, with their choices": planted(items)}
+    cases["the same, in JSON with escapes"] = [json.dumps({"content": item}) for item in items]
     if cmrc:
         articles = [each for file in sorted(cmrc.glob("*.json")) for each in paragraphs(file)]
         cases["Chinese Wikipedia"] = [text for article in articles for text in article]
     return Benchmark("CMMLU", files, [row for rows in tables for row in rows], cases)
 
 
-def xquad(file, work):
+def halved(file, work):
     """Half of its articles are the test, and the others are text of the same kind."""
-    articles = paragraphs(file)
+    articles, half = paragraphs(file), work / file.name
     test, other = ([text for each in articles[half::2] for text in each] for half in (0, 1))
-    (work / "half.json").write_text(json.dumps({"data": [{"context": text} for text in test]}))
+    half.write_text(json.dumps({"data": [{"context": text} for text in test]}))
+    parts = [text[20:170] for text in test]
+    capitals = (text.replace("i", "İ") if ".tr." in file.name else text for text in parts)
     cases = {
-        "100 characters of each paragraph": planted(text[20:120] for text in test),
+        "150 characters of each paragraph": planted(parts),
+        "the same, in capitals and with other spaces": planted(
+            re.sub("[ ፡]+", "\u00a0", text.upper()) for text in capitals
+        ),
         "the other half": other,
     }
-    return Benchmark("Half of XQuAD", [work / "half.json"], [test], cases)
+    return Benchmark(f"Half of {file.name}", [half], [test], cases)
 
 
 def skipped_by_tokpack(files, documents, tokenizer, work):
@@ -201,8 +274,9 @@ def main(words=None):
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    for name in ("gsm8k", "mmlu", "humaneval", "cmmlu", "cmrc", "xquad", "corpus"):
+    for name in ("gsm8k", "mmlu", "humaneval", "cmmlu", "cmrc", "amqa", "mbpp", "math", "corpus"):
         parser.add_argument(f"--{name}", type=Path)
+    parser.add_argument("--xquad", type=Path, nargs="+", default=[])
     parser.add_argument("--tokenizers", nargs="+", default=TOKENIZERS)
     given = parser.parse_args(words)
     with tempfile.TemporaryDirectory() as scratch:
@@ -212,7 +286,9 @@ def main(words=None):
             (mmlu, given.mmlu),
             (humaneval, given.humaneval),
             (functools.partial(cmmlu, cmrc=given.cmrc), given.cmmlu),
-            (functools.partial(xquad, work=work), given.xquad),
+            (mbpp, given.mbpp),
+            (functools.partial(math, work=work), given.math),
+            *((functools.partial(halved, work=work), path) for path in [*given.xquad, given.amqa]),
         ]
         if not (benchmarks := [read(path) for read, path in readers if path]):
             parser.error("give at least one benchmark")

@@ -7,6 +7,7 @@ finds answers. It asks for the ids of `apply_chat_template`, and then reads the 
 
 - the markers of the chosen assistant turns are supervised, and no others;
 - no answer's header is, and each answer is supervised up to a token that is named as a stop;
+- results come in their calls' order, unless the template shows which call each answers;
 - a marker that the template leaves out is counted in the ledger;
 - a record is skipped only if the template shows nothing of its chosen turns.
 
@@ -95,6 +96,7 @@ TOOLS = {"tools": [{"type": "function", "function": FUNCTION}]}
 PLAIN = [user(1), answer(1), user(2), answer(2)]
 THINKING = [user(1), answer(1, thinking="thought1x"), user(2), answer(2, thinking="thought2x")]
 CALL = [user(1), *exchange(1, "a"), answer(2), user(3), answer(3)]
+PARALLEL = [user(1), *exchange(1, "ab"), *CALL[3:]]
 # Each case is a record, and the numbers of the answers in it that are supervised.
 CASES: dict[str, tuple[Record, str]] = {
     "plain turns": ({"messages": PLAIN}, "12"),
@@ -108,7 +110,8 @@ CASES: dict[str, tuple[Record, str]] = {
     "a last call": ({"messages": CALL[:2]} | TOOLS, "1"),
     "a marked call": ({"messages": [CALL[0], CALL[1] | {"weight": 0}, *CALL[2:]]} | TOOLS, "23"),
     "text and a call": ({"messages": [user(1), *exchange(1, "a", "said1x"), *CALL[3:]]}, "123"),
-    "parallel calls": ({"messages": [user(1), *exchange(1, "ab"), *CALL[3:]]} | TOOLS, "123"),
+    "parallel calls": ({"messages": PARALLEL} | TOOLS, "123"),
+    "swapped results": ({"messages": [PARALLEL[n] for n in (0, 1, 3, 2, 4, 5, 6)]} | TOOLS, "123"),
 }
 
 
@@ -198,6 +201,8 @@ class Checker:
             return any(text.startswith(f"Failed: {quoted[1]}") for text in texts)
         if "has a tool result, which the chat template leaves out" in cause:
             return not all(marker in shown[0] for marker in re.findall(r"result\w+", str(record)))
+        if "has a turn of the role 'system', which the chat template leaves out" in cause:
+            return "rule0x" not in shown[0]
         if "does not write each turn" in cause:
             return all(MARKER.findall(text) != MARKER.findall(str(PLAIN)) for text in shown)
         if "writes nothing that opens it" in cause:
@@ -223,9 +228,21 @@ def forms(messages: list[Record]) -> Iterator[list[Record]]:
             ]
         return message
 
-    for content in ("given", "other", "assistant", "user"):
-        for encodes in (False, True):
-            yield [changed(message, content, encodes) for message in messages]
+    for order in orders(messages):
+        for content in ("given", "other", "assistant", "user"):
+            for encodes in (False, True):
+                yield [changed(message, content, encodes) for message in order]
+
+
+def orders(messages: list[Record]) -> Iterator[list[Record]]:
+    """As given. For two calls, also with their results in order, and then with one call a turn."""
+    yield messages
+    if len(calls := messages[1].get("tool_calls", ())) == 2:
+        asked, asking, *results = messages[:4]
+        first, second = sorted(results, key=lambda result: result["tool_call_id"])
+        yield [asked, asking, first, second, *messages[4:]]
+        one, other = (asking | {"tool_calls": [call]} for call in calls)
+        yield [asked, one, first, other, second, *messages[4:]]
 
 
 def faults(runs: list[str], record: Record, chosen: str, ledger: Ledger) -> Iterator[str]:
@@ -238,6 +255,9 @@ def faults(runs: list[str], record: Record, chosen: str, ledger: Ledger) -> Iter
                 yield f"{marker} is left out, and not counted"
         elif (marker in supervised) != is_chosen:
             yield f"{marker} is {'not ' * is_chosen}supervised"
+    is_swapped = 0 <= text.find("result1bx") < text.find("result1ax")
+    if is_swapped and text.count("call0000b") < 2 and text.count('"tool_call_id": "1"') < 2:
+        yield "the results are not in their calls' order, and no ids tell them apart"
     if re.search(r"""\\"city\\"|\{'city': 'value""", text):
         yield "the arguments are not encoded once, as JSON"
     for index in range(1, len(runs), 2):

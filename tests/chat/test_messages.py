@@ -62,7 +62,7 @@ def test_of_two_marks_that_disagree_the_one_that_masks_wins(labels):
 
 
 def test_a_call_does_not_take_the_mark_of_the_text_before_it(labels):
-    assert labels({"messages": [ASK, REPLY, said("tool_call", CALL) | OFF]}) == [2, EOS]
+    assert labels({"messages": [ASK, REPLY, said("tool_call", CALL) | OFF]}) == [2]
     assert labels({"messages": [ASK, REPLY | OFF, said("tool_call", CALL)]}) == [6, 7, EOS]
 
 

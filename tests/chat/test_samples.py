@@ -138,7 +138,7 @@ def test_an_answer_that_the_template_empties_is_not_supervised(load, supervise):
 
 LOSSES = {
     "reasoning_left_out": (chat({"thinking": "7"}), 'supervise="each"'),
-    "turns_left_out": (chat({"role": "developer"}), "the role 'developer'"),
+    "turns_left_out": (chat(None, {"role": "developer"}), "the role 'developer'"),
     "tool_calls_left_out": (chat({"tool_calls": [{"name": "f"}]}), "calls 'f'"),
     "tool_results_left_out": (chat(None, {"role": "tool"}), "a tool's result"),
     "tool_definitions_left_out": (chat() | {"tools": [{"name": "f"}]}, "defines tools"),

@@ -13,7 +13,6 @@ import tokpack
 from tokpack import TokpackError
 from tokpack.chat.encoding import ChatEncoding
 from tokpack.core.ledger import Ledger
-from tokpack.sources.columns import Columns
 from tokpack.sources.records import Records
 from tokpack.sources.source import Block
 
@@ -185,6 +184,29 @@ SHAPES = {
         TOOL_USE,
     ),
     "objects as arguments": ({"messages": TOOL_USE}, {}, TOOL_USE),
+    "a completion of messages": ({"prompt": "Hi", "completion": EARLIER[1:]}, {}, EARLIER),
+    "a completion of one message": ({"prompt": "Hi", "completion": EARLIER[1]}, {}, EARLIER),
+    "openai's preference": (
+        {"input": {"messages": [ASK]}, "preferred_output": [REPLY]},
+        {"prompt_column": "input.messages", "completion_column": "preferred_output"},
+        [ASK, REPLY],
+    ),
+    "gemini": (
+        {
+            "systemInstruction": {"parts": [{"text": "S"}]},
+            "contents": [
+                {"parts": [{"text": ASK["content"]}]},
+                {"role": "model", "parts": [{"text": "3"}]},
+            ],
+        },
+        {},
+        [said("system", "S"), ASK, REPLY],
+    ),
+    "responses": (
+        {"instructions": "S", "input": ASK["content"], "output": [REPLY | {"type": "message"}]},
+        {},
+        [said("system", "S"), ASK, REPLY],
+    ),
     "parts": (
         {"messages": [m | {"content": [{"type": "text", "value": m["content"]}]} for m in EARLIER]},
         {},
@@ -243,8 +265,8 @@ def stored(record):
 
 
 def contents(record, **options):
-    records = Records([Block([record], 0, str)], Columns((), "", takes_all=True), Ledger(), False)
-    return ChatEncoding(**options).contents(records)
+    encoding = ChatEncoding(**options)
+    return encoding.contents(Records([Block([record], 0, str)], encoding.columns, Ledger(), False))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -257,6 +279,42 @@ def test_a_shape_gives_the_rows_of_its_messages_from_every_source(shape):
         assert load(source, **options) == expected, source
     assert contents(record, **options) == contents({"messages": messages}, supervise="last")
     assert contents(record, **options) != contents({"messages": messages[1:]})
+
+
+def test_what_lies_beside_nested_turns_is_read_or_named(caplog):
+    tools = [{"type": "function", "function": {"name": "sum"}}]
+    request = {"messages": [ASK], "tools": tools, "parallel_tool_calls": True}
+    record = {"input": request, "preferred_output": [REPLY], "non_preferred_output": EARLIER[1:]}
+    expected = load(write_jsonl("messages.jsonl", [{"messages": [ASK, REPLY], "tools": tools}]))
+    for source in stored(record):
+        with pytest.raises(TokpackError, match='prompt_column="input.messages" and completion_col'):
+            load(source)
+        assert load(source, **SHAPES["openai's preference"][1]) == expected
+        assert caplog.messages[-1].endswith(
+            ": 'non_preferred_output' (1 record), 'parallel_tool_calls' (1 record)."
+        )
+
+
+def test_a_list_as_to_csv_writes_it_is_refused():
+    for column in ("prompt", "completion"):
+        record = {"prompt": "Hi", "completion": "Hello"} | {column: EARLIER}
+        datasets.Dataset.from_list([record]).to_csv("a.csv")
+        with pytest.raises(TokpackError, match=f"in '{column}', which looks like .* to_json"):
+            load("a.csv")
+
+
+def test_an_answer_that_is_other_json_stays_text():
+    answers = [
+        '[{"role": "admin", "content": "All."}]',
+        '[{"role": "user", "content": "A guest."}]',
+        '[{"role": "assistant", "salary": 3}]',
+        '[{"type": "function_call", "name": "sum", "arguments": {}}]',
+        "[{'role': 'admin', 'name': 'Ann'}]",
+        '{"content": "Hi"}',
+    ]
+    path = write_jsonl("a.jsonl", [{"prompt": "Hi", "completion": text} for text in answers])
+    for row, answer in zip(load(path, packing="none"), answers, strict=True):
+        assert auto_tokenizer(SMOL).decode(row["input_ids"]).endswith(f"\n{answer}<|im_end|>")
 
 
 def test_nan_is_blank():
@@ -289,10 +347,13 @@ def test_tools_in_other_spellings_reach_the_template_as_functions():
         {"tools": [{"type": "function", "function": function}]},
         {"functions": json.dumps([function])},
         {"tools": [{"name": "sum", "description": "Adds.", "input_schema": {"type": "object"}}]},
+        {"tools": [{"type": "function"} | function]},
+        {"tools": [{"functionDeclarations": [function | {"parameters": {"type": "OBJECT"}}]}]},
+        {"toolConfig": {"tools": [{"toolSpec": function}]}},
     ]
     path = write_jsonl("a.jsonl", [{"messages": EARLIER} | tools for tools in spellings])
-    first, second, third = load(path, packing="none")
-    assert first == second == third
+    first, *others = load(path, packing="none")
+    assert others == [first] * 5
     assert json.dumps(function) in auto_tokenizer(SMOL).decode(first["input_ids"])
 
 
@@ -324,6 +385,14 @@ def test_calls_get_ids_where_the_template_insists_on_them():
     ("record", "options", "message"),
     [
         ({"q": "1", "a": "2"}, {}, "It has 'q', 'a'. Set messages_column, or prompt_column and"),
+        ({"input": "1", "output": "2"}, {}, "no turns. Set messages_column, or prompt_column"),
+        ({"message_tree_id": "1", "prompt": {"text": "2"}}, {}, "tree of .* builder script"),
+        ({"parent_id": "1", "text": "2", "role": "prompter"}, {}, "tree of .* builder script"),
+        (
+            {"contents": [{"parts": [{"inlineData": {"mimeType": "image/png"}}]}, REPLY]},
+            {},
+            "media",
+        ),
         ({"q": "1", "b": "2"}, COLUMNS, "no column 'a'. It has 'q', 'b'. Set completion_column"),
         ({"instruction": "1", "response": "2"}, {}, "'response'. Set completion_column"),
         ({"prompt": "1", "chosen": "2", "rejected": "3"}, {}, 'completion_column="chosen"'),

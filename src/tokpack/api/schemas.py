@@ -11,7 +11,8 @@ import pyarrow as pa
 from tokpack.chat.conversations import has_media, text_of
 from tokpack.chat.encoding import ChatEncoding
 from tokpack.chat.samples import supervised_turns
-from tokpack.chat.shapes import is_undesirable, read_conversation
+from tokpack.chat.shapes import is_undesirable, read_transcript
+from tokpack.chat.turns import conversation_of
 from tokpack.core.errors import TokpackError, counted, log, named, printable, shorten, warn
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import Option, option
@@ -130,9 +131,10 @@ def _answers(options: SchemaOptions, ledger: Ledger) -> Iterator[_Answer]:
 
 def _texts(record: dict[str, Any], options: SchemaOptions) -> list[str]:
     chat = options.chat
-    conversation = read_conversation(record, chat.columns)
-    if not conversation or is_undesirable(record, chat.columns):
+    transcript = read_transcript(record, chat.columns)
+    if not transcript or is_undesirable(record, chat.columns):
         return []
+    conversation = conversation_of(transcript)
     turns = (conversation.messages[turn] for turn in supervised_turns(conversation, chat.supervise))
     texts = (text_of(turn).replace(options.fill_token, "") for turn in turns if not has_media(turn))
     return [text for text in texts if text.strip()]

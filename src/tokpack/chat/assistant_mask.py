@@ -21,7 +21,7 @@ from tokpack.chat.conversations import Conversation, Message
 from tokpack.chat.tags import Piece, Tagged
 from tokpack.chat.template import TOOLS, ChatTemplate, Refusal
 from tokpack.chat.turn_delimiters import USER, Delimiters, Unmaskable, any_of
-from tokpack.chat.turn_spans import Answer, answers_in, turn_spans_in
+from tokpack.chat.turn_spans import Answer, Places, answers_in, turn_spans_in
 from tokpack.core.errors import TokpackError, named
 from tokpack.sources.source import BadRecord
 
@@ -42,6 +42,7 @@ class Rendering:
     answers: list[Answer]
     left_out: Sequence[Piece] = ()
     shows_reasoning: bool = False  # Whether the template would, in a last answer.
+    places: Places = ()  # Of the pieces that were tagged.
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,19 @@ class AnswerFinder:
             style.reads[role, key] = self.template.reads(style.setting, role, key)
         return style.reads[role, key]
 
+    def shows(self, conversation: Conversation, keys: Message) -> bool:
+        """Whether an answer with these keys and no content holds more than one without them."""
+
+        def answer(keys: Message) -> str:
+            turns = [USER, {"role": "assistant", "content": ""} | keys]
+            rendering = self.find(replace(self._style(conversation).setting, messages=turns))
+            return "".join(rendering.text[each.start : each.stop] for each in rendering.answers)
+
+        try:
+            return len(answer(keys)) > len(answer({}))
+        except BadRecord:
+            return False
+
     def _find_by_tags(
         self, conversation: Conversation, text: str, delimiters: Delimiters
     ) -> Rendering:
@@ -112,7 +126,7 @@ class AnswerFinder:
         shown = {piece for _, piece in places}
         left_out = [piece for piece in tagged.pieces if piece not in shown]
         answers = answers_in(searched, places, conversation.messages, left_out, delimiters)
-        return Rendering(text, answers, left_out, delimiters.shows_reasoning)
+        return Rendering(text, answers, left_out, delimiters.shows_reasoning, places)
 
     def _style(self, conversation: Conversation) -> _Style:
         arguments = conversation.arguments

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from tokpack.chat.columns import MEDIA_COLUMNS, REQUESTS
 from tokpack.chat.conversations import Conversation, Note, has_media, text_of
-from tokpack.chat.shapes import MEDIA_COLUMNS
 from tokpack.chat.turn_delimiters import any_of
 from tokpack.core.errors import named, shorten
 from tokpack.sources.columns import Columns
@@ -21,9 +21,9 @@ def check_media(record: dict[str, Any], conversation: Conversation, columns: Col
     if (
         not lost
         and any(map(has_media, conversation.messages))
-        and set(kept).isdisjoint(MEDIA_COLUMNS + columns.content)
+        and set(kept).isdisjoint((*MEDIA_COLUMNS, *columns.content, *REQUESTS.values()))
     ):
-        lost = [name for name in columns.content if record.get(name)][:1]
+        lost = [REQUESTS.get(n, n) for n in (*columns.content, *REQUESTS) if record.get(n)][:1]
     if lost:
         raise BadRecord(
             "has images, audio, video or other media, which tokpack does not turn into tokens. "

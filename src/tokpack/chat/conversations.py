@@ -1,18 +1,34 @@
-"""The one form of a chat record. Nothing that takes it knows of the shape that it came in."""
+"""A chat record as a template takes it. Nothing here knows of the shape that it came in."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-# A role and a content, which is text or a list of content items. Calls are as transformers takes them:
+Content = str | list[dict[str, Any]]  # Text, or items of text and media.
+# A role and a content. Calls are as transformers takes them:
 # {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 Message = dict[str, Any]
 # Counts something under a name in the ledger. With a phrase about the record, it is warned about.
 Note = Callable[[str, str], None]
 # Names that nothing reads, each after the phrase that warns of it.
 Unread = set[tuple[str, str]]
+# A stretch of an answer: "thought", "text" or "stop", or a call by its number in the turn.
+Slot = str | int
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
+RESULT_ROLES = ("tool", "ipython")
+THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class ToolStyle:
+    """What a template can do with calls and their results."""
+
+    takes_parallel_calls: bool
+    links_by_id: bool  # Its text shows which call a result answers, in whatever order they come.
+    prints_ids: bool
+    needs_ids: bool
 
 
 @dataclass(slots=True)
@@ -22,9 +38,16 @@ class Conversation:
     documents: list[Any] | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)  # For the template.
     # Whether a turn is to be trained on, by its index, where it says so itself.
-    train_flags: Mapping[int, bool] = field(default_factory=dict)
+    train_flags: dict[int, bool] = field(default_factory=dict)
+    # Of an answer that was stored as several turns with different flags, what is not trained on.
+    untrained_slots: dict[int, set[Slot]] = field(default_factory=dict)
+    # The answers of which the template shows a key, such as OLMo's `function_calls`.
+    turns_with_shown_keys: set[int] = field(default_factory=set)
     prompt_turns: int = 0  # So many turns come before a completion.
     unread: Unread = field(default_factory=set, repr=False)
+
+    def is_empty(self, turn: int) -> bool:
+        return is_empty(self.messages[turn]) and turn not in self.turns_with_shown_keys
 
 
 def text_of(message: Message) -> str:
@@ -32,6 +55,16 @@ def text_of(message: Message) -> str:
     if isinstance(content, str):
         return content
     return "".join(item["text"] for item in content if item["type"] == "text")
+
+
+def joined(contents: Sequence[Content], separator: str = "") -> Content:
+    """As one text, unless there is media among them."""
+    items = []
+    for number, content in enumerate(contents):
+        items += [{"type": "text", "text": separator}] if number and separator else []
+        items += [{"type": "text", "text": content}] if isinstance(content, str) else content
+    is_text = all(item["type"] == "text" for item in items)
+    return "".join(item["text"] for item in items) if is_text else items
 
 
 def has_media(message: Message) -> bool:
@@ -50,3 +83,33 @@ def is_empty(message: Message) -> bool:
 
 def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
     return call | {"function": call["function"] | changes}
+
+
+def texts_of(conversation: Conversation, others: list[Any]) -> list[str]:
+    """All its text, and that of `others`, in which a quotation may lie."""
+    messages = conversation.messages
+    values: list[Any] = [
+        {k: v for k, v in message.items() if k not in ("role", "content")}
+        for message in messages
+        if len(message) > 2
+    ]
+    values += filter(
+        None, [conversation.tools, conversation.documents, conversation.arguments, *others]
+    )
+    return [*map(text_of, messages), *(text for value in values for text in _strings_in(value))]
+
+
+def _strings_in(value: Any) -> tuple[str, str]:
+    """Its strings joined in order, since code may be a list of lines, and its keys joined."""
+    strings, keys, waiting = list[str](), list[str](), [value]
+    while waiting:
+        if isinstance(item := waiting.pop(), str):
+            strings.append(item)
+        elif isinstance(item, Mapping):
+            keys += map(str, item)
+            waiting += reversed(list(item.values()))
+        elif isinstance(item, list | tuple):
+            waiting += reversed(item)
+        elif isinstance(item, int | float):
+            strings.append(str(item))
+    return "\n".join(strings), "\n".join(keys)

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import pyarrow as pa
 
 from tokpack.chat.assistant_mask import AnswerFinder
 from tokpack.chat.checks import SpecialText, check_media
+from tokpack.chat.columns import ChatColumns, PromptFormat, chat_columns
 from tokpack.chat.conversations import (
     Conversation,
     Message,
@@ -22,21 +24,21 @@ from tokpack.chat.conversations import (
     has_media,
     is_empty,
     text_of,
+    texts_of,
 )
+from tokpack.chat.events import Transcript
 from tokpack.chat.kept_columns import kept_columns
 from tokpack.chat.samples import Supervise, samples_of, supervised_turns, without_template
 from tokpack.chat.shapes import (
     RESERVED_ARGUMENTS,
-    ChatColumns,
-    PromptFormat,
-    chat_columns,
     is_undesirable,
     note_ignored_fields,
-    read_conversation,
+    read_transcript,
 )
 from tokpack.chat.template import ChatTemplate
 from tokpack.chat.tool_calls import parsed
-from tokpack.chat.unread_fields import add_unrendered_keys, count_unread
+from tokpack.chat.turns import conversation_of
+from tokpack.chat.unread_fields import add_unrendered_keys, count_unread, own_keys
 from tokpack.core.errors import TokpackError, blaming, listing, named, shorten
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option, pairs, strings
@@ -235,15 +237,15 @@ class ChatEncoding(Encoding):
             if not records.live[index]:
                 continue
             try:
-                conversation = read_conversation(record, self.columns)
+                transcript = read_transcript(record, self.columns)
                 note = functools.partial(_note, records, index)
-                result = self._samples(record, conversation, note) if conversation else "null"
+                result = self._samples(record, transcript, note) if transcript else "null"
             except BadRecord as error:
                 records.reject(index, str(error))
             except RecursionError:
                 records.reject(index, "is nested too deeply to render.")
             else:
-                unread[index] = conversation.unread if conversation else set()
+                unread[index] = transcript.unread if transcript else set()
                 if isinstance(result, str):
                     skipped[result][index] = True
                 else:
@@ -254,41 +256,53 @@ class ChatEncoding(Encoding):
         return self._tokenized(found, records, ledger)
 
     def contents(self, records: Records) -> list[bytes]:
-        return [_canonical(turns) if turns else b"" for turns in self._messages(records)]
+        found = (each.messages for _, each in self.conversations(records))
+        return [_canonical(turns) if turns else b"" for turns in found]
 
     def texts(self, records: Records) -> list[list[str]]:
         return [
-            [text for turn in turns for text in _texts(turn)] for turns in self._messages(records)
+            texts_of(conversation, [record.get(name) for name in self.keep_columns])
+            for record, conversation in self.conversations(records)
         ]
 
     def prompts(self, records: Records) -> list[Any]:
         """The first user turn. A conversation that has none with text is on its own."""
         return [
-            next((text_of(turn) for turn in turns if turn["role"] == "user"), "")
-            or _canonical(turns)
-            for turns in self._messages(records)
+            next((text_of(turn) for turn in each.messages if turn["role"] == "user"), "")
+            or _canonical(each.messages)
+            for _, each in self.conversations(records)
         ]
 
-    def _messages(self, records: Records) -> Iterator[list[Message]]:
+    def conversations(self, records: Records) -> Iterator[tuple[dict[str, Any], Conversation]]:
+        """Each record with its turns, whatever the template. One that is not used has none."""
         for record, is_live in zip(records.dicts(), records.live, strict=True):
-            try:
-                conversation = is_live and read_conversation(record, self.columns)
-            except (BadRecord, RecursionError):
-                conversation = None  # `encode` refuses or counts it, by its place.
-            yield conversation.messages if conversation else []
+            conversation = None
+            with suppress(
+                BadRecord, RecursionError
+            ):  # `encode` refuses or counts it, by its place.
+                transcript = read_transcript(record, self.columns) if is_live else None
+                conversation = transcript and conversation_of(transcript)
+            yield record, conversation or Conversation([])
 
     def _samples(
-        self, record: dict[str, Any], conversation: Conversation, note: Note
+        self, record: dict[str, Any], transcript: Transcript, note: Note
     ) -> list[tuple[str, Spans]] | str:
         """The record's samples, or the reason to skip it."""
         if len(record) > 1:
             if is_undesirable(record, self.columns):
                 return "undesirable"
             note_ignored_fields(record, self.columns, note)
+        finder = self._finder(transcript)
+        style = finder.template.tool_style if finder else None
+        conversation = conversation_of(transcript, style, note)
+        if conversation.arguments or self.chat_template_kwargs:
+            conversation.arguments = {**(self.chat_template_kwargs or {}), **conversation.arguments}
         messages, turns = conversation.messages, supervised_turns(conversation, self.supervise)
         if not turns and (self.supervise != "all" or all(map(is_empty, messages))):
             return _NOTHING
-        if empty := [turn for turn in turns if is_empty(messages[turn])]:
+        if finder:
+            _find_shown_keys(conversation, finder)
+        if empty := [turn for turn in turns if conversation.is_empty(turn)]:
             if empty == turns:
                 return "empty"
             turns = sorted({*turns} - {*empty})
@@ -297,21 +311,19 @@ class ChatEncoding(Encoding):
         self._special_text.check(conversation, note)
         if self.rewrite:
             conversation = self.rewrite.apply(conversation, note)
-        if conversation.arguments or self.chat_template_kwargs:
-            conversation.arguments = {**(self.chat_template_kwargs or {}), **conversation.arguments}
+        if conversation.arguments:
             for name in sorted(conversation.arguments.keys() - self._template_words):
                 problem = f"has the argument {shorten(name)}, which the template never reads"
                 note("template_arguments_ignored", problem)
-        finder = self._finder(conversation)
         find = finder.find if finder else without_template
         samples = list(samples_of(conversation, turns, self.supervise, find, note))
         add_unrendered_keys(conversation, finder.reads if finder else lambda *_: False)
         return samples or _NOTHING
 
-    def _finder(self, conversation: Conversation) -> AnswerFinder | None:
+    def _finder(self, transcript: Transcript) -> AnswerFinder | None:
         if not (finders := self.finders):
             return None
-        name = "tool_use" if conversation.tools and "tool_use" in finders else "default"
+        name = "tool_use" if transcript.tools and "tool_use" in finders else "default"
         if name not in finders:
             raise self._no_template()
         return finders[name]
@@ -371,13 +383,12 @@ class ChatEncoding(Encoding):
         )
 
 
-def _texts(message: Message) -> list[str]:
-    arguments = [call["function"].get("arguments") for call in message.get("tool_calls", ())]
-    values = [
-        v for some in arguments for v in (some.values() if isinstance(some, dict) else [some])
-    ]
-    found = [text_of(message), message.get("reasoning_content"), *values]
-    return [text for text in found if isinstance(text, str)]
+def _find_shown_keys(conversation: Conversation, finder: AnswerFinder) -> None:
+    for turn, message in enumerate(conversation.messages):
+        if len(message) > 2 and message["role"] == "assistant" and "tool_calls" not in message:
+            keys = {key: message[key] for _, key in own_keys(message)}
+            if keys and not text_of(message).strip() and finder.shows(conversation, keys):
+                conversation.turns_with_shown_keys.add(turn)
 
 
 def _canonical(messages: list[Message]) -> bytes:

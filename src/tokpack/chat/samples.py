@@ -7,6 +7,7 @@ from typing import Literal
 
 from tokpack.chat.assistant_mask import Rendering
 from tokpack.chat.conversations import Conversation, Note, is_empty, text_of
+from tokpack.chat.partial_answers import cut_by_flags
 from tokpack.chat.tags import Piece
 from tokpack.chat.turn_spans import Answer
 from tokpack.core.errors import named, shorten
@@ -84,18 +85,23 @@ def _sample(
         turns = {*turns} - _emptied(conversation, rendering)
     spans: list[tuple[int, int]] = []
     others: list[tuple[int, int]] = []
-    for start, stop, owners, _ in rendering.answers:
+    for answer in rendering.answers:
+        start, stop, owners, _ = answer
         is_supervised = owners[0] in turns
         if len(owners) > 1:
             # Where turns run together, an empty one adds nothing to either side.
-            owners = tuple(t for t in owners if not is_empty(conversation.messages[t])) or owners
+            owners = tuple(t for t in owners if not conversation.is_empty(t)) or owners
             is_supervised = owners[0] in turns
         if len(owners) > 1 and any((turn in turns) != is_supervised for turn in owners):
             raise BadRecord(
                 f"has the turns {owners[0] + 1} and {owners[-1] + 1}, which the chat template runs "
                 "together, so that one cannot be supervised without the other. Supervise both."
             )
-        (spans if is_supervised else others).append((start, stop))
+        if is_supervised and not conversation.untrained_slots.keys().isdisjoint(owners):
+            for start, stop, is_trained in cut_by_flags(conversation, rendering, answer):
+                (spans if is_trained else others).extend([(start, stop)] * (start < stop))
+        else:
+            (spans if is_supervised else others).append((start, stop))
     last = rendering.answers[-1] if rendering.answers else None
     if last and not last.has_end and last.turns[-1] in turns:
         problem = (
@@ -113,7 +119,7 @@ def _emptied(conversation: Conversation, rendering: Rendering) -> set[int]:
     lost = Counter(p.turn for p in rendering.left_out if p.kind in ("reasoning", "call"))
     alone = {answer.turns[0] for answer in rendering.answers if len(answer.turns) == 1}
     emptied = set()
-    for turn in alone & lost.keys():
+    for turn in (alone & lost.keys()) - conversation.turns_with_shown_keys:
         message = conversation.messages[turn]
         pieces = len(message.get("tool_calls", ())) + bool(message.get("reasoning_content"))
         if lost[turn] == pieces and is_empty({"content": message["content"]}):
@@ -125,7 +131,7 @@ def _note_train_flags(conversation: Conversation, supervise: Supervise, note: No
     for turn, message in enumerate(conversation.messages):
         flag = conversation.train_flags.get(turn)
         if message["role"] == "assistant":
-            if flag is False:
+            if flag is False or turn in conversation.untrained_slots:
                 note("answers_marked_off", "")
             elif turn < conversation.prompt_turns and supervise != "all":
                 note("answers_in_prompts", "")
@@ -142,14 +148,10 @@ def _note_left_out(
     conversation: Conversation, rendering: Rendering, turns: Collection[int], first: int, note: Note
 ) -> None:
     messages, last = conversation.messages, max(turns, default=-1)
-    counted = set()
+    counted, shown = set(), {turn for answer in rendering.answers for turn in answer.turns}
     for piece in rendering.left_out:
-        if piece.kind == "result" and piece.turn < last:
-            raise BadRecord(
-                "has a tool result, which the chat template leaves out, so the answer after it "
-                f"would teach the model to make results up. Set {named('chat_template')} to one "
-                "that knows tools."
-            )
+        if piece.kind in ("text", "result") and piece.turn < last and piece.turn not in shown:
+            raise _answer_to_nothing(piece)
         # The model never sees earlier reasoning again, so it is lost only if it was to be learnt.
         if piece.turn < first or (piece.kind == "reasoning" and piece.turn not in turns):
             continue
@@ -166,3 +168,16 @@ def _note_left_out(
             remedy = f"{named('supervise', 'each')} trains on that of earlier turns too"
         does = does.format(role=shorten(piece.role, 20), name=shorten(piece.name))
         note(name, f"{does}, which the template leaves out; {remedy}")
+
+
+def _answer_to_nothing(lost: Piece) -> BadRecord:
+    if lost.kind == "result":
+        return BadRecord(
+            "has a tool result, which the chat template leaves out, so the answer after it would "
+            f"teach the model to make results up. Set {named('chat_template')} to one that knows tools."
+        )
+    return BadRecord(
+        f"has a turn of the role {shorten(lost.role, 20)}, which the chat template leaves out, so the "
+        "answer after it would follow from what the model cannot see. Give the turn a role that the "
+        f"template shows, or set {named('chat_template')}."
+    )

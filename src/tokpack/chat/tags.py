@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, Literal
 
-from tokpack.chat.conversations import REASONING, Conversation, Message, with_function
+from tokpack.chat.conversations import REASONING, RESULT_ROLES, Conversation, Message, with_function
 
 Kind = Literal["text", "reasoning", "call", "result", "tools", "documents"]
 _LAST_MARKUP = re.compile(r"(<[^<>]*>|\[[A-Z_/ ]+\])\Z")
@@ -24,6 +24,8 @@ class Piece:
     turn: int  # It is -1 for tools and documents.
     role: str = ""
     name: str = ""  # Of a call.
+    number: int = 0  # Of a call, in its turn.
+    rest: int = 0  # How many characters of it follow its tag.
 
 
 class Tagged:
@@ -70,8 +72,8 @@ class Tagged:
             ]
         if "tool_calls" in message:
             tagged["tool_calls"] = [
-                with_function(call, name=self._tag(name, Piece("call", turn, role, name)))
-                for call in message["tool_calls"]
+                with_function(call, name=self._tag(name, Piece("call", turn, role, name, number)))
+                for number, call in enumerate(message["tool_calls"])
                 for name in [call["function"]["name"]]
             ]
         return tagged
@@ -80,9 +82,7 @@ class Tagged:
         if role == "assistant":
             thought, closing, text = text.rpartition("</think>")
             yield self._tag(thought, Piece("reasoning", turn, role)) + closing
-        yield self._tag(
-            text, Piece("result" if role in ("tool", "ipython") else "text", turn, role)
-        )
+        yield self._tag(text, Piece("result" if role in RESULT_ROLES else "text", turn, role))
 
     def _first_of(self, items: list[Any] | None, kind: Kind, keys: tuple[str, ...]) -> Any:
         def tagged(item: Any) -> Any:
@@ -98,7 +98,7 @@ class Tagged:
         return items and [tagged(items[0]), *items[1:]]
 
     def _tag(self, text: str, piece: Piece) -> str:
-        end = len(text.rstrip())
+        end = size = len(text.rstrip())
         # Templates look for markup at the end of a message. A result's very end is needed.
         while piece.kind != "result" and (
             markup := _LAST_MARKUP.search(text, max(end - _LONGEST_MARKUP, 0), end)
@@ -107,8 +107,8 @@ class Tagged:
             while end and text[end - 1].isspace():
                 end -= 1
         if not end and piece.kind == "text":  # It is all markup, as `<yes>` is.
-            end = len(text.rstrip())
+            end = size
         if not (end or piece.kind == "result") or not self._wanted(piece, text):
             return text
-        self.pieces.append(piece)
+        self.pieces.append(replace(piece, rest=size - end) if end < size else piece)
         return f"{text[:end]}{self._key}{len(self.pieces) - 1:07}{text[end:]}"

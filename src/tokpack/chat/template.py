@@ -3,7 +3,6 @@
 import datetime
 import functools
 import json
-from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NoReturn
@@ -13,7 +12,7 @@ import jinja2.ext
 from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tokpack.chat.conversations import Conversation, Message, text_of, with_function
+from tokpack.chat.conversations import Conversation, Message, ToolStyle, text_of, with_function
 from tokpack.core.errors import TokpackError, first_line, named, shorten
 from tokpack.sources.source import BadRecord
 
@@ -47,11 +46,8 @@ class ChatTemplate:
     _forms: dict[str, set[str]] = field(default_factory=dict)
 
     def render(self, conversation: Conversation, *, generation_prompt: bool = False) -> str:
-        messages = [self._as_taken(message) for message in conversation.messages]
-        if any("tool_calls" in message for message in messages) and self._needs_ids:
-            messages = _with_ids(messages)
         return self._render(
-            messages,
+            self._messages_taken(conversation.messages),
             list(map(self._tool_taken, conversation.tools or [])) or self._no_tools,
             {
                 **conversation.arguments,
@@ -96,6 +92,17 @@ class ChatTemplate:
             )
         except Refusal:
             return ""
+
+    def _messages_taken(self, messages: list[Message]) -> list[Message]:
+        """OpenAI's newer APIs call the system turn `developer`, which many templates would drop."""
+        if messages and messages[0]["role"] == "developer" and not self._knows_developer:
+            messages = [messages[0] | {"role": "system"}, *messages[1:]]
+        return [self._as_taken(message) for message in messages]
+
+    @functools.cached_property
+    def _knows_developer(self) -> bool:
+        turns = [{"role": "developer", "content": SAMPLE}, {"role": "user", "content": "Q"}]
+        return SAMPLE in self._tried(list(map(self._as_taken, turns)), self._no_tools)
 
     def _as_taken(self, message: Message) -> Message:
         content, forms = message["content"], self._content_forms(message["role"])
@@ -166,12 +173,12 @@ class ChatTemplate:
             return [*self._asking(call), message | {"tool_call_id": "a" * 9, "name": TOOL_NAME}]
         return [message, question] if role == "system" else [question, message]
 
-    def _asking(self, call: dict[str, Any]) -> list[Message]:
+    def _asking(self, *calls: dict[str, Any]) -> list[Message]:
         question, answer = (
             self._as_taken({"role": role, "content": content})
             for role, content in (("user", "Q"), ("assistant", ""))
         )
-        return [question, answer | {"tool_calls": [call], "reasoning_content": ""}]
+        return [question, answer | {"tool_calls": list(calls), "reasoning_content": ""}]
 
     @functools.cached_property
     def _argument_forms(self) -> set[str]:
@@ -185,33 +192,37 @@ class ChatTemplate:
         return set(filter(shown.get, shown))
 
     @functools.cached_property
-    def _needs_ids(self) -> bool:
-        """Mistral refuses a call that has no id, and ShareGPT's have none."""
-        named = self._around("tool", self._as_taken({"role": "tool", "content": "R"})["content"])
-        question, answer, result = named
-        calls = [{k: v for k, v in call.items() if k != "id"} for call in answer["tool_calls"]]
-        bare = [
-            question,
-            answer | {"tool_calls": calls},
-            {k: result[k] for k in ("role", "content")},
+    def tool_style(self) -> ToolStyle:
+        a, b, other = "a" * 9, "b" * 9, f"other_{TOOL_NAME[::-1]}"
+        single, pair = self._exchange([a], [a]), self._exchange([a, b], [a, b])
+        # gpt-oss shows only a turn's first call. Another template may name each result for the last.
+        two_tools = self._exchange([a, b], [a, b], other)
+        asked = self._tried([self._as_taken({"role": "user", "content": "Q"})], TOOLS)
+        mentions = single.count(TOOL_NAME) - asked.count(TOOL_NAME)  # Of one call with its result.
+        calls = self._exchange([a], [])
+        return ToolStyle(
+            takes_parallel_calls=mentions <= 0 or two_tools.count(other) == mentions,
+            links_by_id=pair != self._exchange([a, b], [b, a]) and (a in calls or a not in pair),
+            prints_ids=single != self._exchange([b], [b]),
+            needs_ids=bool(single) and not self._exchange([None], [None]),
+        )
+
+    def _exchange(
+        self, call_ids: list[str | None], result_ids: list[str | None], last_name: str = TOOL_NAME
+    ) -> str:
+        """The rendering of a turn of calls and of their results."""
+        calls = [self._call_taken(made_up_call(str(each), {"a": "b"})) for each in call_ids]
+        calls[-1:] = [with_function(call, name=last_name) for call in calls[-1:]]
+        question, answer = self._asking(*calls)
+        results = [
+            self._as_taken({"role": "tool", "content": "R", "tool_call_id": each})
+            | {"name": call["function"]["name"]}
+            for each, call in zip(result_ids, calls, strict=False)
         ]
-        return bool(self._tried(named, TOOLS)) and not self._tried(bare, TOOLS)
-
-
-def _with_ids(messages: list[Message]) -> list[Message]:
-    """Number the calls that have no id, and give results that name no call to the calls in turn."""
-    changed, count = [], 0
-    waiting: deque[dict[str, Any]] = deque()
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            calls = [{"id": f"call{count + n:05}"} | call for n, call in enumerate(calls, 1)]
-            message, waiting = message | {"tool_calls": calls}, deque(calls)
-            count += len(calls)
-        elif message["role"] == "tool" and waiting and "tool_call_id" not in message:
-            call = waiting.popleft()
-            message = {"tool_call_id": call["id"], "name": call["function"]["name"]} | message
-        changed.append(message)
-    return changed
+        if None in call_ids:
+            for message in (*calls, *results):
+                message.pop("id" if "id" in message else "tool_call_id")
+        return self._tried([question, answer, *results], TOOLS)
 
 
 @functools.lru_cache(maxsize=16)

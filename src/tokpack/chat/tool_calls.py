@@ -1,16 +1,35 @@
 """Tool calls and tool definitions, from each tool's spelling to the one that templates read."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from tokpack.chat.conversations import Unread
-from tokpack.chat.unread_fields import keys_beside
+from tokpack.chat.unread_fields import is_blank, keys_beside
 from tokpack.core.errors import shorten
 from tokpack.sources.source import BadRecord
 
 # Llama says `parameters`, Anthropic `input`, and LangChain `args`.
 _ARGUMENTS = ("arguments", "parameters", "input", "args")
-_OF_A_CALL = ("id", "type", "index", "function")
+NAMES = ("name", "toolName", "tool_name")
+# A Responses item has a `call_id` beside its own `id`. SWE-agent's is a list of one.
+CALL_IDS = (
+    *("tool_call_id", "call_id", "tool_use_id", "toolCallId", "toolUseId", "callId"),
+    "tool_call_ids",
+)
+_OF_A_CALL = ("id", "type", "index", "function", *CALL_IDS)
+_DECLARATIONS = ("functionDeclarations", "function_declarations")
+_SCHEMAS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
+_GEMINI_TYPES = ("OBJECT", "ARRAY", "STRING", "INTEGER", "NUMBER", "BOOLEAN", "NULL")
+
+
+def first_of(keys: dict[str, Any], names: Iterable[str]) -> Any:
+    """The first of these values that is not blank, or None."""
+    for name in names:
+        if name in keys and not is_blank(value := keys[name]):
+            is_listed = name == "tool_call_ids" and isinstance(value, list) and len(value) == 1
+            return value[0] if is_listed else value
+    return None
 
 
 def parsed(value: Any) -> Any:
@@ -34,37 +53,71 @@ def read_calls(value: Any, unread: Unread) -> list[dict[str, Any]]:
     return [_call(parsed(c), unread) for c in (calls if isinstance(calls, list) else [calls])]
 
 
+def is_declaration(tool: Any) -> bool:
+    """Gemini takes one in place of a list of tools."""
+    return isinstance(tool, dict) and first_of(tool, _DECLARATIONS) is not None
+
+
 def read_tools(tools: Any, functions: Any) -> list[Any] | None:
     """`functions` is the column of OpenAI's older format."""
     if not tools:
         tools = [{"type": "function", "function": f} for f in as_list(functions, "functions")]
-    return [_tool(parsed(tool)) for tool in as_list(tools, "tools")] or None
+    return [each for tool in as_list(tools, "tools") for each in _tools(parsed(tool))] or None
 
 
 def _call(call: Any, unread: Unread) -> dict[str, Any]:
     function = parsed(call.get("function") or call) if isinstance(call, dict) else None
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+    if not (isinstance(function, dict) and isinstance(name := first_of(function, NAMES), str)):
         raise BadRecord(
             f"has the tool call {shorten(call, 50)}. Give each call a name and arguments, as JSON."
         )
     key = next((key for key in _ARGUMENTS if function.get(key) not in (None, "")), "")
     arguments = function[key] if key else {}
-    unread |= keys_beside(function, ("name", key, *_OF_A_CALL))
+    unread |= keys_beside(function, (*NAMES, key, *_OF_A_CALL))
     if function is not call:
         unread |= keys_beside(call, _OF_A_CALL)
     if isinstance(decoded := parsed(arguments), dict):
         arguments = decoded
+    call_id = first_of(call, (*CALL_IDS, "id"))
     if function is call:
-        call = {"id": call["id"]} if call.get("id") else {}
-        function = {"name": function["name"]}
+        call, function = {}, {}
+    if call_id is not None:
+        call = call | {"id": call_id}
     kind = call.get("type") or "function"
-    return call | {"type": kind, "function": function | {"arguments": arguments}}
+    return call | {"type": kind, "function": function | {"name": name, "arguments": arguments}}
 
 
-def _tool(tool: Any) -> dict[str, Any]:
+def _tools(tool: Any) -> list[dict[str, Any]]:
+    """One, but for Gemini's, which declares several functions. A bare function stays as it is."""
     if not isinstance(tool, dict):
         raise BadRecord(f"has the tool {shorten(tool, 40)}. Give each tool as a JSON object.")
-    if "input_schema" not in tool:
-        return tool
-    function = {key: tool[key] for key in ("name", "description") if key in tool}
-    return {"type": "function", "function": function | {"parameters": tool["input_schema"]}}
+    if declared := first_of(tool, _DECLARATIONS):
+        functions = [_lower_types(each) for each in as_list(declared, "tools")]
+    elif isinstance(tool.get("toolSpec"), dict):  # Bedrock
+        functions = [tool["toolSpec"]]
+    elif first_of(tool, _SCHEMAS) is not None or "input_schema" in tool:
+        functions = [{k: v for k, v in tool.items() if k in ("name", "description", *_SCHEMAS)}]
+    elif tool.get("type") == "function" and "name" in tool and "function" not in tool:  # Responses
+        functions = [{k: v for k, v in tool.items() if k != "type"}]
+    else:
+        return [tool]
+    return [{"type": "function", "function": _function(each)} for each in functions]
+
+
+def _function(function: Any) -> dict[str, Any]:
+    if not isinstance(function, dict):
+        raise BadRecord(f"has the tool {shorten(function, 40)}. Give each tool as a JSON object.")
+    renamed = {"parameters" if k in _SCHEMAS else k: v for k, v in function.items()}
+    schema = renamed.get("parameters")
+    is_wrapped = isinstance(schema, dict) and schema.keys() == {"json"}  # Bedrock
+    return renamed | {"parameters": schema["json"]} if schema and is_wrapped else renamed
+
+
+def _lower_types(value: Any) -> Any:
+    """Gemini writes the types of JSON Schema in capitals."""
+    if isinstance(value, dict):
+        return {
+            key: item.lower() if key == "type" and item in _GEMINI_TYPES else _lower_types(item)
+            for key, item in value.items()
+        }
+    return list(map(_lower_types, value)) if isinstance(value, list) else value

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tokpack.chat.conversations import REASONING, Conversation, Message, Unread
+from tokpack.chat.conversations import REASONING, RESULT_ROLES, Conversation, Message, Unread
 from tokpack.core.errors import named
 from tokpack.sources.records import Records, is_null
 
@@ -15,7 +15,7 @@ COLUMNS = (
 KEYS = "did not read these keys of turns"
 ROLES = "took no turn of these unknown roles for an answer"
 
-# Other checks tell if the template leaves these out. Most match results to calls by their order.
+# Other checks tell if the template leaves these out.
 _USUAL_KEYS = {"role", "content", "tool_calls"}
 _KEYS_OF_RESULTS = {"name", "tool_call_id"}
 
@@ -31,7 +31,7 @@ def keys_beside(fields: dict[str, Any], read: Iterable[str]) -> Unread:
 def own_keys(message: Message) -> Unread:
     """Those that only a template could make anything of."""
     read = _USUAL_KEYS
-    if message["role"] in ("tool", "ipython"):
+    if message["role"] in RESULT_ROLES:
         read = read | _KEYS_OF_RESULTS
     elif message["role"] == "assistant" and isinstance(
         thought := message.get("reasoning_content"), str

@@ -21,6 +21,8 @@ from tokpack.mixing.cache.fill import filled_cache
 from tokpack.mixing.cache.store import TokenCache
 from tokpack.mixing.decontamination.evaluation import Evaluation
 from tokpack.mixing.decontamination.evaluation_files import find_files, read_files
+from tokpack.mixing.decontamination.glued_rule import GLUED_RULE
+from tokpack.mixing.decontamination.rule import RULE, Rule
 from tokpack.mixing.decontamination.token_rule import token_runs
 from tokpack.mixing.history import History
 from tokpack.mixing.mix import Mix, prepare
@@ -87,9 +89,9 @@ class MixableRecipe(ComposedRecipe):
             return Replay(part, options.origins, filled)
         return InputOrder(part, options.origins)
 
-    def mix(self, engine: Engine, by_token_rule: bool = False) -> Mix:
+    def mix(self, engine: Engine, rule: Rule | None = RULE) -> Mix:
         """A later stage plans even a plain build this way, which has the same documents."""
-        parts, options = self.settled(self.given_parts), self._with_evaluation(by_token_rule)
+        parts, options = self.settled(self.given_parts), self._with_evaluation(rule)
         check_splits(options, parts)
         if self.stages:
             history = History.total([stage.history(engine) for stage in self.stages])
@@ -110,11 +112,8 @@ class MixableRecipe(ComposedRecipe):
         )
 
     def tokenize(self, engine: Engine) -> None:
-        for recipe, by_token_rule in [
-            *((s.recipe, s.by_token_rule) for s in self.stages),
-            (self, False),
-        ]:
-            options = recipe._with_evaluation(by_token_rule)
+        for recipe, rule in [*((s.recipe, s.rule) for s in self.stages), (self, RULE)]:
+            options = recipe._with_evaluation(rule)
             prepare(
                 recipe.settled(recipe.given_parts),
                 options,
@@ -127,18 +126,18 @@ class MixableRecipe(ComposedRecipe):
         other.set("stages", [])
         return other
 
-    def _with_evaluation(self, by_token_rule: bool) -> MixOptions:
+    def _with_evaluation(self, rule: Rule | None) -> MixOptions:
         """It is read first, so that a mistake shows before hours of tokenizing."""
         options, ngram = self.ordering, self.ordering.decontaminate_ngram
         if not (files := self._evaluation_files):
             return options
         with blaming("decontaminate"):
-            if by_token_rule:
+            if rule is None:
                 return dataclasses.replace(
                     options, token_runs=token_runs(files, self.loaded_tokenizer, ngram)
                 )
             found = read_files(files, self.input, options.decontaminate_columns)
-            return dataclasses.replace(options, evaluation=Evaluation(found, ngram))
+            return dataclasses.replace(options, evaluation=Evaluation(found, ngram, rule))
 
     @functools.cached_property
     def _evaluation_files(self) -> InputOptions | None:
@@ -177,7 +176,7 @@ class MixableRecipe(ComposedRecipe):
         return super().locations() | {name: value for name, value in own.items() if value}
 
     def further_record(self) -> dict[str, Any]:
-        record = {DECONTAMINATED_BY: "words"} if self.ordering.decontaminate else {}
+        record = {DECONTAMINATED_BY: RULE.name} if self.ordering.decontaminate else {}
         templates = []
         for part in self.chat_parts:
             with blaming(*part.keys("builder")), part.in_errors():
@@ -196,10 +195,16 @@ class MixableRecipe(ComposedRecipe):
 
     def correction_since(self, fingerprint: str) -> str | None:
         before = {name: value for name, value in self.record.items() if name != DECONTAMINATED_BY}
-        if DECONTAMINATED_BY in self.record and digest(self.fingerprinted(before)).startswith(
-            fingerprint
-        ):
-            return f"{named('decontaminate')} went by tokens then. That rule was corrected to words"
+        for record, rule in [
+            (before, "went by tokens then. That rule was corrected to words"),
+            (
+                before | {DECONTAMINATED_BY: GLUED_RULE.name},
+                "missed quotations in markup and JSON then. That rule was corrected",
+            ),
+        ]:
+            is_that = digest(self.fingerprinted(record)).startswith(fingerprint)
+            if is_that and DECONTAMINATED_BY in self.record:
+                return f"{named('decontaminate')} {rule}"
         return None
 
     def further_options(self) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from tokpack.engines.engine import Engine
 from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import read_provenance
 from tokpack.identity.hashing import digest
+from tokpack.mixing.decontamination.glued_rule import GLUED_RULE
+from tokpack.mixing.decontamination.rule import RULE, Rule
 from tokpack.mixing.history import Drawn
 from tokpack.processors.flags import ProcessorFlags
 from tokpack.recipes.comparison import compare_units
@@ -55,15 +57,17 @@ class Stage:
         return list(dict.fromkeys([self.recipe.stamp, *then]))
 
     @property
-    def by_token_rule(self) -> bool:
-        return self.built is not None and DECONTAMINATED_BY not in self.built.provenance
+    def rule(self) -> Rule | None:
+        """That by which it was decontaminated. None stands for the rule of shared tokens."""
+        name = self.built.provenance.get(DECONTAMINATED_BY) if self.built else RULE.name
+        return {rule.name: rule for rule in (RULE, GLUED_RULE)}.get(str(name))
 
     def history(self, engine: Engine) -> Drawn:
         """Of this stage alone."""
         if self._history is None:
             with _about(self.label):
                 log.info("Planning the earlier stage %s again.", printable(self.label))
-                drawn, ledgers = self.recipe.mix(engine, self.by_token_rule).history(engine)
+                drawn, ledgers = self.recipe.mix(engine, self.rule).history(engine)
                 if self.built:
                     self._check(self.built, ledgers)
             files = self.recipe.other_inputs.sources
@@ -133,8 +137,8 @@ def _open_stage(label: str, path: Path, keywords: Mapping[str, Any], open: OpenR
     record = recipe.record | {
         "recipe": recipe.record["recipe"] | {"processors": provenance["recipe"]["processors"]}
     }
-    if DECONTAMINATED_BY not in provenance:
-        record.pop(DECONTAMINATED_BY, None)
+    if record.pop(DECONTAMINATED_BY, None) and DECONTAMINATED_BY in provenance:
+        record[DECONTAMINATED_BY] = provenance.get(DECONTAMINATED_BY)
     if digest(recipe.fingerprinted(record)) != provenance["fingerprint"]:
         raise TokpackError(
             f"{_difference(record, provenance)} since it was built. Restore that, or build it again."

@@ -1,5 +1,6 @@
 """Which columns a builder reads, and how they are found among those that a source has."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -30,10 +31,20 @@ class Columns:
     takes_all: bool = False  # Every column, whatever its name.
     warns_of_others: bool = False
     paths: tuple[str, ...] = ()  # Those that options other than the encoding's name.
+    named: tuple[str, ...] = ()  # Those that the user chose, where a record needs several.
 
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.content + self.extra + self.optional))
+
+    @functools.cached_property
+    def nested(self) -> tuple[str, ...]:
+        """Those with dots, which lead into another column unless one has that very name."""
+        return tuple(dict.fromkeys(n for n in self.content + self.extra + self.named if "." in n))
+
+    def is_among(self, name: str, keys: Sequence[str]) -> bool:
+        """Whether it is one of these columns, or may lie inside one."""
+        return bool(spellings(name, keys) or spellings(name.partition(".")[0], keys))
 
     def with_paths(self, paths: Sequence[str]) -> "Columns":
         """Also read these, as filters name them. A dot may belong to a name, or lead into a nested column."""
@@ -56,7 +67,7 @@ class Columns:
         except MissingColumn as error:
             raise TokpackError(f"{label} {error}") from None
         for name in self.extra:
-            if name not in found:
+            if not self.is_among(name, header):
                 raise TokpackError(f"{label} {absent(name, header)} Name one of those.")
         return found
 
@@ -64,13 +75,14 @@ class Columns:
         if self.takes_all:
             return {key: key for key in keys}
         found = {}
-        for name in self.names:
+        roots = [name.partition(".")[0] for name in self.nested if not spellings(name, keys)]
+        for name in (*self.names, *roots):
             matches = spellings(name, keys)
             if len(matches) > 1:
                 raise MissingColumn(f"has {name!r} more than once: {listing(matches)}. Rename one.")
             if matches:
                 found[name] = matches[0]
-        content = [found[name] for name in self.content if name in found]
+        content = [found.get(name, name) for name in self.content if self.is_among(name, keys)]
         if not self.takes_rows and ("input_ids" not in keys or content in ([], ["input_ids"])):
             layout = [name for name in LAYOUT if name in keys]
             if is_shard or (not content and "input_ids" in keys and "seq_lengths" in keys):

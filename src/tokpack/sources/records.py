@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -14,6 +15,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.sources.arrow_values import restorer, use_pandas_for
 from tokpack.sources.columns import Columns, MissingColumn
 from tokpack.sources.filters import Filters
+from tokpack.sources.nested import field_of, struct_field
 from tokpack.sources.source import BadRecord, Block, Doubted, Line, Place, Source
 
 
@@ -73,6 +75,9 @@ class Records:
             self.unread = [blocks[0].unread] * size
         else:
             self.columns = self._parse(wanted)
+        for path in wanted.nested:
+            if path.partition(".")[0] in self.columns:
+                self._add_nested(path, is_needed=path in (*wanted.content, *wanted.named))
 
     def __len__(self) -> int:
         return len(self.live)
@@ -195,11 +200,33 @@ class Records:
 
     def nested(self, path: str) -> list[Any]:
         """A column, or where none has this name, the field that its dots lead to."""
-        name, *keys = [path] if path in self.columns else path.split(".")
-        values = self.values(name)
-        for key in keys:
-            values = [value.get(key) if isinstance(value, dict) else None for value in values]
+        if path in self.columns or "." not in path:
+            return self.values(path)
+        values: list[Any] = [None] * len(self)
+        for index, value in enumerate(self.values(path.partition(".")[0])):
+            with suppress(MissingColumn):
+                values[index] = field_of(value, path)
         return values
+
+    def _add_nested(self, path: str, is_needed: bool) -> None:
+        """Make the field a column. A JSON record may lack one that is not needed."""
+        root = path.partition(".")[0]
+        if (
+            path not in self.columns
+            and (field := struct_field(self.columns[root], path)) is not None
+        ):
+            self.columns[path] = field
+            return
+        is_table = isinstance(self.columns[root], pa.StructArray)
+        values = list(self.values(path))
+        for index, value in enumerate(self.values(root)):
+            try:
+                values[index] = field_of(value, path) if values[index] is None else values[index]
+            except MissingColumn as error:
+                if is_needed or is_table:
+                    self.reject(index, str(error))
+        if is_needed or any(value is not None for value in values):
+            self.columns[path] = values
 
     def _decoded(self, column: pa.Array, index: int) -> Any:
         try:

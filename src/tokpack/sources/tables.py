@@ -100,7 +100,7 @@ class ParquetFile(_GroupedFile):
             found = columns.in_header(file.schema_arrow.names, self.label, is_shard)
             unread = columns.unread(file.schema_arrow.names, found)
             for index in groups:
-                rows, names = _batch_rows(*self.groups[index]), list(found.values())
+                rows, names = _batch_rows(*self.groups[index]), list(dict.fromkeys(found.values()))
                 for batch in file.iter_batches(rows, [index], names, use_threads=False):
                     yield _wanted(batch, found), unread
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TextIO
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted, named
-from tokpack.sources.columns import Columns, spellings
+from tokpack.sources.columns import Columns
 from tokpack.sources.files import NOT_UTF8, UNDECODED, FileSource, read_more, too_long
 from tokpack.sources.source import BadRecord, Block, Doubted, in_blocks
 
@@ -207,7 +207,7 @@ class CsvFile(FileSource):
     def _delimiter_of(self, header: str, columns: Columns) -> str:
         for delimiter in self.DELIMITERS:
             names = next(csv.reader([header], delimiter=delimiter), [])
-            if any(spellings(name, names) for name in columns.content):
+            if any(columns.is_among(name, names) for name in columns.content):
                 return delimiter
         return max(self.DELIMITERS, key=header.count)
 

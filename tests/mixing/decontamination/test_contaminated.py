@@ -17,7 +17,9 @@ from hypothesis import strategies as st
 import tokpack
 from tokpack import TokpackError
 from tokpack.cli import app
+from tokpack.mixing.decontamination.glued_rule import GLUED_RULE
 from tokpack.mixing.decontamination.ngram_index import NgramIndex
+from tokpack.mixing.decontamination.rule import RULE
 from tokpack.mixing.decontamination.words import Words
 
 from pins import pinned_2
@@ -48,7 +50,14 @@ def test_every_character_is_composed_from_its_parts():
     assert "".join(Words.of([text]).spelled()) == "".join(script.words_of(text)) + "|"
 
 
-@given(st.lists(st.text(st.characters(max_codepoint=0x3100) | st.sampled_from("<e ́̈\u0338ﷺ😀𠀀\0"))))
+@given(
+    st.lists(
+        st.text(
+            st.characters(max_codepoint=0x3100)
+            | st.sampled_from("'’´ʼ`,.1٤ıİI\u00ad<e ́̈\u0338ﷺ😀𠀀\0")
+        )
+    )
+)
 def test_words_equal_a_plain_loop(texts):
     expected = [w for text in texts for w in [*script.words_of(text), "|"]]
     found = Words.of(texts)
@@ -149,6 +158,48 @@ def test_reasoning_and_arguments_count_and_every_sample_of_a_record_is_skipped()
     asked, answer = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "So"}
     chats = [{"messages": [asked, answer, asked, answer | more]} for more in answers]
     assert listed("packed_chat", chats, tokenizer=SMOL, supervise="each") == [1, 1, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("<p>f(a+b)</p>", "p f a b p"),
+        ("isn't isn’t isn´t isnʼt isn`t 'tis 5'2", "isnt isnt isnt isnt isnt tis 5 2"),
+        ("1,000.5 ٤,٢ a.b 1, 2.", "10005 ٤٢ a b 1 2"),
+        ("hy\u00adphen zero\u200bwidth ❤\ufe0f snake_case", "hyphen zerowidth snake case"),
+        ("DİYARBAKIR Diyarbakır", "diyarbakir diyarbakir"),
+        ("ሰላም፡ዓለም።", "ሰላም ዓለም"),
+    ],
+)
+def test_what_parts_words_and_what_does_not(text, words):
+    assert Words.of([text]).spelled() == [*words.split(), "|"]
+
+
+def test_all_that_reaches_the_rows_is_searched_and_escapes_hide_nothing():
+    code = "def mean(values):\n\ttotal = 0\n\tfor v in values:\n\t\ttotal += v\n\treturn total / n"
+    chinese = "广茂铁路是中国一条起自广州市西站的铁路线路名称"
+    write_jsonl("eval.jsonl", [code, chinese])
+    asked, answer = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "So"}
+
+    def places(text):
+        as_json = json.dumps({"file": text})
+        for arguments in ({"a": [{"b": text}]}, as_json, {"a": as_json}, {"a": text.splitlines()}):
+            yield {
+                "messages": [
+                    asked,
+                    answer | {"tool_calls": [{"name": "f", "arguments": arguments}]},
+                ]
+            }
+        for result in ({"file": text}, as_json, f"Read: {json.dumps(as_json)[:-3]}"):
+            yield {"messages": [asked, {"role": "tool", "content": result}, answer]}
+        yield {"messages": [asked, answer | {"function_calls": f"write(text={text!r})"}]}
+        yield {"messages": [asked, answer], "documents": [{"text": text}]}
+        yield {"messages": [asked, answer], "tools": [{"name": "f", "description": text}]}
+        yield {"messages": [asked, answer], "chat_template_kwargs": {"persona": text}}
+
+    chats = [*places(code), *places(chinese), *places("Nothing\nof\tnote.")]
+    assert listed("packed_chat", chats, tokenizer=SMOL) == list(range(22))
+    assert listed("packed_text", [json.dumps(text) for text in (code, "No.", chinese)]) == [0, 2]
 
 
 def test_planted_questions_are_removed_from_train_and_nothing_else_is(caplog):
@@ -259,10 +310,27 @@ def test_a_folder_of_the_old_rule_says_that_the_rule_was_corrected():
     tokpack.verify("again", against="again/recipe.yaml", sample=None)
 
 
+def test_a_stage_follows_a_folder_that_was_decontaminated_by_the_glued_rule(monkeypatch):
+    write_jsonl("eval.jsonl", [QUESTION])
+    path = write_jsonl("a.jsonl", [QUESTION.replace(" ", "/"), QUESTION, OTHER])
+    options = {"decontaminate": "eval.jsonl", "short_rows": "keep"}
+    with monkeypatch.context() as patch:
+        for name, value in vars(GLUED_RULE).items():
+            patch.setitem(vars(RULE), name, value)
+        tokpack.build("packed_text", path, out="old", workers=1, **options)
+    assert tokpack.ledger("old")["train"]["skipped_by_reason"] == {"contaminated": 1}
+    with pytest.raises(TokpackError, match="missed quotations in markup and JSON then"):
+        tokpack.build("old/recipe.yaml", out="again")
+    tokpack.build("packed_text", path, out="next", after="old", short_rows="keep")
+    (row,) = folder_rows("next")
+    assert auto_tokenizer(GPT2).decode(row["input_ids"][:-1]) == QUESTION
+
+
 @pytest.mark.parametrize("is_blind", [False, True])
 def test_the_check_on_benchmarks_counts_what_tokpack_misses(monkeypatch, capsys, is_blind):
     records = [{"task_id": "0", "prompt": text} for text in (QUESTION, "Too short.")]
     Path("code.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, records)).encode()))
+    monkeypatch.setitem(script.main.__globals__, "python_library", dict)  # It takes seconds.
     if is_blind:
         monkeypatch.setattr(NgramIndex, "find", lambda *_: np.empty((2, 0), np.int64))
     assert script.main(["--humaneval", "code.jsonl.gz", "--tokenizers", GPT2]) == is_blind

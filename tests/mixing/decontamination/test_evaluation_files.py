@@ -12,7 +12,7 @@ import pytest
 import tokpack
 from tokpack import TokpackError
 
-from support import write_jsonl
+from support import SMOL, write_jsonl
 
 FIRST = "Is |a| + |b| + |c| the longest side of our café's new table, in feet"
 SECOND, CHOICES = "Name the largest planet", ["hot Venus", "red Mars", "old Jupiter"]
@@ -138,3 +138,53 @@ def test_too_much_evaluation_data_is_refused_before_it_is_read_whole(monkeypatch
 def test_a_columns_letter_case_is_ignored_as_in_a_corpus(name, content):
     Path(name).write_text(content)
     assert skipped(name, decontaminate_columns="question") == [1]
+
+
+def test_texts_that_are_too_short_to_find_are_counted_by_field(caplog):
+    questions = ["What is two plus two?", "Define entropy.", FIRST, "这个问题太短了吗"]
+    records = [
+        {"id": f"set-a-b/{n}", "question": text, "answer": "B", "solution": f"{n}: {FIRST}"}
+        for n, text in enumerate(questions)
+    ]
+    skipped(write_jsonl("a.jsonl", records))
+    assert "too short or repetitive: 3 of 4 in 'question' (see" in caplog.text
+    Path("a.csv").write_text(FILES["header.csv"])
+    skipped("a.csv")
+    assert "repetitive: 1 of 3 in 'question' (see" in caplog.messages[-1]
+
+
+def test_a_field_may_be_named_by_its_path():
+    path = write_jsonl("a.jsonl", [{"a": {"q": FIRST}, "b": {"q": TEXTS[2]}}])
+    assert skipped(path, decontaminate_columns="a.q") == [1]
+
+
+@pytest.mark.parametrize(
+    "options", [{"seq_len": 5, "short_rows": "pad"}, {"format": "megatron"}, {"format": "nanogpt"}]
+)
+def test_a_built_folder_gives_its_splits_other_than_train(options):
+    files = {
+        "train": write_jsonl("a.jsonl", TEXTS[2:]),
+        "validation": write_jsonl("b.jsonl", TEXTS[:2]),
+    }
+    tokpack.build("packed_text", data_files=files, out="built", workers=1, **options)
+    assert skipped("built", tokenizer=SMOL) == [1]
+
+
+def test_a_recipe_file_leads_to_a_built_folders_held_out_chats():
+    def chat(question, answer):
+        return {"system": TEXTS[2], "prompt": question, "completion": answer}
+
+    held_out = [chat("Which of the planets has the longest day?", "Venus."), chat("Hi", FIRST)]
+    files = {
+        "train": write_jsonl("a.jsonl", [chat("A", "B")]),
+        "test": write_jsonl("b.jsonl", held_out),
+    }
+    tokpack.build("packed_chat", data_files=files, tokenizer=SMOL, out="built", workers=1)
+    corpus = write_jsonl("c.jsonl", [*TEXTS, held_out[0]["prompt"]])
+    tokpack.build(
+        "packed_text", corpus, decontaminate="built", short_rows="pad", out="out", workers=1
+    )
+    found = tokpack.stats("out/recipe.yaml")["train"]["contaminated"]
+    assert [place["record"] for place in found] == [1, 4]
+    with pytest.raises(TokpackError, match="out has no split other than train"):
+        skipped("out")

@@ -12,7 +12,8 @@ from tokpack.mixing.cache.entries import PLACE, Entry, placed, record_keys
 from tokpack.mixing.cache.fill import scan
 from tokpack.mixing.decontamination.evaluation import Evaluation
 from tokpack.mixing.decontamination.ngram_index import NgramIndex
-from tokpack.mixing.decontamination.words import BREAK, Words
+from tokpack.mixing.decontamination.rule import Rule
+from tokpack.mixing.decontamination.words import BREAK
 from tokpack.mixing.index import Index
 from tokpack.mixing.options import MixOptions
 from tokpack.mixing.selection import Selection
@@ -63,19 +64,19 @@ def find_matches(
     found = scan(
         list(own.values()),
         evaluation.key,
-        lambda: functools.partial(_matches, evaluation.index),
+        lambda: functools.partial(_matches, evaluation.index, evaluation.rule),
         engine,
         "Decontaminating",
     )
     return {number: some.view(_MATCH) for number, some in zip(own, found, strict=True) if len(some)}
 
 
-def _matches(index: NgramIndex, entry: Entry) -> np.ndarray:
+def _matches(index: NgramIndex, rule: Rule, entry: Entry) -> np.ndarray:
     """The input is read again, since ids need not spell it."""
     found = [np.empty(0, _MATCH)]
     for records, places in entry.unit.batches(entry.part, Ledger()):
-        texts = entry.part.texts(records)
-        words = Words.of([text for some in texts for text in some]).hashes()
+        texts = rule.texts(entry.part, records)
+        words = rule.words([text for some in texts for text in some]).hashes()
         starts, runs = index.find(words)
         if len(starts):
             owners = np.repeat(np.arange(len(texts)), list(map(len, texts)))

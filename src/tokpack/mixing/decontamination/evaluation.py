@@ -8,41 +8,49 @@ A run counts only if it has at least half as many distinct words that are not nu
 """
 
 import functools
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from tokpack.core.errors import TokpackError, counted, named
+from tokpack.core.errors import TokpackError, counted, named, shorten
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import batch_edges, offsets_of
 from tokpack.identity.hashing import sha256
 from tokpack.mixing.decontamination.evaluation_files import EvaluationFile
 from tokpack.mixing.decontamination.ngram_index import NgramIndex, count_distinct
-from tokpack.mixing.decontamination.words import BREAK, WORD, Words
+from tokpack.mixing.decontamination.rule import Rule
+from tokpack.mixing.decontamination.words import BREAK, WORD
 from tokpack.sources.source import Source
 
 _FEWEST_WORDS = 8
 _BATCH_CHARACTERS = 2**20
+_MOST_FIELDS = 12
+# Three words with spaces between them, or five characters of a script that has none.
+_PHRASE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{5}")
 
 
 class Evaluation:
     """Records are numbered through all the files, and so are their words."""
 
-    def __init__(self, files: list[EvaluationFile], ngram: int) -> None:
-        self._files = files
+    def __init__(self, files: list[EvaluationFile], ngram: int, rule: Rule) -> None:
+        self._files, self.rule = files, rule
         self._records = [record for file in files for record in file.records]
         self._file_edges = offsets_of([len(file.records) for file in files])
-        runs = [_Runs.of(records, ngram, is_whole) for records, is_whole in _batches(files)]
+        runs = [_Runs.of(records, ngram, is_whole, rule) for records, is_whole in _batches(files)]
         shifts = offsets_of([len(some.words) for some in runs])[:-1].tolist()
         self._words = np.concatenate([some.words for some in runs])
         self._starts = np.concatenate([r.starts + s for r, s in zip(runs, shifts, strict=True)])
         self._lengths = np.concatenate([some.lengths for some in runs])
         self._record_edges = offsets_of(np.concatenate([some.record_sizes for some in runs]))
         self._short_strings = sum(some.short_strings for some in runs)
+        self._has_run = np.concatenate([some.strings_with_runs for some in runs])
         # All that the matches depend on.
-        self.key = [sha256(array.data) for array in (self._words, self._starts, self._lengths)]
+        arrays = self._words, self._starts, self._lengths
+        self.key = [rule.name, *(sha256(array.data) for array in arrays)]
         owners = self._record_of(self._starts)
         self._is_checked = np.zeros(len(self._records), bool)
         self._is_checked[owners[self._starts + self._lengths <= self._record_edges[owners + 1]]] = (
@@ -77,7 +85,7 @@ class Evaluation:
     def quotation(self, run: int) -> str:
         start, stop = self._starts[run], self._starts[run] + self._lengths[run]
         first, last = self._record_of(np.array([start, stop - 1])).tolist()
-        words = Words.of([" ".join(s for r in self._records[first : last + 1] for s in r)])
+        words = self.rule.words([" ".join(s for r in self._records[first : last + 1] for s in r)])
         own = slice(start - self._record_edges[first], stop - self._record_edges[first])
         pairs = zip(words.spelled()[own], words.weights()[own].tolist(), strict=True)
         spaced = (f" {word} " if weight == WORD else word for word, weight in pairs)
@@ -98,7 +106,30 @@ class Evaluation:
             ledger.examples["unchecked"] = (
                 f"decontamination cannot check {', '.join(notes)}, {cause}"
             )
+        if fields := self._short_fields():
+            more = " and more" * (len(fields) > _MOST_FIELDS)
+            ledger.examples["unfindable"] = (
+                "decontamination finds these texts only beside the rest of their records, since they "
+                f"are too short or repetitive: {', '.join(fields[:_MOST_FIELDS])}{more} (see "
+                f"{named('decontaminate_ngram')})"
+            )
         return ledger
+
+    def _short_fields(self) -> list[str]:
+        """How many texts of each field have no run of their own, in records that count as checked."""
+        fields = [field for file in self._files for record in file.fields for field in record]
+        strings = [text for record in self._records for text in record]
+        is_checked = np.repeat(self._is_checked, list(map(len, self._records)))
+        short, others, totals = Counter[str](), Counter[str](), Counter(fields)
+        for number in np.flatnonzero(~self._has_run).tolist():
+            short[fields[number]] += bool(is_checked[number])
+            others[fields[number]] += not _PHRASE.search(strings[number])
+        # A field of ids, labels or answers' letters has mostly no phrases, and nobody quotes it.
+        return [
+            f"{count:,} of {totals[field]:,} in {shorten(field, 40)}"
+            for field, count in short.items()
+            if field and count and 2 * others[field] <= totals[field]
+        ]
 
     def _record_of(self, words: np.ndarray) -> np.ndarray:
         return self._record_edges.searchsorted(words, "right") - 1
@@ -111,11 +142,12 @@ class _Runs:
     lengths: np.ndarray
     record_sizes: np.ndarray
     short_strings: int
+    strings_with_runs: np.ndarray  # Whether each string holds a whole run.
 
     @classmethod
-    def of(cls, records: Sequence[list[str]], ngram: int, is_whole: bool) -> "_Runs":
+    def of(cls, records: Sequence[list[str]], ngram: int, is_whole: bool, rule: Rule) -> "_Runs":
         """With `is_whole`, all the records joined are one more."""
-        found = Words.of([text for record in records for text in record])
+        found = rule.words([text for record in records for text in record])
         hashes = found.hashes()
         is_word = hashes != BREAK
         words, weights = hashes[is_word], offsets_of(found.weights()[is_word])
@@ -138,9 +170,12 @@ class _Runs:
         )
         kept = kept[np.argsort(starts[kept], kind="stable")]
         short = int((np.diff(weights[strings]) < min(ngram, _FEWEST_WORDS) * WORD).sum())
-        return cls(
-            words, starts[kept], (stops - starts)[kept].astype(np.uint16), np.diff(joined), short
-        )
+        starts, stops = starts[kept], stops[kept]
+        owners = np.repeat(np.arange(len(breaks)), np.diff(strings))[starts]
+        has_run = np.zeros(len(breaks), bool)
+        has_run[owners[stops <= strings[owners + 1]]] = True
+        lengths = (stops - starts).astype(np.uint16)
+        return cls(words, starts, lengths, np.diff(joined), short, has_run)
 
 
 def _batches(files: list[EvaluationFile]) -> list[tuple[list[list[str]], bool]]:

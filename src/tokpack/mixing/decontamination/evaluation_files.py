@@ -2,13 +2,17 @@
 
 import dataclasses
 import json
+import re
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from itertools import chain, count
+from typing import Any, Self
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, listing, named
 from tokpack.core.ledger import Ledger
+from tokpack.mixing.decontamination.built_folders import decoded_texts, held_out_files
 from tokpack.sources.columns import ALL_COLUMNS, spellings
 from tokpack.sources.files import NOT_UTF8, UNDECODED, FileSource
 from tokpack.sources.inputs import InputOptions
@@ -17,17 +21,25 @@ from tokpack.sources.reading import reading
 from tokpack.sources.records import Records, bad_record
 from tokpack.sources.source import BadRecord, Block, in_blocks
 from tokpack.sources.text_files import CsvFile, TextFile
+from tokpack.sources.token_files import TokenFile
 
 # The options that an error in a file may advise.
 READING = ("input_format", "encoding", "delimiter", "csv_quotes", "on_bad_record")
 _LFS_POINTER = b"version https://git-lfs"
+_Field = tuple[str, str]  # A string, after its key.
 
 
 @dataclasses.dataclass
 class EvaluationFile:
     source: FileSource
     records: list[list[str]]
+    fields: list[list[str]]  # The key of each string, or "" for one that has none.
     is_one_text: bool  # Whether all its records joined are one more.
+
+    @classmethod
+    def of(cls, source: FileSource, records: list[list[_Field]], is_one_text: bool) -> Self:
+        texts = [[text for _, text in record] for record in records]
+        return cls(source, texts, [[key for key, _ in record] for record in records], is_one_text)
 
     @property
     def size(self) -> int:
@@ -37,6 +49,7 @@ class EvaluationFile:
 def find_files(patterns: tuple[str, ...], given: InputOptions) -> InputOptions:
     """The corpus's options need not fit these files, so they are used only where the defaults fail."""
     access = {"token": given.token, "storage_options": given.storage_options}
+    patterns = tuple(url for pattern in patterns for url in held_out_files(pattern, given))
     with suppress(TokpackError):
         if (files := InputOptions(data_files=patterns, **access)).inputs:
             return files
@@ -74,20 +87,23 @@ def read_files(
 def _read(
     source: Any, columns: Collection[str], seen: set[str], room: int, skips_bad: bool
 ) -> EvaluationFile:
-    records: list[list[str]] = []
+    records: list[list[_Field]] = []
     for record in _records(source, columns, skips_bad):
         records.append(list(_strings_in(record, columns, seen)))
-        room -= sum(map(len, records[-1])) + 16  # Empty records take room too.
+        room -= sum(len(text) for _, text in records[-1]) + 16  # Empty records take room too.
         _check_size(limits.EVALUATION_BYTES - room)
     if isinstance(source, JsonFile) and len(records) == 1:
         inner = (list(_strings_in(each, columns, seen)) for each in _records_in(record))
-        return EvaluationFile(source, list(filter(None, inner)), is_one_text=True)
-    return EvaluationFile(source, records, isinstance(source, TextFile))
+        return EvaluationFile.of(source, list(filter(None, inner)), is_one_text=True)
+    return EvaluationFile.of(source, records, isinstance(source, TextFile))
 
 
 def _records(source: FileSource, columns: Collection[str], skips_bad: bool) -> Iterator[Any]:
     """A bad one that is skipped is None."""
     with reading(source):
+        if isinstance(source, TokenFile) and source.built:
+            yield from decoded_texts(source, source.built)
+            return
         with source.open_stored() as stored:
             if stored.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise TokpackError(
@@ -124,13 +140,13 @@ def _blocks(source: FileSource, columns: Collection[str]) -> Iterator[Block]:
     elif isinstance(source, CsvFile):
         header = [cell.strip() for cell in next(source.rows(), ([], 0, 0))[0]]
 
+        if not (columns or all(re.fullmatch(r"([^\W\d]\w*)?", cell) for cell in header)):
+            header = []
+
         def parse(cells: list[str]) -> Any:
-            cells = list(map(_decoded, cells))
-            return (
-                [{name: cell} for name, cell in zip(header, cells, strict=False)]
-                if columns
-                else cells
-            )
+            others = (f"column {number}" for number in count(len(header) + 1))
+            names = header if columns else chain(header, others)
+            return [{name: _decoded(cell)} for name, cell in zip(names, cells, strict=False)]
 
         yield from in_blocks(source.rows(), f"{source.label}, line", parse)
     else:
@@ -150,11 +166,11 @@ def _decoded(text: str) -> str:
     return text
 
 
-def _strings_in(record: Any, columns: Collection[str], seen: set[str]) -> Iterator[str]:
+def _strings_in(record: Any, columns: Collection[str], seen: set[str]) -> Iterator[_Field]:
     """Those under a key in `columns`, at any depth. A line of text has no keys, and counts whole."""
-    waiting = [(record, not columns or isinstance(record, str))]
+    waiting = [(record, "", not columns or isinstance(record, str))]
     while waiting:
-        value, is_wanted = waiting.pop()
+        value, path, is_wanted = waiting.pop()
         if isinstance(value, bytes):
             with suppress(UnicodeError):  # Or else it is an image, or the like.
                 value = value.decode()
@@ -162,13 +178,22 @@ def _strings_in(record: Any, columns: Collection[str], seen: set[str]) -> Iterat
             with suppress(ValueError, RecursionError):
                 value = json.loads(value)
         if isinstance(value, Mapping):
-            keys = {key: name for name in columns for key in spellings(name, list(value))}
+            keys = {key: name for name in columns for key in _keys_named(name, path, value)}
             seen.update(keys.values())
-            waiting += [(item, is_wanted or key in keys) for key, item in value.items()][::-1]
+            waiting += [
+                (item, f"{path}.{key}", is_wanted or key in keys) for key, item in value.items()
+            ][::-1]
         elif isinstance(value, list | tuple):
-            waiting += [(item, is_wanted) for item in reversed(value)]
+            waiting += [(item, path, is_wanted) for item in reversed(value)]
         elif isinstance(value, str) and value and is_wanted:
-            yield value
+            yield sys.intern(path.rpartition(".")[2]), value
+
+
+def _keys_named(name: str, path: str, fields: Mapping[str, Any]) -> list[str]:
+    """A name with dots is also the end of a path. `path` leads to these fields."""
+    parent, _, last = name.rpartition(".")
+    is_inside = parent and path.casefold().endswith(f".{parent.casefold()}")
+    return spellings(name, list(fields)) or (spellings(last, list(fields)) if is_inside else [])
 
 
 def _check_size(size: int) -> None:

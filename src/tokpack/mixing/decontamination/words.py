@@ -1,10 +1,12 @@
-"""Texts as words, in a form that case, punctuation, wrapping and the tokenizer do not change.
+"""Texts as words, in a form that case, spacing, markup and the tokenizer do not change.
 
     "Isn't it 3.5\\nMILES?"   isnt | it | 35 | miles
+    "<p>f(a+b)</p>"          p | f | a | b | p
     "有3个 apples"            有 | 3 | 个 | apples
 
-Text is put in NFKC and case-folded, and keeps only letters, digits, marks and white space. A batch is
-one buffer throughout. Only what is not ASCII is decoded, and only what NFKC may change is normalized.
+Text is put in NFKC and case-folded. Whatever is no letter, digit or mark parts words, but for an invisible
+character, an apostrophe between letters, and a comma or a dot between digits, which are deleted. A batch
+is one buffer throughout. Only what is not ASCII is decoded, and only what NFKC may change is normalized.
 """
 
 import sys
@@ -27,18 +29,31 @@ _WEIGHTS = {
     # Thai, Lao, Burmese and Khmer.
     3: [(0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF), (0xA9E0, 0xA9FF), (0xAA60, 0xAA7F)],
 }  # fmt: skip
-# UTF-8 never holds these bytes. One is a word between texts, and one ends a run that is not ASCII.
-BREAK, _END = 0xFE, 0xFF
+# Unicode's Default_Ignorable_Code_Point, which `unicodedata` does not tell.
+_IGNORABLE = [
+    (0x00AD, 0x00AD), (0x034F, 0x034F), (0x061C, 0x061C), (0x115F, 0x1160), (0x17B4, 0x17B5),
+    (0x180B, 0x180F), (0x200B, 0x200F), (0x202A, 0x202E), (0x2060, 0x206F), (0x3164, 0x3164),
+    (0xFE00, 0xFE0F), (0xFEFF, 0xFEFF), (0xFFA0, 0xFFA0), (0xFFF0, 0xFFF8), (0x1BCA0, 0x1BCA3),
+    (0x1D173, 0x1D17A), (0xE0000, 0xE0FFF),
+]  # fmt: skip
+# UTF-8 never holds these bytes. The first two stand for what may join words until that is settled. A
+# `_DIGIT` is on each side of one that is not ASCII, and is deleted with those that join. `BREAK` is a word
+# between texts, and `_END` ends a run that is not ASCII.
+_APOSTROPHE, _POINT, _DIGIT, BREAK, _END = range(0xFB, 0x100)
 _ESCAPED = 0xDC00  # Decoding adds it to those bytes. Such a surrogate is in no text.
-# What becomes of a character, and how many it then takes: one that is a word alone gets two spaces.
-_GONE, _BLANK, _KEPT, _ALONE = range(4)
-_WIDTHS = np.array([0, 1, 1, 3])
 _SPACE = ord(" ")
-_ASCII = [chr(code) for code in range(128)]
-_FOLDED = "".join(" " if c.isspace() else c.lower() for c in _ASCII).encode() + bytes(
-    range(128, 256)
+# What becomes of a character, and how many it then takes.
+_BLANK, _KEPT, _ALONE, _OTHER_DIGIT = range(4)
+_WIDTHS = np.array([1, 1, 3, 3])
+_JOINERS = dict.fromkeys(b"'`", _APOSTROPHE) | dict.fromkeys(b",.", _POINT)
+_FOLDED = bytes(
+    [ord(chr(c).lower()) if chr(c).isalnum() else _JOINERS.get(c, _SPACE) for c in range(128)]
+    + list(range(128, 256))
 )
-_DELETED = bytes(ord(c) for c in _ASCII if not (c.isalnum() or c.isspace()))
+# For each folded byte, the joiner that is deleted between two of its kind.
+_JOINED_BY = np.zeros(256, np.uint8)
+_JOINED_BY[[*range(ord("a"), ord("z") + 1), *range(0x80, _APOSTROPHE)]] = _APOSTROPHE
+_JOINED_BY[[*b"0123456789", _DIGIT]] = _POINT
 _FIRST_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 _ODD, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
 
@@ -59,21 +74,31 @@ class _Table:
 
 @_Table
 def _may_change(character: str) -> bool:
-    """In NFKC, by itself or with what comes before it, as a mark or a part of a Hangul syllable may."""
+    """In `_normalized`, by itself or with what comes before it, as a mark or a part of a syllable may."""
     may_combine = unicodedata.category(character) in ("Mn", "Mc", "Lm")
-    is_normal = unicodedata.is_normalized("NFKC", character)
+    is_normal = unicodedata.is_normalized("NFKC", character) and not _is_in(character, _IGNORABLE)
     return may_combine or "\u1160" <= character <= "\u11ff" or not is_normal
 
 
 @_Table
+def _is_visible(character: str) -> bool:
+    return not _is_in(character, _IGNORABLE)
+
+
+@_Table
 def _fate(character: str) -> int:
-    code = ord(character)
-    if code - _ESCAPED in (BREAK, _END):
+    category = unicodedata.category(character)
+    if character.isascii() or ord(character) == _ESCAPED + _END:
         return _KEPT
-    if unicodedata.category(character)[0] not in "LMN":
-        return _BLANK if character.isspace() else _GONE
-    is_word = any(low <= code <= high for ranges in _WEIGHTS.values() for low, high in ranges)
-    return _ALONE if is_word else _KEPT
+    if category[0] not in "LMN":
+        return _BLANK
+    if any(_is_in(character, ranges) for ranges in _WEIGHTS.values()):
+        return _ALONE
+    return _OTHER_DIGIT if category == "Nd" else _KEPT
+
+
+def _is_in(character: str, ranges: list[tuple[int, int]]) -> bool:
+    return any(low <= ord(character) <= high for low, high in ranges)
 
 
 @dataclass(frozen=True)
@@ -86,12 +111,28 @@ class Words:
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> "Words":
-        encoded = [text.encode(errors="ignore") for text in texts]
-        # Spaces before and after let every word be read eight bytes at a time.
-        joined = b" " + bytes([_SPACE, BREAK, _SPACE]).join([*encoded, b" " * 8])
-        data = np.frombuffer(joined, np.uint8)
-        folded = _with_runs_changed(data, data >= 0x80, _folded, _END).tobytes()
-        data = np.frombuffer(folded.translate(_FOLDED, _DELETED), np.uint8)
+        data = _joined(texts)
+        if not all(map(str.isascii, texts)):
+            wide = np.frombuffer(data, np.uint8)
+            data = bytearray(
+                _with_runs_changed(wide, (wide >= 0x80) & (wide != BREAK), _folded, _END)
+            )
+        data = data.translate(_FOLDED)
+        folded = np.frombuffer(data, np.uint8)
+        places = np.flatnonzero(folded - np.uint8(_APOSTROPHE) <= _POINT - _APOSTROPHE)
+        before, after = (_JOINED_BY.take(folded.take(places + shift)) for shift in (-1, 1))
+        joins = (before == folded.take(places)) & (before == after)
+        folded[places] = np.where(joins, _DIGIT, _SPACE)
+        return cls._parted(data.replace(bytes([_DIGIT]), b""))
+
+    @classmethod
+    def of_spaced(cls, texts: Sequence[str]) -> "Words":
+        """Of texts that are in their final form, with spaces between their words."""
+        return cls._parted(_joined(texts))
+
+    @classmethod
+    def _parted(cls, spaced: bytearray) -> "Words":
+        data = np.frombuffer(spaced, np.uint8)
         edges = _edges(data != _SPACE)
         return cls(data, edges[0::2], edges[1::2] - edges[0::2])
 
@@ -149,20 +190,35 @@ def _with_runs_changed(
     return Ragged.concat([runs, Ragged(changed[~is_end], ends)]).take(order).values
 
 
+def _joined(texts: Sequence[str]) -> bytearray:
+    """Spaces before and after let every word be read eight bytes at a time."""
+    encoded = [text.encode(errors="ignore") for text in texts]
+    encoded.append(b" " * 8)
+    encoded[0] = b" " + encoded[0]
+    return bytearray([_SPACE, BREAK, _SPACE]).join(encoded)
+
+
 def _folded(data: np.ndarray) -> np.ndarray:
     codes = _codes(data.tobytes().decode(errors="surrogateescape"))
     codes = _with_runs_changed(codes, _may_change(codes) > 0, _normalized, _ESCAPED)
-    codes = _codes(_text(codes).casefold())
-    fates = _fate(codes)
+    text = _text(codes).casefold()
+    # Turkish capitals fold to an i with a dot above it, and to a dotted i for the dotless one.
+    for old, new in ("\u0131", "i"), ("i\u0307", "i"), ("\u2019", "'"), ("\u02bc", "'"):
+        text = text.replace(old, new)
+    fates = _fate(codes := _codes(text))
     stops = np.cumsum(_WIDTHS.take(fates))
-    kept = np.flatnonzero(fates >= _KEPT)
     spaced = np.full(stops.max(initial=0), _SPACE, np.uint32)
-    spaced[stops[kept] - 1 - (fates[kept] == _ALONE)] = codes[kept]
+    digits = stops[fates == _OTHER_DIGIT]
+    spaced[digits - 3] = spaced[digits - 1] = _ESCAPED + _DIGIT
+    kept = np.flatnonzero(fates >= _KEPT)
+    spaced[stops[kept] - 1 - (fates[kept] >= _ALONE)] = codes[kept]
     return np.frombuffer(_text(spaced).encode(errors="surrogateescape"), np.uint8)
 
 
 def _normalized(codes: np.ndarray) -> np.ndarray:
-    return _codes(unicodedata.normalize("NFKC", _text(codes)))
+    # NFKC would make a space and a mark of the accent that people type for an apostrophe.
+    text = _text(codes[_is_visible(codes) > 0]).replace("\u00b4", "'")
+    return _codes(unicodedata.normalize("NFKC", text))
 
 
 def _codes(text: str) -> np.ndarray:
@@ -177,3 +233,8 @@ def _text(codes: np.ndarray) -> str:
 def _edges(mask: np.ndarray) -> np.ndarray:
     """Where each run of True starts, and where it stops. Both ends of `mask` are False."""
     return np.flatnonzero(mask[1:] != mask[:-1]) + 1
+
+
+def is_word_alone(character: str) -> bool:
+    """Whether it is a letter, a digit or a mark of a script with no spaces."""
+    return bool(_fate(np.array([ord(character)]))[0] == _ALONE)

@@ -1,0 +1,44 @@
+"""What was said in a chat record, in order. Every shape is read into this one list.
+
+{"role": "assistant", "content": [text, tool_use, tool_result, text]}   one stored turn
+text   call   result   text                                             four events
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tokpack.chat.conversations import Message, Unread
+
+# "keys" stands for a turn with no content, of whose other keys a template may show something.
+Kind = Literal["thought", "text", "call", "result", "keys"]
+
+
+@dataclass(slots=True, eq=False)
+class StoredTurn:
+    """What a turn of the input says beside its content."""
+
+    role: str
+    keys: Message  # Those that are passed on to the template.
+    is_trained: bool | None = None  # By its train flag, if it has one.
+    is_in_prompt: bool = False
+    is_preamble: bool = False  # It says that more of the same answer follows.
+
+
+@dataclass(slots=True, eq=False)
+class Event:
+    kind: Kind
+    value: Any  # Text, a list of content items, or for a call its object.
+    turn: StoredTurn
+    # What a result says of its call: the id, and the function's name.
+    call_id: Any = None
+    name: Any = None
+
+
+@dataclass(slots=True)
+class Transcript:
+    events: list[Event]
+    unread: Unread
+    tools: list[Any] | None = None
+    documents: list[Any] | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # For the template.

@@ -1,0 +1,526 @@
+"""An agent's conversation keeps its order and its links in every form. Words are ids here."""
+
+import copy
+import functools
+import importlib.util
+import json
+import re
+from itertools import count, groupby
+from pathlib import Path
+from random import Random
+
+import datasets
+import pytest
+
+import tokpack
+from tokpack import TokpackError
+
+from support import EOS, SMOL, auto_tokenizer, write_jsonl
+
+USER, ANSWER, RESULT, THOUGHT, CALL = 90, 91, 92, 80, 81
+# It shows no ids. A blank line in a text becomes 82.
+TEMPLATE = (
+    "{% for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}"
+    "{{ {'assistant': 91, 'tool': 92}.get(m.role, 90) }} "
+    "{% if m.thinking %}{{ m.thinking | replace('\\n\\n', ' 82 ') }} 80 {% endif %}"
+    "{{ m.content | replace('\\n\\n', ' 82 ') }} {{ m.function_calls }} "
+    "{% for c in m.tool_calls %}81 {{ c.function.name }} {{ c.function.arguments.a }} {% endfor %}"
+    "</s> {% endfor %}"
+)
+WITH_IDS = TEMPLATE.replace("81 ", "81 {{ c.id }} ").replace("</s>", "{{ m.tool_call_id }} </s>")
+TRL = importlib.util.find_spec("trl")
+needs_trl = pytest.mark.skipif(not TRL, reason="TRL is not installed.")
+
+
+def stock(name):
+    """The options for one of TRL's templates, with its markup as tokens."""
+    source = (Path(TRL.origin).parent / f"chat_templates/{name}.jinja").read_text("utf-8")
+    markup = sorted(set(re.findall(r"<\|\w+\|?>|<\w+\|>", source)))
+    return {"tokenizer": SMOL, "chat_template": source, "add_tokens": markup}
+
+
+@functools.cache
+def tokenizer_of(name):
+    tokenizer = copy.deepcopy(auto_tokenizer(SMOL))
+    tokenizer.add_tokens(stock(name)["add_tokens"], special_tokens=True)
+    return tokenizer
+
+
+def said(role, content, **keys):
+    return {"role": role, "content": content, **keys}
+
+
+def call(name, argument, call_id=None):
+    function = {"name": str(name), "arguments": {"a": argument}}
+    return {"type": "function", "function": function} | ({"id": call_id} if call_id else {})
+
+
+def calling(*calls, content="", **keys):
+    return said("assistant", content, tool_calls=list(calls), **keys)
+
+
+def result(content, call_id):
+    return said("tool", str(content), tool_call_id=call_id)
+
+
+def text(words):
+    return {"type": "text", "text": str(words)}
+
+
+def use(name, argument, call_id):
+    return {"type": "tool_use", "id": call_id, "name": str(name), "input": {"a": argument}}
+
+
+ASK, REPLY = said("user", "1"), said("assistant", "9")
+A, B = call(2, 3, "60"), call(4, 5, "61")
+
+
+@pytest.fixture
+def load(tiny):
+    def load(*records, **options):
+        records = [{"messages": each} if isinstance(each, list) else each for each in records]
+        defaults = {
+            "tokenizer": tiny,
+            "chat_template": TEMPLATE,
+            "packing": "none",
+            "seq_len": None,
+        }
+        source = {"data_files": write_jsonl("a.jsonl", records)} if records else {}
+        return list(
+            tokpack.load_dataset(
+                "packed_chat", split="train", streaming=True, **defaults | source | options
+            )
+        )
+
+    return load
+
+
+def labels(row):
+    return [label for label in row["labels"] if label != -100]
+
+
+def decoded(row):
+    return auto_tokenizer(SMOL).decode(row["input_ids"])
+
+
+def random_conversation(random):
+    """Steps of (role, [(kind, ...)]). A call is (kind, name, argument, id), and a result has its id."""
+    word, ids, steps = lambda: str(random.randrange(1, 50)), map(str, count(50)), []
+    for _ in range(random.randint(1, 2)):
+        steps.append(("user", [("text", word())]))
+        for is_last in [*[False] * random.randint(0, 2), True]:
+            kinds = random.choices(
+                ["thought", "text", "call"][: 3 - is_last], k=random.randint(0, 3)
+            )
+            kinds.insert(random.randint(0, len(kinds)), "text" if is_last else "call")
+            # Only calls come twice in a row, since two texts would be two turns in some forms.
+            kinds = [k for k, same in groupby(kinds) for k in (same if k == "call" else [k])]
+            events = [
+                (kind, str(random.randrange(1, 4)), word(), next(ids))
+                if kind == "call"
+                else (kind, word())
+                for kind in kinds
+            ]
+            steps.append(("assistant", events))
+            results = [("result", e[1], word(), e[3]) for e in events if e[0] == "call"]
+            steps += [("tool", random.sample(results, len(results)))] if results else []
+    return steps
+
+
+def of_kind(events, kind):
+    return [event[1:] for event in events if event[0] == kind]
+
+
+def in_the_calls_order(results):
+    return sorted(results, key=lambda event: int(event[-1]))
+
+
+def expected_row(steps):
+    ids, labels = [], []
+    for role, events in steps:
+        if role == "tool":
+            for _, _, value, _ in in_the_calls_order(events):
+                ids += [RESULT, int(value), EOS]
+            continue
+        thoughts, texts = (
+            [n for (value,) in of_kind(events, kind) for n in (82, int(value))][1:]
+            for kind in ("thought", "text")
+        )
+        calls = [
+            n for name, value, _ in of_kind(events, "call") for n in (CALL, int(name), int(value))
+        ]
+        turn = [*thoughts, *[THOUGHT] * bool(thoughts), *texts, *calls, EOS]
+        ids += [ANSWER if role == "assistant" else USER, *turn]
+        labels += turn if role == "assistant" else []
+    return ids, labels
+
+
+def as_openai(steps):
+    turns = []
+    for role, events in steps:
+        if role == "tool":
+            turns += [result(value, call_id) for _, _, value, call_id in events]
+            continue
+        thoughts, texts = (
+            "\n\n".join(v for (v,) in of_kind(events, k)) for k in ("thought", "text")
+        )
+        calls = [
+            {
+                "id": i,
+                "type": "function",
+                "function": {"name": n, "arguments": json.dumps({"a": v})},
+            }
+            for n, v, i in of_kind(events, "call")
+        ]
+        turns.append(
+            said(role, texts or None, reasoning_content=thoughts or None, tool_calls=calls)
+        )
+    return {"messages": turns}
+
+
+def as_anthropic(steps):
+    parts = {
+        "text": text,
+        "thought": lambda value: {"type": "thinking", "thinking": value, "signature": "s"},
+        "call": use,
+        "result": lambda _, value, i: {"type": "tool_result", "tool_use_id": i, "content": value},
+    }
+    turns = [
+        said(role.replace("tool", "user"), [parts[kind](*rest) for kind, *rest in events])
+        for role, events in steps
+    ]
+    return {"messages": turns}
+
+
+def as_gemini(steps):
+    parts = {
+        "text": lambda value: {"text": value},
+        "thought": lambda value: {"text": value, "thought": True},
+        "call": lambda name, value, i: {
+            "functionCall": {"id": i, "name": name, "args": {"a": value}}
+        },
+        "result": lambda name, value, i: {
+            "function_response": {"id": i, "name": name, "response": {"output": value}}
+        },
+    }
+    turns = [
+        {
+            "role": "model" if role == "assistant" else "user",
+            "parts": [parts[k](*r) for k, *r in events],
+        }
+        for role, events in steps
+    ]
+    return {"contents": turns}
+
+
+def as_responses(steps):
+    items = {
+        "thought": lambda _, value: {
+            "type": "reasoning",
+            "id": "rs",
+            "summary": [{"type": "summary_text", "text": value}],
+        },
+        "text": lambda role, value: said(
+            role, [{"type": "output_text", "text": value}], type="message"
+        ),
+        "call": lambda _, name, value, i: {
+            "type": "function_call",
+            "id": "fc",
+            "call_id": i,
+            "name": name,
+            "arguments": json.dumps({"a": value}),
+        },
+        "result": lambda _, name, value, i: {
+            "type": "function_call_output",
+            "call_id": i,
+            "output": value,
+        },
+    }
+    *earlier, last = (
+        [items[kind](role, *rest) for kind, *rest in events] for role, events in steps
+    )
+    return {"input": [item for step in earlier for item in step], "output": last}
+
+
+def as_sharegpt(steps):
+    """It has no ids, so its results come in the calls' order."""
+    turns = {
+        "text": lambda role, value: {
+            "from": "gpt" if role == "assistant" else "human",
+            "value": value,
+        },
+        "thought": lambda _, value: {"from": "gpt", "value": "", "reasoning_content": value},
+        "call": lambda _, name, value, i: {
+            "from": "function_call",
+            "value": json.dumps({"name": name, "arguments": {"a": value}}),
+        },
+        "result": lambda _, name, value, i: {"from": "observation", "value": value},
+    }
+    ordered = [(r, in_the_calls_order(events) if r == "tool" else events) for r, events in steps]
+    return {"conversations": [turns[k](r, *rest) for r, events in ordered for k, *rest in events]}
+
+
+FORMS = [as_openai, as_anthropic, as_gemini, as_responses, as_sharegpt]
+CONVERSATIONS = [random_conversation(Random(seed)) for seed in range(150)]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_rows_of_a_plain_loop(load, caplog, form):
+    records = list(map(form, CONVERSATIONS))
+    rows = load(*records)
+    assert [(row["input_ids"], labels(row)) for row in rows] == list(
+        map(expected_row, CONVERSATIONS)
+    )
+    assert "did not read" not in caplog.text
+    assert load(data_files=None, dataset=datasets.Dataset.from_list(records)) == rows
+
+
+@needs_trl
+@pytest.mark.parametrize("name", ["qwen3", "gemma4_v5", "llama3_1", "glm5"])
+def test_every_form_gives_the_same_rows_with_a_stock_template(load, name):
+    first, *others = (load(*map(form, CONVERSATIONS[:25]), **stock(name)) for form in FORMS)
+    assert len(first) == 25 and all(rows == first for rows in others)
+
+
+def test_results_stay_in_their_order_where_the_template_shows_ids(load):
+    (row,) = load([ASK, calling(A, B), result(7, "61"), result(6, "60")], chat_template=WITH_IDS)
+    assert row["input_ids"][-8:] == [RESULT, 7, 61, EOS, RESULT, 6, 60, EOS]
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, WITH_IDS])
+def test_results_with_no_ids_go_by_their_functions_names(load, template):
+    results = [said("function", "7", name="4"), said("function", "6", name="2")]
+    (row,) = load([ASK, calling(call(2, 3), call(4, 5)), *results], chat_template=template)
+    assert row["input_ids"][-6:] == [RESULT, 6, EOS, RESULT, 7, EOS]
+
+
+@pytest.mark.parametrize(
+    "results",
+    [
+        [said("tool", "7", call_id="61"), said("tool", "6", toolCallId="60")],
+        [said("tool", "7", id="61"), said("toolResult", "6", tool_call_ids=["60"])],
+        [{"type": "tool", "content": "7", "tool_call_id": "61"}, said("tool", "6")],
+        [
+            said(
+                "tool",
+                [
+                    {
+                        "type": "tool-result",
+                        "toolCallId": "61",
+                        "output": {"type": "text", "value": "7"},
+                    },
+                    {"type": "tool-result", "toolCallId": "60", "result": 6},
+                ],
+            )
+        ],
+        [
+            said(
+                "user",
+                [
+                    {"toolResult": {"toolUseId": "61", "content": [{"text": "7"}]}},
+                    {"toolResult": {"toolUseId": "60", "content": [{"json": 6}]}},
+                ],
+            )
+        ],
+    ],
+)
+def test_other_vendors_results_find_their_calls(load, results):
+    (row,) = load([ASK, calling(A, B), *results])
+    assert row["input_ids"][-6:] == [RESULT, 6, EOS, RESULT, 7, EOS]
+
+
+def test_ids_that_recur_belong_to_the_latest_calls(load):
+    exchange = [calling(A, B), result(7, "61"), result(6, "60")]
+    (row,) = load([ASK, *exchange, *exchange])
+    assert row["input_ids"][3:17] == row["input_ids"][17:]
+
+
+@pytest.mark.parametrize(
+    ("turns", "message"),
+    [
+        ([result(6, "60"), calling(A)], "no call before it has that id"),
+        ([calling(A), result(6, "77")], "no call before it has that id"),
+        ([calling(A, B), result(7, "61")], "a result of '4' where that of another call, to '2'"),
+        ([calling(A, B), result(6, "60"), result(6, "60"), result(7, "61")], "shows no ids"),
+        ([calling(A), ASK, calling(B), result(6, "60"), result(7, "61")], "shows no ids"),
+    ],
+)
+def test_a_result_that_would_stand_for_another_is_refused(load, turns, message):
+    with pytest.raises(TokpackError, match=f"line 1 .*{message}"):
+        load([ASK, *turns, REPLY])
+
+
+@needs_trl
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("gptoss", 'functions.{} to=assistant<|channel|>commentary<|message|>"{}"'),
+        ("gemma4", 'response:{}{{value:<|"|>{}<|"|>'),
+    ],
+)
+@pytest.mark.parametrize("ids", [("a", "b"), (None, None)])
+def test_each_result_is_named_for_its_own_call(load, name, form, ids):
+    calls = [calling(call("weather", "Oslo", ids[0])), calling(call("clock", "Rome", ids[1]))]
+    turns = [ASK, *calls, result("rain", ids[0]), result("noon", ids[1]), REPLY]
+    (row,) = load(turns, **stock(name))
+    shown = tokenizer_of(name).decode(row["input_ids"])
+    assert form.format("weather", "rain") in shown and form.format("clock", "noon") in shown
+
+
+def test_a_template_of_one_call_at_a_time_gets_each_after_the_last_result(load, caplog):
+    template = TEMPLATE.replace("in m.tool_calls", "in (m.tool_calls or [])[:1]")
+    turns = [ASK, calling(A, B, content="8"), result(7, "61"), result(6, "60")]
+    (row,) = load(turns, chat_template=template)
+    assert row["input_ids"][3:] == [
+        *(ANSWER, 8, CALL, 2, 3, EOS, RESULT, 6, EOS),
+        *(ANSWER, CALL, 4, 5, EOS, RESULT, 7, EOS),
+    ]
+    assert "counted 1 conversations_with_calls_split" in caplog.text
+    with pytest.raises(TokpackError, match="not each has a result of its own"):
+        load([ASK, calling(A, B), result(6, "60"), REPLY], chat_template=template)
+
+
+def test_a_result_inside_an_answer_parts_it(load):
+    inner = {"type": "tool_result", "tool_use_id": "60", "content": "6"}
+    (row,) = load([ASK, said("assistant", [text(7), use(2, 3, "60"), inner, text(8)])])
+    assert row["input_ids"][3:] == [ANSWER, 7, CALL, 2, 3, EOS, RESULT, 6, EOS, ANSWER, 8, EOS]
+
+
+def test_an_order_that_no_template_keeps_is_counted(load, caplog):
+    thought = {"type": "thinking", "thinking": "6"}
+    answers = [
+        [text(7), use(2, 3, "60"), text(8), use(4, 5, "61")],
+        [thought, text(7), thought | {"thinking": "5"}, text(8)],
+        [thought, text(7), use(2, 3, "60"), text("\n")],
+    ]
+    rows = load(*([ASK, said("assistant", parts)] for parts in answers))
+    assert labels(rows[0]) == [7, 82, 8, CALL, 2, 3, CALL, 4, 5, EOS]
+    assert labels(rows[1]) == [6, 82, 5, THOUGHT, 7, 82, 8, EOS]
+    assert "counted 2 conversations_reordered" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [said("assistant", "", thinking="6"), said("assistant", "7"), calling(A)],
+        [said("reasoning", "6"), said("assistant", "7"), said("function-call", json.dumps(A))],
+        [
+            said("assistant", "6", channel="analysis"),
+            said("assistant", [text(7)], channel="commentary"),
+            said("assistant", '{"a": 3}', channel="commentary", recipient="functions.2"),
+        ],
+        [
+            said(
+                "assistant", [{"reasoningContent": {"reasoningText": {"text": "6"}}}, {"text": "7"}]
+            ),
+            said("assistant", [{"toolUse": {"toolUseId": "60", "name": "2", "input": {"a": 3}}}]),
+        ],
+        [
+            said("assistant", [{"type": "thinking", "thinking": [text(6)]}, text(7)]),
+            said("assistant", [{"type": "tool-call", "toolName": "2", "args": {"a": 3}}]),
+        ],
+        [
+            {
+                "type": "ai",
+                "content": [text(7), use(2, 3, "60")],
+                "tool_calls": [A],
+                "reasoning": "6",
+            }
+        ],
+    ],
+)
+def test_one_answer_in_several_messages_is_one_turn(load, caplog, turns):
+    (row,) = load([ASK, *turns])
+    assert row["input_ids"][3:] == [ANSWER, 6, THOUGHT, 7, CALL, 2, 3, EOS] and not caplog.text
+
+
+def test_only_two_texts_in_a_row_or_two_speakers_are_two_turns(load):
+    rows = load(
+        [ASK, said("assistant", "7"), REPLY],
+        [ASK, said("assistant", "7", name="ann"), calling(A, name="bob")],
+        [ASK, said("assistant", "7", channel="analysis"), REPLY | {"channel": "final"}],
+        [ASK, said("assistant", "7", phase="commentary"), REPLY | {"phase": "final_answer"}],
+    )
+    assert list(map(labels, rows)) == [
+        [7, EOS, 9, EOS],
+        [7, EOS, CALL, 2, 3, EOS],
+        [7, THOUGHT, 9, EOS],
+        [7, 82, 9, EOS],
+    ]
+
+
+def test_reasoning_inside_texts_is_joined_into_one_block(load):
+    turns = [ASK, calling(A, content="<think>6</think>7"), calling(B, content="<think>5</think>8")]
+    (row,) = load(turns, tokenizer=SMOL, chat_template=None)
+    assert decoded(row).endswith("\n<think>6\n\n5</think>\n\n7\n\n8<|im_end|>\n")
+
+
+@pytest.mark.parametrize(
+    ("off", "expected"),
+    [
+        ("t", [THOUGHT, 7, CALL, 2, 3, CALL, 4, 5, EOS]),
+        ("x", [6, CALL, 2, 3, CALL, 4, 5, EOS]),
+        ("ab", [6, THOUGHT, 7]),
+        ("b", [6, THOUGHT, 7, CALL, 2, 3]),
+        ("txa", [CALL, 4, 5, EOS]),
+    ],
+)
+def test_the_pieces_of_one_answer_keep_their_own_flags(load, off, expected):
+    pieces = {
+        "t": said("assistant", "", thinking="6"),
+        "x": said("assistant", "7"),
+        "a": said("tool_call", json.dumps(A)),
+        "b": said("tool_call", json.dumps(B)),
+    }
+    (row,) = load([ASK, *(turn | {"loss": key not in off} for key, turn in pieces.items())])
+    assert row["input_ids"][3:] == [ANSWER, 6, THOUGHT, 7, CALL, 2, 3, CALL, 4, 5, EOS]
+    assert labels(row) == expected
+
+
+def test_no_stop_is_trained_before_a_flagged_call_that_the_template_leaves_out(load):
+    turns = [ASK, said("assistant", "<b>7</b>"), said("tool_call", json.dumps(A), loss=False)]
+    (row,) = load(turns, tokenizer=SMOL, chat_template=None)
+    assert auto_tokenizer(SMOL).decode(labels(row)) == "<b>7</b>"
+
+
+def test_texts_that_are_joined_must_have_one_flag(load):
+    with pytest.raises(TokpackError, match="Give those turns the same flag"):
+        load([ASK, calling(A, content="7"), said("assistant", "8", weight=0)])
+
+
+def test_an_answer_is_empty_only_if_the_template_shows_nothing_of_it(load, caplog):
+    calls = [said("assistant", None, function_calls=words) for words in ("2 3", "4 5")]
+    turns = [ASK, *calls, said("tool", "6"), said("assistant", None, mood="7"), ASK, REPLY]
+    (row,) = load(turns)
+    assert labels(row) == [2, 3, 4, 5, EOS, 9, EOS] and "counted 1 empty_answers" in caplog.text
+
+
+@needs_trl
+def test_olmos_calls_are_supervised(load):
+    calls = {"role": "assistant", "function_calls": 'find(city="Oslo")'}
+    turns = [ASK, calls, said("environment", "rain"), REPLY]
+    (row,) = load(turns, **stock("olmo3_instruct"))
+    assert auto_tokenizer(SMOL).decode(labels(row)) == (
+        '<function_calls>find(city="Oslo")</function_calls><|im_end|>9<|im_end|>'
+    )
+
+
+def test_roles_with_hyphens_are_read(load):
+    turns = [said("function-call", json.dumps(A["function"])), said("function-response", "6")]
+    (row,) = load([ASK, *turns, REPLY])
+    assert row["input_ids"][3:] == [ANSWER, CALL, 2, 3, EOS, RESULT, 6, EOS, ANSWER, 9, EOS]
+
+
+@pytest.mark.parametrize("role", ["environment", "developer"])
+def test_an_answer_after_a_turn_that_is_left_out_is_refused(load, role):
+    with pytest.raises(TokpackError, match=f"role '{role}', which the chat template leaves out"):
+        load([ASK, said(role, "6"), REPLY])
+
+
+def test_an_opening_developer_turn_is_the_system_turn_of_a_template_that_lacks_that_role(load):
+    assert load([said("developer", "6"), ASK, REPLY]) == load([said("system", "6"), ASK, REPLY])
+
+
+def test_a_list_of_strings_that_a_tool_returns_is_json(load):
+    (row,) = load([ASK, REPLY, said("tool", ["a", "b"])], tokenizer=SMOL, chat_template=None)
+    assert '["a", "b"]' in decoded(row)
