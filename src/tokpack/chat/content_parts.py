@@ -1,5 +1,6 @@
 """A turn's content as events. It is text, or a list of parts in the spelling of any API."""
 
+import functools
 import json
 from typing import Any, Literal
 
@@ -36,7 +37,8 @@ def folded(name: Any) -> str:
 _KINDS = {folded(name): kind for kind, names in _TYPES.items() for name in names.split()}
 
 
-def kind_named(name: Any) -> PartKind | None:
+@functools.lru_cache(maxsize=256)
+def kind_named(name: str) -> PartKind | None:
     name = folded(name)
     return _KINDS.get(name) or ("media" if any(word in name for word in _MEDIA) else None)
 
@@ -112,7 +114,7 @@ def _read_parts(parts: list[Any], turn: StoredTurn, unread: Unread) -> list[Even
 def _kind_of(part: dict[str, Any]) -> tuple[PartKind | None, str]:
     """Gemini and Bedrock give a part no type, but a key that names its kind. That key comes second."""
     if part.get("type"):
-        return kind_named(part["type"]), ""
+        return kind_named(str(part["type"])), ""
     for key, value in part.items():
         if isinstance(value, dict) and (kind := kind_named(key)) and kind != "text":
             return kind, key

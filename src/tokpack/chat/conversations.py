@@ -88,15 +88,13 @@ def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
 def texts_of(conversation: Conversation, others: list[Any]) -> list[str]:
     """All its text, and that of `others`, in which a quotation may lie."""
     messages = conversation.messages
-    values: list[Any] = [
-        {k: v for k, v in message.items() if k not in ("role", "content")}
-        for message in messages
-        if len(message) > 2
+    others = [conversation.tools, conversation.documents, conversation.arguments, *others]
+    # Content is searched as the template joins it, and without the data of any media.
+    turns = [message | {"content": None} for message in messages if len(message) > 2]
+    return [
+        *map(text_of, messages),
+        *(_strings_in([turns, others]) if turns or any(others) else ()),
     ]
-    values += filter(
-        None, [conversation.tools, conversation.documents, conversation.arguments, *others]
-    )
-    return [*map(text_of, messages), *(text for value in values for text in _strings_in(value))]
 
 
 def _strings_in(value: Any) -> tuple[str, str]:
@@ -105,11 +103,11 @@ def _strings_in(value: Any) -> tuple[str, str]:
     while waiting:
         if isinstance(item := waiting.pop(), str):
             strings.append(item)
-        elif isinstance(item, Mapping):
+        elif isinstance(item, dict):
             keys += map(str, item)
-            waiting += reversed(list(item.values()))
-        elif isinstance(item, list | tuple):
+            waiting += reversed(item.values())
+        elif isinstance(item, (list, tuple)):
             waiting += reversed(item)
-        elif isinstance(item, int | float):
+        elif isinstance(item, (int, float)):
             strings.append(str(item))
     return "\n".join(strings), "\n".join(keys)

@@ -1,5 +1,6 @@
 """Turns as events, however they were stored: as messages, or as the items of an API's log."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -70,9 +71,10 @@ def is_message(turn: Any) -> bool:
 def is_item(turn: dict[str, Any]) -> bool:
     """Whether it is plainly one of the Responses API that has no role, and no answer's own JSON."""
     is_linked = "call_id" in turn or "summary" in turn
-    return is_linked and not is_message(turn) and kind_named(turn.get("type")) in _SPEAKERS
+    return is_linked and not is_message(turn) and kind_named(str(turn.get("type"))) in _SPEAKERS
 
 
+@functools.lru_cache(maxsize=256)
 def usual_role(written: str) -> str | None:
     role = written.strip().lower()
     if role.startswith(_NAMESPACE):
@@ -112,7 +114,7 @@ def _read_turn(given: Any, unread: Unread) -> list[Event]:
 
 def _kind_of_item(keys: Message, role: str | None) -> PartKind | None:
     """Of a turn that is itself a part, as the items of OpenAI's Responses are."""
-    kind = kind_named(keys["type"]) if "type" in keys else None
+    kind = kind_named(str(keys["type"])) if "type" in keys else None
     if role and not kind and keys.keys().isdisjoint(_CONTENT_KEYS) and keys:
         kind = kind_named(role)
     return kind if kind in _SPEAKERS and not first_of(keys, _CALLS[:2]) else None

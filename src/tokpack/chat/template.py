@@ -24,6 +24,7 @@ _FUNCTION = {"name": TOOL_NAME, "description": "B.", "parameters": _PARAMETERS |
 TOOLS = [{"type": "function", "function": _FUNCTION}]
 # Some templates print today's date, which would change the rows daily. Llama 3.1 prints this one.
 _TODAY = datetime.datetime(2024, 7, 26)
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 def made_up_call(call_id: str, arguments: Any) -> dict[str, Any]:
@@ -228,7 +229,7 @@ class ChatTemplate:
 @functools.lru_cache(maxsize=16)
 def _compiled(source: str) -> jinja2.Template:
     """In the Jinja environment of transformers, without the seconds that importing it takes."""
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
@@ -247,6 +248,24 @@ def _compiled(source: str) -> jinja2.Template:
     # Each rendering copies the globals, which is slow from the ChainMap that they come in.
     template.globals = dict(template.globals)
     return template
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """It allows exactly what its base does, in less time."""
+
+    _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """The verdict goes by the object's type and the name alone."""
+        if (verdict := self._verdicts.get((type(obj), attr))) is None:
+            verdict = self._verdicts[type(obj), attr] = super().is_safe_attribute(obj, attr, value)
+        return verdict
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja reads `message.role` only after it has raised and caught an `AttributeError`."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -15,13 +15,14 @@ COLUMNS = (
 KEYS = "did not read these keys of turns"
 ROLES = "took no turn of these unknown roles for an answer"
 
+_SIZED = (str, list, dict)
 # Other checks tell if the template leaves these out.
 _USUAL_KEYS = {"role", "content", "tool_calls"}
 _KEYS_OF_RESULTS = {"name", "tool_call_id"}
 
 
 def is_blank(value: Any) -> bool:
-    return is_null(value) or (isinstance(value, str | list | dict) and not value)
+    return not value if isinstance(value, _SIZED) else is_null(value)
 
 
 def keys_beside(fields: dict[str, Any], read: Iterable[str]) -> Unread:

@@ -117,7 +117,9 @@ class Evaluation:
 
     def _short_fields(self) -> list[str]:
         """How many texts of each field have no run of their own, in records that count as checked."""
-        fields = [field for file in self._files for record in file.fields for field in record]
+        if self._has_run.all():
+            return []
+        fields = [field for file in self._files for field in file.fields]
         strings = [text for record in self._records for text in record]
         is_checked = np.repeat(self._is_checked, list(map(len, self._records)))
         short, others, totals = Counter[str](), Counter[str](), Counter(fields)

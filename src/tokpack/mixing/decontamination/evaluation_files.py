@@ -3,11 +3,10 @@
 import dataclasses
 import json
 import re
-import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import chain, count
-from typing import Any, Self
+from typing import Any
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, listing, named
@@ -26,20 +25,14 @@ from tokpack.sources.token_files import TokenFile
 # The options that an error in a file may advise.
 READING = ("input_format", "encoding", "delimiter", "csv_quotes", "on_bad_record")
 _LFS_POINTER = b"version https://git-lfs"
-_Field = tuple[str, str]  # A string, after its key.
 
 
 @dataclasses.dataclass
 class EvaluationFile:
     source: FileSource
     records: list[list[str]]
-    fields: list[list[str]]  # The key of each string, or "" for one that has none.
+    fields: list[str]  # For each string of all the records, its key, or "" if it has none.
     is_one_text: bool  # Whether all its records joined are one more.
-
-    @classmethod
-    def of(cls, source: FileSource, records: list[list[_Field]], is_one_text: bool) -> Self:
-        texts = [[text for _, text in record] for record in records]
-        return cls(source, texts, [[key for key, _ in record] for record in records], is_one_text)
 
     @property
     def size(self) -> int:
@@ -87,15 +80,17 @@ def read_files(
 def _read(
     source: Any, columns: Collection[str], seen: set[str], room: int, skips_bad: bool
 ) -> EvaluationFile:
-    records: list[list[_Field]] = []
+    records: list[list[str]] = []
+    fields: list[str] = []
     for record in _records(source, columns, skips_bad):
-        records.append(list(_strings_in(record, columns, seen)))
-        room -= sum(len(text) for _, text in records[-1]) + 16  # Empty records take room too.
+        records.append(_strings_in(record, columns, seen, fields))
+        room -= sum(map(len, records[-1])) + 16  # Empty records take room too.
         _check_size(limits.EVALUATION_BYTES - room)
     if isinstance(source, JsonFile) and len(records) == 1:
-        inner = (list(_strings_in(each, columns, seen)) for each in _records_in(record))
-        return EvaluationFile.of(source, list(filter(None, inner)), is_one_text=True)
-    return EvaluationFile.of(source, records, isinstance(source, TextFile))
+        fields = []
+        inner = (_strings_in(each, columns, seen, fields) for each in _records_in(record))
+        return EvaluationFile(source, list(filter(None, inner)), fields, is_one_text=True)
+    return EvaluationFile(source, records, fields, isinstance(source, TextFile))
 
 
 def _records(source: FileSource, columns: Collection[str], skips_bad: bool) -> Iterator[Any]:
@@ -166,9 +161,17 @@ def _decoded(text: str) -> str:
     return text
 
 
-def _strings_in(record: Any, columns: Collection[str], seen: set[str]) -> Iterator[_Field]:
-    """Those under a key in `columns`, at any depth. A line of text has no keys, and counts whole."""
-    waiting = [(record, "", not columns or isinstance(record, str))]
+def _strings_in(
+    record: Any, columns: Collection[str], seen: set[str], fields: list[str]
+) -> list[str]:
+    """Those under a key in `columns`, at any depth. A line of text has no keys, and counts whole.
+
+    The key of each is added to `fields`.
+    """
+    strings = []
+    waiting: list[tuple[Any, tuple[str, ...], bool]] = [
+        (record, (), not columns or isinstance(record, str))
+    ]
     while waiting:
         value, path, is_wanted = waiting.pop()
         if isinstance(value, bytes):
@@ -177,23 +180,31 @@ def _strings_in(record: Any, columns: Collection[str], seen: set[str]) -> Iterat
         if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
             with suppress(ValueError, RecursionError):
                 value = json.loads(value)
-        if isinstance(value, Mapping):
-            keys = {key: name for name in columns for key in _keys_named(name, path, value)}
-            seen.update(keys.values())
-            waiting += [
-                (item, f"{path}.{key}", is_wanted or key in keys) for key, item in value.items()
-            ][::-1]
+        if isinstance(value, str):
+            if value and is_wanted:
+                strings.append(value)
+                fields.append(path[-1] if path else "")
         elif isinstance(value, list | tuple):
             waiting += [(item, path, is_wanted) for item in reversed(value)]
-        elif isinstance(value, str) and value and is_wanted:
-            yield sys.intern(path.rpartition(".")[2]), value
+        elif isinstance(value, dict):
+            keys = _keys_named(columns, path, value, seen) if columns else ()
+            for key, item in reversed(value.items()):
+                waiting.append((item, (*path, key), is_wanted or key in keys))
+    return strings
 
 
-def _keys_named(name: str, path: str, fields: Mapping[str, Any]) -> list[str]:
-    """A name with dots is also the end of a path. `path` leads to these fields."""
-    parent, _, last = name.rpartition(".")
-    is_inside = parent and path.casefold().endswith(f".{parent.casefold()}")
-    return spellings(name, list(fields)) or (spellings(last, list(fields)) if is_inside else [])
+def _keys_named(
+    columns: Collection[str], path: tuple[str, ...], fields: dict[str, Any], seen: set[str]
+) -> list[str]:
+    """A name with dots may also be the end of a path. `path` leads to these fields."""
+    keys, here = [], "".join(f".{key}" for key in path).casefold()
+    for name in columns:
+        parent, _, last = name.rpartition(".")
+        is_inside = parent and here.endswith(f".{parent.casefold()}")
+        if found := spellings(last if is_inside else name, list(fields)):
+            keys += found
+            seen.add(name)
+    return keys
 
 
 def _check_size(size: int) -> None:

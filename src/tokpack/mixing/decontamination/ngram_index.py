@@ -9,9 +9,13 @@ have the runs around them looked up by their hashes, and what is found is compar
 """
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-_ODD, _HALF = np.uint64(0xBF58476D1CE4E5B9), np.uint64(32)
-_STEP = 2**16  # Runs that are hashed at a time, which stay in the processor's cache.
+from tokpack.mixing.decontamination.words import stirred
+
+# A run's hash is the sum of its numbers, each times one of these. Only its high bits are used.
+_FACTORS = stirred(stirred(np.arange(1, 2**11, dtype=np.uint64))) | np.uint64(1)
+_STEP = 2**14  # Runs that are hashed at a time, which stay in the processor's cache.
 
 
 class NgramIndex:
@@ -36,13 +40,16 @@ class NgramIndex:
 
     def find(self, sequence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The places in order, and the number of the run at each."""
-        probes = np.arange(0, len(sequence) - self._probe + 1, self._stride)
-        probes = probes[self._probes.may_hold(_hashes(sequence, probes, self._probe))]
+        if len(sequence) < self._sizes[0]:
+            return np.empty(0, np.int64), np.empty(0, np.int64)
+        windows = sliding_window_view(sequence, self._probe)[:: self._stride]
+        probes = np.flatnonzero(self._probes.may_hold(windows @ _FACTORS[: self._probe]))
+        probes *= self._stride
         places = (probes[:, None] - np.arange(self._stride)[::-1]).ravel()
         places = places[places >= 0]
         hashes, found = np.zeros(len(places), np.uint64), []
         for size in range(1, self._sizes[-1] + 1):
-            _absorb(hashes, sequence.take(places + (size - 1), mode="clip"))
+            hashes += sequence.take(places + (size - 1), mode="clip") * _FACTORS[size - 1]
             if size in self._sizes:
                 likely = self._runs.may_hold(hashes) & (places <= len(sequence) - size)
                 found += self._confirmed(sequence, places[likely], hashes[likely], size)
@@ -70,26 +77,27 @@ class NgramIndex:
 
 
 class _Sieve:
-    """A set of hashes as a table of bits. About one in 30 of all other hashes passes too."""
+    """A set of hashes, each as two bits of one byte. About one in 100 of all other hashes passes too."""
 
     def __init__(self, hashes: np.ndarray) -> None:
         bits = max(len(hashes) * 20, 64).bit_length()
-        self._shift, self._bytes = np.uint64(64 - bits), np.zeros(2**bits // 8, np.uint8)
+        self._shift, self._bytes = np.uint64(61 - bits), np.zeros(2**bits // 8, np.uint8)
         for first in range(0, len(hashes), _STEP):
             slots, masks = self._slots(hashes[first : first + _STEP])
             # Of two writes to a byte one is lost. Trying again is faster than `np.bitwise_or.at`.
             while len(slots):
                 self._bytes[slots] = self._bytes.take(slots) | masks
-                lost = np.flatnonzero(self._bytes.take(slots) & masks == 0)
+                lost = np.flatnonzero(self._bytes.take(slots) & masks != masks)
                 slots, masks = slots[lost], masks[lost]
 
     def may_hold(self, hashes: np.ndarray) -> np.ndarray:
         slots, masks = self._slots(hashes)
-        return self._bytes.take(slots) & masks != 0
+        return self._bytes.take(slots) & masks == masks
 
     def _slots(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         places = (hashes >> self._shift).view(np.int64)
-        return places >> 3, np.uint8(1) << (places.astype(np.uint8) & 7)
+        low = places.astype(np.uint8)
+        return places >> 6, np.uint8(1) << (low & 7) | np.uint8(1) << (low >> 3 & 7)
 
 
 def count_distinct(
@@ -112,16 +120,7 @@ def count_distinct(
 
 
 def _hashes(values: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray:
-    hashes = np.zeros(len(starts), np.uint64)
+    hashes, windows = np.empty(len(starts), np.uint64), sliding_window_view(values, size)
     for first in range(0, len(starts), _STEP):
-        for shift in range(size):
-            _absorb(
-                hashes[first : first + _STEP], values[shift:].take(starts[first : first + _STEP])
-            )
+        hashes[first : first + _STEP] = windows[starts[first : first + _STEP]] @ _FACTORS[:size]
     return hashes
-
-
-def _absorb(hashes: np.ndarray, numbers: np.ndarray) -> None:
-    hashes += numbers
-    hashes ^= hashes >> _HALF
-    hashes *= _ODD

@@ -42,6 +42,7 @@ _IGNORABLE = [
 _APOSTROPHE, _POINT, _DIGIT, BREAK, _END = range(0xFB, 0x100)
 _ESCAPED = 0xDC00  # Decoding adds it to those bytes. Such a surrogate is in no text.
 _SPACE = ord(" ")
+_BETWEEN = bytes([_SPACE, BREAK, _SPACE])
 # What becomes of a character, and how many it then takes.
 _BLANK, _KEPT, _ALONE, _OTHER_DIGIT = range(4)
 _WIDTHS = np.array([1, 1, 3, 3])
@@ -111,13 +112,13 @@ class Words:
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> "Words":
-        data = _joined(texts)
-        if not all(map(str.isascii, texts)):
-            wide = np.frombuffer(data, np.uint8)
-            data = bytearray(
-                _with_runs_changed(wide, (wide >= 0x80) & (wide != BREAK), _folded, _END)
-            )
-        data = data.translate(_FOLDED)
+        encoded = [text.encode(errors="ignore") for text in texts]
+        if wide := [number for number, text in enumerate(texts) if not text.isascii()]:
+            some = np.frombuffer(_BETWEEN.join([encoded[number] for number in wide]), np.uint8)
+            some = _with_runs_changed(some, (some >= 0x80) & (some != BREAK), _folded, _END)
+            for number, own in zip(wide, some.tobytes().split(bytes([BREAK])), strict=True):
+                encoded[number] = own
+        data = _joined(encoded).translate(_FOLDED)
         folded = np.frombuffer(data, np.uint8)
         places = np.flatnonzero(folded - np.uint8(_APOSTROPHE) <= _POINT - _APOSTROPHE)
         before, after = (_JOINED_BY.take(folded.take(places + shift)) for shift in (-1, 1))
@@ -128,7 +129,7 @@ class Words:
     @classmethod
     def of_spaced(cls, texts: Sequence[str]) -> "Words":
         """Of texts that are in their final form, with spaces between their words."""
-        return cls._parted(_joined(texts))
+        return cls._parted(_joined([text.encode() for text in texts]))
 
     @classmethod
     def _parted(cls, spaced: bytearray) -> "Words":
@@ -190,12 +191,10 @@ def _with_runs_changed(
     return Ragged.concat([runs, Ragged(changed[~is_end], ends)]).take(order).values
 
 
-def _joined(texts: Sequence[str]) -> bytearray:
+def _joined(texts: list[bytes]) -> bytearray:
     """Spaces before and after let every word be read eight bytes at a time."""
-    encoded = [text.encode(errors="ignore") for text in texts]
-    encoded.append(b" " * 8)
-    encoded[0] = b" " + encoded[0]
-    return bytearray([_SPACE, BREAK, _SPACE]).join(encoded)
+    first, *others = *texts, b" " * 8
+    return bytearray(_BETWEEN).join([b" " + first, *others])
 
 
 def _folded(data: np.ndarray) -> np.ndarray:
