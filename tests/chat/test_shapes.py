@@ -295,6 +295,23 @@ def test_what_lies_beside_nested_turns_is_read_or_named(caplog):
         )
 
 
+def test_a_verdict_beside_nested_turns_is_obeyed():
+    records = [{"d": {"q": "Hi", "a": text, "label": text == "Hello"}} for text in ("Hello", "No")]
+    rows = load(write_jsonl("a.jsonl", records), prompt_column="d.q", completion_column="d.a")
+    assert rows == load(write_jsonl("b.jsonl", [{"messages": EARLIER}]))
+
+
+@pytest.mark.parametrize("shape", ["gemini", "responses"])
+def test_a_request_gives_no_warning_from_any_source(caplog, shape):
+    assert all(map(load, stored(SHAPES[shape][0]))) and not caplog.text
+
+
+def test_a_prompt_that_is_other_json_stays_text():
+    for prompt in ('{"type": "system", "value": "hot"}', '{"name": "bike", "parts": ["wheel"]}'):
+        (row,) = load(write_jsonl("a.jsonl", [{"prompt": prompt, "completion": "So."}]))
+        assert f"user\n{prompt}<|im_end|>" in auto_tokenizer(SMOL).decode(row["input_ids"])
+
+
 def test_a_list_as_to_csv_writes_it_is_refused():
     for column in ("prompt", "completion"):
         record = {"prompt": "Hi", "completion": "Hello"} | {column: EARLIER}
@@ -311,6 +328,9 @@ def test_an_answer_that_is_other_json_stays_text():
         '[{"type": "function_call", "name": "sum", "arguments": {}}]',
         "[{'role': 'admin', 'name': 'Ann'}]",
         '{"content": "Hi"}',
+        '{"role": "model", "value": "Ann"}',
+        '{"type": "reasoning", "summary": "So."}',
+        json.dumps([ASK, REPLY]),
     ]
     path = write_jsonl("a.jsonl", [{"prompt": "Hi", "completion": text} for text in answers])
     for row, answer in zip(load(path, packing="none"), answers, strict=True):

@@ -298,6 +298,7 @@ def test_results_with_no_ids_go_by_their_functions_names(load, template):
     "results",
     [
         [said("tool", "7", call_id="61"), said("tool", "6", toolCallId="60")],
+        [said("tool", "7", tool_name="4", tool_calls="[]"), said("tool", "6", tool_calls=[A])],
         [said("tool", "7", id="61"), said("toolResult", "6", tool_call_ids=["60"])],
         [{"type": "tool", "content": "7", "tool_call_id": "61"}, said("tool", "6")],
         [
@@ -343,6 +344,9 @@ def test_ids_that_recur_belong_to_the_latest_calls(load):
         ([calling(A, B), result(7, "61")], "a result of '4' where that of another call, to '2'"),
         ([calling(A, B), result(6, "60"), result(6, "60"), result(7, "61")], "shows no ids"),
         ([calling(A), ASK, calling(B), result(6, "60"), result(7, "61")], "shows no ids"),
+        ([calling(A), ASK, calling(B), said("tool", "6", name="2")], "shows no ids"),
+        ([calling(A), ASK, calling(B), said("tool", "6"), said("tool", "7")], "shows no ids"),
+        ([calling(A, B), *[said("tool", "6", name="2")] * 2], "shows no ids"),
     ],
 )
 def test_a_result_that_would_stand_for_another_is_refused(load, turns, message):
@@ -369,11 +373,17 @@ def test_each_result_is_named_for_its_own_call(load, name, form, ids):
 
 def test_a_template_of_one_call_at_a_time_gets_each_after_the_last_result(load, caplog):
     template = TEMPLATE.replace("in m.tool_calls", "in (m.tool_calls or [])[:1]")
-    turns = [ASK, calling(A, B, content="8"), result(7, "61"), result(6, "60")]
+    turns = [
+        ASK,
+        calling(A, content="8"),
+        calling(B, thinking="5"),
+        result(7, "61"),
+        result(6, "60"),
+    ]
     (row,) = load(turns, chat_template=template)
     assert row["input_ids"][3:] == [
         *(ANSWER, 8, CALL, 2, 3, EOS, RESULT, 6, EOS),
-        *(ANSWER, CALL, 4, 5, EOS, RESULT, 7, EOS),
+        *(ANSWER, 5, THOUGHT, CALL, 4, 5, EOS, RESULT, 7, EOS),
     ]
     assert "counted 1 conversations_with_calls_split" in caplog.text
     with pytest.raises(TokpackError, match="not each has a result of its own"):
@@ -485,7 +495,7 @@ def test_no_stop_is_trained_before_a_flagged_call_that_the_template_leaves_out(l
 
 def test_texts_that_are_joined_must_have_one_flag(load):
     with pytest.raises(TokpackError, match="Give those turns the same flag"):
-        load([ASK, calling(A, content="7"), said("assistant", "8", weight=0)])
+        load([ASK, calling(A, content="7"), calling(B, content="8", weight=0)])
 
 
 def test_an_answer_is_empty_only_if_the_template_shows_nothing_of_it(load, caplog):
@@ -519,8 +529,60 @@ def test_an_answer_after_a_turn_that_is_left_out_is_refused(load, role):
 
 def test_an_opening_developer_turn_is_the_system_turn_of_a_template_that_lacks_that_role(load):
     assert load([said("developer", "6"), ASK, REPLY]) == load([said("system", "6"), ASK, REPLY])
+    both = load([said("system", "5"), said("developer", "6"), ASK, REPLY])
+    assert both[0]["input_ids"][:5] == [USER, 5, 82, 6, EOS]
 
 
 def test_a_list_of_strings_that_a_tool_returns_is_json(load):
     (row,) = load([ASK, REPLY, said("tool", ["a", "b"])], tokenizer=SMOL, chat_template=None)
     assert '["a", "b"]' in decoded(row)
+
+
+def test_a_role_for_calls_may_have_the_id_beside_its_content(load):
+    calls = [said("tool_call", json.dumps(c["function"]), tool_call_id=c["id"]) for c in (A, B)]
+    (row,) = load([ASK, *calls, result(7, "61"), result(6, "60")])
+    assert row["input_ids"][-6:] == [RESULT, 6, EOS, RESULT, 7, EOS]
+
+
+def test_what_lies_beside_the_parts_belongs_before_a_result_among_them(load):
+    parts = [text(7), {"type": "tool_result", "content": "6"}, text(8)]
+    (row,) = load([ASK, calling(A, content=parts, thinking="5")])
+    assert row["input_ids"][3:] == [
+        ANSWER,
+        5,
+        THOUGHT,
+        7,
+        CALL,
+        2,
+        3,
+        EOS,
+        RESULT,
+        6,
+        EOS,
+        ANSWER,
+        8,
+        EOS,
+    ]
+
+
+def test_what_only_looks_like_one_answer_is_not_joined(load):
+    first, second = (said("assistant", n, thinking=n, weight=w) for n, w in (("6", 0), ("7", 1)))
+    rows = load(
+        [ASK, calling(A), REPLY],
+        [ASK, first, second],
+        [ASK, said("assistant", "", id="m", weight=0), REPLY],
+        [ASK, REPLY | {"recipient": "Bob"}],
+    )
+    assert list(map(labels, rows)) == [
+        [CALL, 2, 3, EOS, 9, EOS],
+        [7, THOUGHT, 7, EOS],
+        [9, EOS],
+        [9, EOS],
+    ]
+
+
+@needs_trl
+def test_gpt_oss_gets_reasoning_and_text_before_a_call_as_one_analysis(load):
+    (row,) = load([ASK, calling(A, content="Wait.", thinking="Hm.")], **stock("gptoss"))
+    supervised = tokenizer_of("gptoss").decode(labels(row))
+    assert supervised.startswith("<|channel|>analysis<|message|>Hm.\n\nWait.<|end|>")

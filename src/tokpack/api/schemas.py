@@ -11,7 +11,7 @@ import pyarrow as pa
 from tokpack.chat.conversations import has_media, text_of
 from tokpack.chat.encoding import ChatEncoding
 from tokpack.chat.samples import supervised_turns
-from tokpack.chat.shapes import is_undesirable, read_transcript
+from tokpack.chat.shapes import chat_records, is_undesirable, read_transcript
 from tokpack.chat.turns import conversation_of
 from tokpack.core.errors import TokpackError, counted, log, named, printable, shorten, warn
 from tokpack.core.ledger import Ledger
@@ -119,7 +119,7 @@ def _answers(options: SchemaOptions, ledger: Ledger) -> Iterator[_Answer]:
     """The supervised answers of every split."""
     for unit in options.units:
         for records in read_unit(options, unit, options.chat.columns, ledger):
-            for index, record in enumerate(records.dicts()):
+            for index, record in enumerate(chat_records(records, options.chat.columns)):
                 try:
                     texts = _texts(record, options) if records.live[index] else []
                     yield from [_Answer(text, _object(text), records, index) for text in texts]

@@ -43,6 +43,7 @@ class Rendering:
     left_out: Sequence[Piece] = ()
     shows_reasoning: bool = False  # Whether the template would, in a last answer.
     places: Places = ()  # Of the pieces that were tagged.
+    has_tagged_calls: bool = False
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,8 @@ class AnswerFinder:
         shown = {piece for _, piece in places}
         left_out = [piece for piece in tagged.pieces if piece not in shown]
         answers = answers_in(searched, places, conversation.messages, left_out, delimiters)
-        return Rendering(text, answers, left_out, delimiters.shows_reasoning, places)
+        has_calls = any(piece.kind == "call" for piece in tagged.pieces)
+        return Rendering(text, answers, left_out, delimiters.shows_reasoning, places, has_calls)
 
     def _style(self, conversation: Conversation) -> _Style:
         arguments = conversation.arguments

@@ -27,7 +27,7 @@ REQUESTS = {"Gemini's contents": "contents", "Responses' input": "input"}
 # Where each has its system turn.
 INSTRUCTIONS = {"contents": ("systemInstruction", "system_instruction"), "input": ("instructions",)}
 _OPTIONAL = (
-    *(*ALWAYS_READ, *VERDICTS, *TRAIN_FLAGS, *chain(*INSTRUCTIONS.values())),
+    *(*ALWAYS_READ, *VERDICTS, *TRAIN_FLAGS, *REQUESTS, *chain(*INSTRUCTIONS.values())),
     *("input", "history", "functions", "toolConfig", "chosen", "rejected"),
 )
 PREFERENCE = (
@@ -116,7 +116,7 @@ class ChatColumns(Columns):
                 if spellings(column, keys):
                     request = replace(self, content=(column,), optional=(*self.optional, "output"))
                     found = Columns.in_record(request, keys, is_shard)
-                    return found | {name: found[column]}
+                    return {name: found[column]} | found
         return super().in_record(keys, is_shard)
 
 

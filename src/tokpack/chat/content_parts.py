@@ -7,7 +7,7 @@ from typing import Any, Literal
 from tokpack.chat.conversations import Content, Unread, joined
 from tokpack.chat.events import Event, StoredTurn
 from tokpack.chat.tool_calls import CALL_IDS, NAMES, first_of, read_calls
-from tokpack.chat.unread_fields import is_blank, keys_beside
+from tokpack.chat.unread_fields import KEYS, is_blank, keys_beside
 from tokpack.core.errors import shorten
 from tokpack.sources.records import is_null
 from tokpack.sources.source import BadRecord
@@ -72,6 +72,7 @@ def read_part(
         ):  # Gemini has it beside the value.
             value = [{"text": value if isinstance(value, str) else _as_json(value)}, *media]
         unread |= keys_beside(part, (*read, *NAMES, "parts"))
+        unread |= {(KEYS, "status")} if part.get("status") == "error" else set()
         return _results(value, turn, call_id, first_of(part, NAMES), unread)
     if not key or first_of(part, NAMES):
         calls = read_calls({k: v for k, v in part.items() if k not in BOOKKEEPING}, unread)
@@ -132,7 +133,8 @@ def _is_part(item: Any, is_result: bool) -> bool:
         is_bare = bool(item.get("type")) or item.keys() <= {"text", "type"}
         return isinstance(item.get(_key_of_value(item)), str) and (is_bare or not is_result)
     is_media = any(word in str(item.get("type")) for word in _MEDIA) or folded(key) in _GEMINI_MEDIA
-    return not is_result or kind == "result" or is_media
+    is_alone = not key or item.keys() <= {key, *BOOKKEEPING}
+    return not is_result or (is_alone and (kind == "result" or is_media))
 
 
 def _key_of_value(part: dict[str, Any]) -> str:
@@ -163,7 +165,7 @@ def _thought(value: Any, separator: str) -> str:
 def _unwrapped(value: Any, key: str) -> Any:
     """A result, without the envelope that its API defines."""
     if key == "response" and isinstance(value, dict) and value.keys() == {"output"}:  # Gemini
-        return value["output"]
+        return value["output"] if isinstance(value["output"], str) else _as_json(value["output"])
     if key == "output" and isinstance(value, dict) and value.keys() == {"type", "value"}:  # AI SDK
         return value["value"]
     is_single = isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict)

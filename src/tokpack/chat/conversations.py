@@ -89,8 +89,10 @@ def texts_of(conversation: Conversation, others: list[Any]) -> list[str]:
     """All its text, and that of `others`, in which a quotation may lie."""
     messages = conversation.messages
     others = [conversation.tools, conversation.documents, conversation.arguments, *others]
-    # Content is searched as the template joins it, and without the data of any media.
-    turns = [message | {"content": None} for message in messages if len(message) > 2]
+    turns: list[Any] = [message | {"content": None} for message in messages if len(message) > 2]
+    # A template may glue a list of texts, or part them. The data of media never reach the rows.
+    lists = (each for message in messages if isinstance(each := message["content"], list))
+    turns += [[item.get("text") for item in items] for items in lists if len(items) > 1]
     return [
         *map(text_of, messages),
         *(_strings_in([turns, others]) if turns or any(others) else ()),

@@ -31,6 +31,7 @@ from tokpack.chat.kept_columns import kept_columns
 from tokpack.chat.samples import Supervise, samples_of, supervised_turns, without_template
 from tokpack.chat.shapes import (
     RESERVED_ARGUMENTS,
+    chat_records,
     is_undesirable,
     note_ignored_fields,
     read_transcript,
@@ -233,7 +234,7 @@ class ChatEncoding(Encoding):
         found = [_NOTHING] * len(records)
         skipped = {reason: np.zeros(len(records), bool) for reason in _SKIP_REASONS}
         unread: dict[int, Unread] = {}
-        for index, record in enumerate(records.dicts()):
+        for index, record in enumerate(chat_records(records, self.columns)):
             if not records.live[index]:
                 continue
             try:
@@ -260,10 +261,12 @@ class ChatEncoding(Encoding):
         return [_canonical(turns) if turns else b"" for turns in found]
 
     def texts(self, records: Records) -> list[list[str]]:
-        return [
-            texts_of(conversation, [record.get(name) for name in self.keep_columns])
-            for record, conversation in self.conversations(records)
-        ]
+        found = []
+        for record, conversation in self.conversations(records):
+            found.append(texts_of(conversation, [record.get(name) for name in self.keep_columns]))
+            if not self.has_template:  # The rows then hold a prompt and its completion as one text.
+                found[-1].append("".join(map(text_of, conversation.messages)))
+        return found
 
     def prompts(self, records: Records) -> list[Any]:
         """The first user turn. A conversation that has none with text is on its own."""
@@ -275,7 +278,7 @@ class ChatEncoding(Encoding):
 
     def conversations(self, records: Records) -> Iterator[tuple[dict[str, Any], Conversation]]:
         """Each record with its turns, whatever the template. One that is not used has none."""
-        for record, is_live in zip(records.dicts(), records.live, strict=True):
+        for record, is_live in zip(chat_records(records, self.columns), records.live, strict=True):
             conversation = None
             with suppress(
                 BadRecord, RecursionError

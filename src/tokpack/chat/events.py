@@ -22,6 +22,7 @@ class StoredTurn:
     keys: Message  # Those that are passed on to the template.
     is_trained: bool | None = None  # By its train flag, if it has one.
     is_in_prompt: bool = False
+    has_text: bool = True
     is_preamble: bool = False  # It says that more of the same answer follows.
 
 

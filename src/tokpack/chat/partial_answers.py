@@ -4,8 +4,10 @@
           text          call 0                                        with what is last
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import pairwise
+from operator import itemgetter
 
 from tokpack.chat.assistant_mask import Rendering
 from tokpack.chat.conversations import Conversation, Slot
@@ -20,16 +22,14 @@ def cut_by_flags(
     conversation: Conversation, rendering: Rendering, answer: Answer
 ) -> Iterator[tuple[int, int, bool]]:
     """Each span of the answer, and whether it is trained."""
-    untrained = conversation.untrained_slots
-    tags = [(at, p) for at, p in rendering.places if answer.start < at <= answer.stop]
-    known = {(p.turn, _slot(p)) for p in (*(p for _, p in rendering.places), *rendering.left_out)}
-    calls = (
-        (turn, number)
-        for turn in untrained.keys() & answer.turns
-        for number in range(len(conversation.messages[turn].get("tool_calls", ())))
+    untrained, places = conversation.untrained_slots, rendering.places
+    first, last = (
+        bisect_right(places, at, key=itemgetter(0)) for at in (answer.start, answer.stop)
     )
+    tags = list(places[first:last])
     is_call = [piece.kind == "call" for _, piece in tags]
-    if not known.issuperset(calls) or is_call != sorted(is_call):
+    has_calls = any("tool_calls" in conversation.messages[turn] for turn in answer.turns)
+    if (has_calls and not rendering.has_tagged_calls) or is_call != sorted(is_call):
         raise BadRecord(
             "has an answer that is stored as several turns with different flags, which cannot be told "
             f"apart in its text. Give them the same flag, or set {named('chat_template')}."

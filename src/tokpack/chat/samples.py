@@ -97,7 +97,7 @@ def _sample(
                 f"has the turns {owners[0] + 1} and {owners[-1] + 1}, which the chat template runs "
                 "together, so that one cannot be supervised without the other. Supervise both."
             )
-        if is_supervised and not conversation.untrained_slots.keys().isdisjoint(owners):
+        if is_supervised and any(turn in conversation.untrained_slots for turn in owners):
             for start, stop, is_trained in cut_by_flags(conversation, rendering, answer):
                 (spans if is_trained else others).extend([(start, stop)] * (start < stop))
         else:

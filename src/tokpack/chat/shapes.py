@@ -16,12 +16,13 @@ from tokpack.chat.columns import (
 )
 from tokpack.chat.conversations import Note, Unread, joined
 from tokpack.chat.events import Event, Transcript
-from tokpack.chat.stored_turns import is_item, is_message, read_events, usual_role, written_role
+from tokpack.chat.stored_turns import is_plainly_a_turn, read_events, usual_role, written_role
 from tokpack.chat.tool_calls import as_list, first_of, is_declaration, parsed, read_tools
 from tokpack.chat.train_flags import apply_flag_columns, is_flag_column
 from tokpack.chat.unread_fields import COLUMNS, is_blank, keys_beside
 from tokpack.core.errors import listing, named, shorten
 from tokpack.sources.nested import holder_of
+from tokpack.sources.records import Records
 from tokpack.sources.source import BadRecord
 
 # Arguments of `apply_chat_template` itself, which therefore never reach a template by this way.
@@ -31,6 +32,18 @@ RESERVED_ARGUMENTS = frozenset(
 )
 _OPENS_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*(["'])""")
 _ROLE = re.compile(r"""["'](?:role|from)["']\s*:\s*["']([\w -]+)["']""")
+
+
+def chat_records(records: Records, columns: ChatColumns) -> list[dict[str, Any]]:
+    """Fields beside nested turns are columns too, as `input.tools` is beside `input.messages`."""
+    found = records.dicts()
+    if path := next((name for name in columns.content if name in columns.nested), None):
+        used = {name.rpartition(".")[2] for name in columns.nested}
+        for record in found:
+            for name, value in holder_of(record, path).items():
+                if name not in used and is_blank(record.get(name)):
+                    record[name] = value
+    return found
 
 
 def read_transcript(record: dict[str, Any], columns: ChatColumns) -> Transcript | None:
@@ -52,7 +65,7 @@ def read_transcript(record: dict[str, Any], columns: ChatColumns) -> Transcript 
     transcript = Transcript(events, unread)
     if others or columns.extra:
         apply_flag_columns(others, events, columns.extra)
-        _add_system(transcript, record, others, name, columns)
+        _add_system(transcript, record, others, name, completion, columns)
         _add_context(transcript, others)
         unread |= {(COLUMNS, k) for k, v in others.items() if _is_unread(k, v, columns)}
     return transcript
@@ -102,14 +115,11 @@ def _other_columns(
 ) -> dict[str, Any]:
     own = REQUESTS.get(name, completion)
     others = {k: v for k, v in record.items() if k != name and k != own}
-    if not (others and (columns.named or columns.extra)):
-        return others
-    # A named column may have a second spelling.
-    taken = {*map(folded_column, columns.named), *(path.split(".")[0] for path in columns.nested)}
-    others = {k: v for k, v in others.items() if folded_column(k) not in taken and k not in taken}
-    # Fields beside nested turns are columns too, as `input.tools` is beside `input.messages`.
-    used = {path.rpartition(".")[2] for path in columns.nested}
-    return {k: v for k, v in holder_of(record, name).items() if k not in used} | others
+    if others and (columns.named or columns.extra):  # A named column may have a second spelling.
+        taken = {folded_column(name.partition(".")[0]) for name in columns.nested}
+        taken |= set(map(folded_column, columns.named))
+        others = {k: v for k, v in others.items() if folded_column(k) not in taken}
+    return others
 
 
 def _is_unread(name: str, value: Any, columns: ChatColumns) -> bool:
@@ -146,9 +156,13 @@ def _prompt_and_completion(
         prompt = columns.prompt_format.fill(record)
     else:
         prompt = record[name] if is_alpaca else _stored_turns(record[name], name)
-        if is_alpaca or (folded_column(name) == "instruction" and isinstance(prompt, str)):
+        if is_alpaca or (
+            folded_column(name.rpartition(".")[2]) == "instruction" and isinstance(prompt, str)
+        ):
             prompt = _with_input(prompt, others.pop("input", ""), unread)
-    answer = _stored_turns(record.get(completion), completion, must_answer=isinstance(prompt, str))
+    answer = _stored_turns(
+        record.get(completion), completion, prompt if isinstance(prompt, str) else None
+    )
     before = read_events(_turns(prompt, "user"), unread)
     after = read_events(_turns(answer, "assistant"), unread)
     # In many preference sets, `chosen` is the whole conversation, prompt and all.
@@ -165,17 +179,18 @@ def _prompt_and_completion(
     return events
 
 
-def _stored_turns(cell: Any, column: str, must_answer: bool = False) -> Any:
+def _stored_turns(cell: Any, column: str, prompt: str | None = None) -> Any:
     """The turns that a text holds as JSON. Any other value stays as it is.
 
-    With `must_answer`, one of them must be the assistant's, since an answer may well be other JSON.
+    The answer to a plain `prompt` may well be other JSON, or a dialogue that was asked for. So its
+    turns must open with the assistant's, or with that prompt again.
     """
     if not (isinstance(cell, str) and (opening := _OPENS_OBJECT.match(cell))):
         return cell
     is_list, is_python = bool(opening[1]), opening[2] == "'"
     if isinstance(value := parsed(cell), str):
         roles = set(map(usual_role, _ROLE.findall(cell))) - {None}
-        has_turns = "assistant" in roles if must_answer else bool(roles)
+        has_turns = bool(roles) if prompt is None else "assistant" in roles
         if has_turns and (is_list or is_python) and cell.rstrip().endswith(("]", "}")):
             raise BadRecord(
                 f"has {shorten(cell, 40)} in {column!r}, which looks like messages but is no JSON. "
@@ -183,11 +198,11 @@ def _stored_turns(cell: Any, column: str, must_answer: bool = False) -> Any:
             )
         return as_list(cell, column) if column in LISTS else cell
     turns = value if is_list else [value]
-    messages = list(filter(is_message, turns))
-    roles = {usual_role(str(written_role(message))) for message in messages}
-    items = [turn for turn in turns if isinstance(turn, dict) and is_item(turn)]
-    are_turns = len(messages) + len(items) == len(turns)
-    return value if are_turns and (not must_answer or "assistant" in roles or items) else cell
+    if not is_plainly_a_turn(turns[0]):
+        return cell
+    answers = usual_role(written_role(turns[0]) or "assistant") == "assistant"
+    repeats = any(isinstance(turn, dict) and prompt in turn.values() for turn in turns[:-1][:2])
+    return value if prompt is None or answers or repeats else cell
 
 
 def _with_input(instruction: Any, input: Any, unread: Unread) -> str:
@@ -241,13 +256,13 @@ def _add_system(
     record: dict[str, Any],
     others: dict[str, Any],
     turns_column: str,
+    completion: str | None,
     columns: ChatColumns,
 ) -> None:
     """A system turn of the conversation's own stays."""
     own = INSTRUCTIONS.get(REQUESTS.get(turns_column, turns_column).rpartition(".")[2], ())
-    is_request = own and (
-        turns_column in REQUESTS or isinstance(parsed(record[turns_column]), list)
-    )
+    cells = (record.get(column) for column in (turns_column, completion) if column)
+    is_request = own and (turns_column in REQUESTS or any(type(parsed(c)) is list for c in cells))
     names = (columns.system, *(own if is_request else ()))
     name = next((name for name in names if others.get(name)), columns.system)
     content, events = others.pop(name, None), transcript.events
@@ -259,7 +274,9 @@ def _add_system(
     if isinstance(given, dict) and "parts" in given:  # Gemini's
         content = given["parts"]
         transcript.unread |= keys_beside(given, ("role", "parts"))
-    system = read_events([{"role": "system", "content": content}], transcript.unread)[-1]
+    system, *more = read_events([{"role": "system", "content": content}], transcript.unread)
+    if more or system.kind != "text":
+        raise BadRecord(f"has {shorten(content, 40)} in {name!r}. Give the system turn as text.")
     first = events[0]
     if first.turn.role != "system":
         system.turn.is_in_prompt = first.turn.is_in_prompt

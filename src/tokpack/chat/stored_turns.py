@@ -13,7 +13,7 @@ from tokpack.chat.content_parts import (
 )
 from tokpack.chat.conversations import REASONING, RESULT_ROLES, THINK_BLOCK, Message, Unread
 from tokpack.chat.events import Event, StoredTurn
-from tokpack.chat.tool_calls import CALL_IDS, first_of, parsed, read_calls
+from tokpack.chat.tool_calls import CALL_IDS, NAMES, first_of, parsed, read_calls
 from tokpack.chat.train_flags import pop_flag
 from tokpack.chat.unread_fields import KEYS, ROLES, is_blank
 from tokpack.core.errors import shorten
@@ -68,10 +68,16 @@ def is_message(turn: Any) -> bool:
     return written_role(turn) is not None and not turn.keys().isdisjoint(_CONTENT_KEYS)
 
 
-def is_item(turn: dict[str, Any]) -> bool:
-    """Whether it is plainly one of the Responses API that has no role, and no answer's own JSON."""
-    is_linked = "call_id" in turn or "summary" in turn
-    return is_linked and not is_message(turn) and kind_named(str(turn.get("type"))) in _SPEAKERS
+def is_plainly_a_turn(value: Any) -> bool:
+    """Whether it could hardly be anything else, such as an answer's own JSON."""
+    if not isinstance(value, dict):
+        return False
+    if "role" in value:
+        return is_message({key: item for key, item in value.items() if key != "value"})
+    if "from" in value:
+        return is_message(value)
+    is_linked = "call_id" in value or isinstance(value.get("summary"), list)
+    return is_linked and kind_named(str(value.get("type"))) in _SPEAKERS
 
 
 @functools.lru_cache(maxsize=256)
@@ -108,8 +114,13 @@ def _read_turn(given: Any, unread: Unread) -> list[Event]:
     if turn.role in RESULT_ROLES:
         return _results(content, written, turn, unread)
     events = _said(content, kind_named(written), turn, unread)
-    events = _listed_thought(events, turn) + events + _listed_calls(events, turn, unread)
-    return events or [Event("text" if all(map(is_blank, keys.values())) else "keys", "", turn)]
+    turn.has_text = any(event.kind == "text" for event in events)
+    # Calls that are listed beside the content come before any result in it.
+    has_result = role == "assistant" and any(event.kind == "result" for event in events)
+    place = [event.kind for event in events].index("result") if has_result else len(events)
+    events[place:place] = _listed_calls(events, turn, unread)
+    events[:0] = _listed_thought(events, turn)
+    return events or [Event("text" if all(map(is_blank, turn.keys.values())) else "keys", "", turn)]
 
 
 def _kind_of_item(keys: Message, role: str | None) -> PartKind | None:
@@ -153,6 +164,9 @@ def _said(content: Any, kind: PartKind | None, turn: StoredTurn, unread: Unread)
         # LLaMA-Factory lets reasoning come before the JSON of a call.
         thought = THINK_BLOCK.match(content) if isinstance(content, str) else None
         calls = read_calls((content[thought.end() :] if thought else content) or [content], unread)
+        if len(calls) == 1 and (call_id := first_of(turn.keys, CALL_IDS)) is not None:
+            calls[0]["id"] = call_id
+            turn.keys = {key: value for key, value in turn.keys.items() if key not in CALL_IDS}
         said = [Event("text", thought[0], turn)] if thought else []
         return said + [Event("call", call, turn) for call in calls]
     events = [
@@ -177,11 +191,14 @@ def _said(content: Any, kind: PartKind | None, turn: StoredTurn, unread: Unread)
 def _pop_channel(keys: Message) -> tuple[str | None, str | None]:
     """Harmony's channel, which the Responses API calls a phase, and the tool that is addressed."""
     channels = [keys.pop(name) for name in ("channel", "phase") if keys.get(name) in _CHANNELS]
-    recipient = keys.pop("recipient") if isinstance(keys.get("recipient"), str) else None
-    if recipient in (None, "", "all", "user"):
-        return next(iter(channels), None), None
-    keys.pop("content_type", None)
-    return None, recipient
+    channel, recipient = next(iter(channels), None), keys.get("recipient")
+    # With no channel, it may be a person.
+    if isinstance(recipient, str) and (channel or recipient.startswith(_NAMESPACE)):
+        del keys["recipient"]
+        if recipient not in ("", "all", "user"):
+            keys.pop("content_type", None)
+            return None, recipient
+    return channel, None
 
 
 def _text(event: Event) -> str:
@@ -193,12 +210,11 @@ def _text(event: Event) -> str:
 
 def _listed_calls(events: list[Event], turn: StoredTurn, unread: Unread) -> list[Event]:
     """LangChain lists the calls that a turn's parts hold once more."""
-    listed = first_of(turn.keys, _CALLS)
-    for name in _CALLS:
-        if turn.keys.get(name) is listed or is_blank(turn.keys.get(name)):
-            turn.keys.pop(name, None)
+    listed, *others = [key for key in _CALLS if parsed(turn.keys.get(key))] or [""]
+    given = {key: turn.keys.pop(key) for key in _CALLS if key in turn.keys}
+    unread |= {(KEYS, key) for key in others}
     known = {str(e.value["id"]) for e in events if e.kind == "call" and "id" in e.value}
-    calls = read_calls(listed, unread) if listed else []
+    calls = read_calls(given[listed], unread) if listed else []
     return [Event("call", call, turn) for call in calls if str(call.get("id")) not in known]
 
 
@@ -206,12 +222,13 @@ def _results(content: Any, role: str, turn: StoredTurn, unread: Unread) -> list[
     """Those of a tool's own turn. `role` is as it was written."""
     keys = turn.keys
     call_id = first_of(keys, CALL_IDS)
-    name = role if role.startswith(_NAMESPACE) else first_of(keys, ("name", "toolName"))
+    name = role if role.startswith(_NAMESPACE) else first_of(keys, NAMES)
     if keys.get("recipient") == "assistant":
         del keys["recipient"]
     _pop_channel(keys)
-    for key in (*CALL_IDS, "toolName"):
+    for key in (*CALL_IDS, *NAMES[1:]):
         keys.pop(key, None)
+    unread |= {(KEYS, key) for key in _CALLS if parsed(keys.pop(key, None))}
     events = read_content(content, turn, unread) or [Event("text", "", turn)]
     for event in events:
         if len(events) == 1 or event.kind == "text":

@@ -12,7 +12,15 @@ import jinja2.ext
 from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tokpack.chat.conversations import Conversation, Message, ToolStyle, text_of, with_function
+from tokpack.chat.conversations import (
+    REASONING,
+    Conversation,
+    Message,
+    ToolStyle,
+    joined,
+    text_of,
+    with_function,
+)
 from tokpack.core.errors import TokpackError, first_line, named, shorten
 from tokpack.sources.source import BadRecord
 
@@ -95,17 +103,48 @@ class ChatTemplate:
             return ""
 
     def _messages_taken(self, messages: list[Message]) -> list[Message]:
-        """OpenAI's newer APIs call the system turn `developer`, which many templates would drop."""
-        if messages and messages[0]["role"] == "developer" and not self._knows_developer:
-            messages = [messages[0] | {"role": "system"}, *messages[1:]]
+        """OpenAI's newer APIs have `developer` turns in place of a system turn, or after one."""
+        roles = tuple(message["role"] for message in messages[:2])
+        size = 2 if roles == ("system", "developer") else int(roles[:1] == ("developer",))
+        if size and roles[:size] not in self._shown_openings:
+            content = joined([message["content"] for message in messages[:size]], "\n\n")
+            messages = [messages[0] | {"role": "system", "content": content}, *messages[size:]]
         return [self._as_taken(message) for message in messages]
 
     @functools.cached_property
-    def _knows_developer(self) -> bool:
-        turns = [{"role": "developer", "content": SAMPLE}, {"role": "user", "content": "Q"}]
-        return SAMPLE in self._tried(list(map(self._as_taken, turns)), self._no_tools)
+    def _shown_openings(self) -> set[tuple[str, ...]]:
+        def is_shown(roles: tuple[str, ...]) -> bool:
+            turns = [{"role": role, "content": SAMPLE} for role in (*roles, "user")]
+            text = self._tried(list(map(self._as_taken, turns)), self._no_tools)
+            return text.count(SAMPLE) >= len(turns)
+
+        return set(filter(is_shown, [("developer",), ("system", "developer")]))
+
+    @functools.cached_property
+    def _has_one_slot_before_calls(self) -> bool:
+        """gpt-oss writes either the reasoning or the text there, as analysis, and refuses both."""
+        question, answer = self._asking(self._call_taken(made_up_call("a" * 9, {"a": "b"})))
+        text, thought = (
+            self._as_taken({"role": "assistant", "content": "A"}),
+            dict.fromkeys(REASONING, "B"),
+        )
+        alone, both = (
+            self._tried([question, answer | more | thought], TOOLS) for more in ({}, text)
+        )
+        return bool(alone) and not both and bool(self._tried([question, answer | text], TOOLS))
 
     def _as_taken(self, message: Message) -> Message:
+        thought = "tool_calls" in message and message.get("reasoning_content")
+        if (
+            isinstance(thought, str)
+            and thought
+            and text_of(message)
+            and self._has_one_slot_before_calls
+        ):
+            both = f"{thought}\n\n{text_of(message)}"
+            message = (
+                message | {name: both for name in REASONING if name in message} | {"content": ""}
+            )
         content, forms = message["content"], self._content_forms(message["role"])
         if isinstance(content, str):
             if "text" not in forms:

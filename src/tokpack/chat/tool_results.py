@@ -8,7 +8,7 @@ one call at a time          call a | result a | call b | result b
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from itertools import count, groupby
+from itertools import count, groupby, pairwise
 from typing import Any
 
 from tokpack.chat.conversations import Note, ToolStyle
@@ -59,9 +59,10 @@ class _Calls:
         self._answered: set[Event] = set()
         self._shown = 0  # How many of the latest have had their results put in order.
         self._expects_ids = False
+        self._last_named: dict[str, Event] = {}
         self._by_id: dict[str | None, deque[Event]] = {}
-        # The latest calls under their names, and all of them under None.
-        self._by_name: dict[str | None, deque[Event]] = {}
+        # Under each name, and all under None: first the calls of the latest turn, then earlier ones.
+        self._by_name: defaultdict[str | None, deque[Event]] = defaultdict(deque)
 
     def add(self, turn: Turn) -> None:
         calls = [event for event in turn if event.kind == "call"]
@@ -69,12 +70,15 @@ class _Calls:
             self._expects_ids = any(_id(call) is not None for call in calls)
         if not calls:
             return
-        self.latest, self._shown, self._by_name = calls, 0, defaultdict(deque, {None: deque(calls)})
+        self.latest, self._shown = calls, 0
         # Some logs number each turn's calls anew, or give them all one id.
         self._by_id |= {_id(call): deque() for call in calls}
         for call in calls:
             self._by_id[_id(call)].append(call)
-            self._by_name[_name(call)].append(call)
+            self._last_named[_name(call)] = call
+        for call in reversed(calls):
+            self._by_name[None].appendleft(call)
+            self._by_name[_name(call)].appendleft(call)
 
     def answer(self, results: list[Event]) -> None:
         """A result goes by its id, or else by its function's name, or else by its position."""
@@ -112,7 +116,10 @@ class _Calls:
         return None
 
     def _of_name(self, result: Event) -> Event | None:
-        return self._waiting(self._by_name.get(str(result.name))) if result.name else None
+        if not (result.name and (calls := self._by_name.get(str(result.name)))):
+            return None
+        # With none waiting, it is a further result of the last call to that function.
+        return self._waiting(calls) or self._last_named[str(result.name)]
 
     def _waiting(self, calls: deque[Event] | None) -> Event | None:
         while calls and len(calls) > 1 and calls[0] in self._answered:
@@ -121,16 +128,15 @@ class _Calls:
 
 
 def _one_at_a_time(turn: Turn, results: list[Event], calls: _Calls) -> Iterator[Turn]:
-    first, *others = calls.latest
-    if first not in turn or len(results) < len(calls.latest):
+    if calls.latest[0] not in turn or len(results) < len(calls.latest):
         raise BadRecord(
             "makes several calls at once, but the chat template takes one at a time, and not each has "
             f"a result of its own right after it. Give each one, or set {named('chat_template')}."
         )
-    yield [event for event in turn if event.kind != "call" or event is first]
-    for result, call in zip(results, others, strict=False):
-        yield from ([result], [call])
-    yield from ([result] for result in results[len(others) :])
+    *stops, _ = (number + 1 for number, event in enumerate(turn) if event.kind == "call")
+    for (start, stop), result in zip(pairwise([0, *stops, len(turn)]), results, strict=False):
+        yield from (turn[start:stop], [result])
+    yield from ([result] for result in results[len(calls.latest) :])
 
 
 def _write_links(calls: _Calls, style: ToolStyle) -> None:

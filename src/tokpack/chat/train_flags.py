@@ -31,7 +31,7 @@ def pop_flag(keys: Message, answer: Any = None) -> bool | None:
 
 def is_flag_column(name: str, value: Any) -> bool:
     is_text = isinstance(value, str) and value.lstrip().startswith("[")
-    return name in TRAIN_FLAGS and (is_text or isinstance(value, list))
+    return name in TRAIN_FLAGS and (is_text or isinstance(value, list)) and parsed(value) != []
 
 
 def apply_flag_columns(record: dict[str, Any], events: list[Event], kept: Collection[str]) -> None:
@@ -45,7 +45,8 @@ def apply_flag_columns(record: dict[str, Any], events: list[Event], kept: Collec
                 continue
             raise BadRecord(
                 f"has {shorten(value, 40)} in {name!r}, and {counted(len(turns), 'turn')}. Give a "
-                "list with one flag for each turn, or such a list as JSON."
+                "list with one flag for each turn, or such a list as JSON. If it means something else, "
+                "rename the column."
             )
         for turn, flag in zip(turns, flags, strict=True):
             if not is_null(flag):

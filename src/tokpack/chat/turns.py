@@ -7,6 +7,9 @@ was stored apart from the text just before it opens a new one. A template has on
 one for text and one for calls, in that order, so what comes twice is joined by a blank line.
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 from tokpack.chat.conversations import (
     REASONING,
     RESULT_ROLES,
@@ -20,7 +23,8 @@ from tokpack.chat.conversations import (
     Unread,
     joined,
 )
-from tokpack.chat.events import Event, Transcript
+from tokpack.chat.events import Event, StoredTurn, Transcript
+from tokpack.chat.tool_calls import first_of
 from tokpack.chat.tool_results import beside_their_calls
 from tokpack.chat.unread_fields import KEYS, is_blank, keys_beside
 from tokpack.sources.source import BadRecord
@@ -41,6 +45,8 @@ def conversation_of(
             turns[-1].append(event)
         else:
             turns.append([event])
+    if has_tools:
+        turns = list(_parted_after_unanswered_calls(turns))
     if style and has_tools:
         turns = beside_their_calls(turns, style, note)
     conversation = Conversation(
@@ -75,8 +81,24 @@ def _continues(last: Event, event: Event) -> bool:
         return False
     if len({turn.keys["name"] for turn in (before, stored) if _has_name(turn.keys)}) > 1:
         return False  # Two agents speak.
+    if (before.is_trained is False) != (stored.is_trained is False):
+        # Such as an answer that was flagged off, and then its second try.
+        is_another = last.kind == "text" and event.kind == "thought" and stored.has_text
+        if is_another or last.kind == "keys":
+            return False
     are_texts = last.kind == event.kind == "text"
     return not are_texts or before.is_preamble or _is_thought(last) or _is_thought(event)
+
+
+def _parted_after_unanswered_calls(turns: list[list[Event]]) -> Iterator[list[Event]]:
+    """The assistant stopped for a result that the log lacks, so what it stored later is another turn."""
+    for events, following in zip(turns, [*turns[1:], None], strict=True):
+        calls = [event for event in events if event.kind == "call"] if len(events) > 1 else []
+        if calls and not (following and following[0].kind == "result"):
+            size = 1 + max(n for n, event in enumerate(events) if event.turn is calls[-1].turn)
+            yield from filter(None, [events[:size], events[size:]])
+        else:
+            yield events
 
 
 def _has_name(keys: Message) -> bool:
@@ -100,6 +122,8 @@ def _message(events: list[Event], unread: Unread) -> Message:
         for key, value in turn.keys.items():
             if key in REASONING and value in thoughts:
                 message[key] = reasoning
+            elif key in REASONING and _is_read_as_thought(value, turn):
+                continue  # It lies in another turn that was made of this stored one.
             elif is_blank(message.get(key)):
                 message[key] = value
             elif key == "function_calls" and type(value) is type(message[key]) is str:
@@ -117,6 +141,11 @@ def _message(events: list[Event], unread: Unread) -> Message:
     elif "reasoning_content" in message:
         message.setdefault("thinking", message["reasoning_content"])
     return message
+
+
+def _is_read_as_thought(value: Any, turn: StoredTurn) -> bool:
+    is_first = value == first_of(turn.keys, REASONING)
+    return turn.role == "assistant" and isinstance(value, str) and is_first
 
 
 def _result(event: Event, unread: Unread) -> Message:

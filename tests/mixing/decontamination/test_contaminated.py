@@ -199,6 +199,11 @@ def test_all_that_reaches_the_rows_is_searched_and_escapes_hide_nothing():
 
     chats = [*places(code), *places(chinese), *places("Nothing\nof\tnote.")]
     assert listed("packed_chat", chats, tokenizer=SMOL) == list(range(22))
+    first, second = code.split("\tfor")
+    parts = asked | {"content": [{"type": "text", "text": text} for text in ("A", code, "B")]}
+    assert listed("packed_chat", [{"messages": [parts, answer]}], tokenizer=SMOL) == [0]
+    halves = [{"prompt": first, "completion": f"for{second}"}]
+    assert listed("packed_chat", halves, tokenizer=GPT2, chat_template="none") == [0]
     assert listed("packed_text", [json.dumps(text) for text in (code, "No.", chinese)]) == [0, 2]
 
 

@@ -174,12 +174,25 @@ def test_a_recipe_file_leads_to_a_built_folders_held_out_chats():
     def chat(question, answer):
         return {"system": TEXTS[2], "prompt": question, "completion": answer}
 
+    # As Gemma's does, it puts the system turn into the user's.
+    template = (
+        "{% for m in messages if m.role != 'system' %}<|im_start|>{{ m.role }}\n"
+        "{{ messages[0].content ~ '\n\n' if loop.first and messages[0].role == 'system' }}"
+        "{{ m.content }}<|im_end|>{% endfor %}"
+    )
     held_out = [chat("Which of the planets has the longest day?", "Venus."), chat("Hi", FIRST)]
     files = {
         "train": write_jsonl("a.jsonl", [chat("A", "B")]),
         "test": write_jsonl("b.jsonl", held_out),
     }
-    tokpack.build("packed_chat", data_files=files, tokenizer=SMOL, out="built", workers=1)
+    tokpack.build(
+        "packed_chat",
+        data_files=files,
+        tokenizer=SMOL,
+        chat_template=template,
+        out="built",
+        workers=1,
+    )
     corpus = write_jsonl("c.jsonl", [*TEXTS, held_out[0]["prompt"]])
     tokpack.build(
         "packed_text", corpus, decontaminate="built", short_rows="pad", out="out", workers=1

@@ -1,9 +1,8 @@
 """What a built folder holds out, as evaluation data: the texts that its ids spell."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import groupby
 
 import numpy as np
 
@@ -14,8 +13,6 @@ from tokpack.formats.built_folder import Built, stored_tokenizer
 from tokpack.sources.built import files_by_split
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.token_files import TokenFile
-
-_HEADER = re.compile(r"\A\s*(system|user|assistant|model|tool)\n")
 
 
 def held_out_files(pattern: str, given: InputOptions) -> list[str]:
@@ -38,11 +35,15 @@ def decoded_texts(file: TokenFile, built: Built) -> Iterator[list[str]]:
     eos_id, has_eos = file.eos_id(None), built.provenance["recipe"].get("doc_eos")
     rest = Ragged(np.empty(0, np.int32), np.zeros(1, np.int64))
     chats: list[list[str]] = []
+    prompts: set[str] = set()  # What comes before each chat's first answer.
     for segment in file.segments(file.size + 1):
         for documents, _ in file.documents(segment.start, segment.stop, eos_id):
             ids = documents.ids.with_values(documents.ids.values.astype(np.int32))
             if documents.loss_mask is not None:
                 chats += decoded(tokenizer, ids)
+                prompts.update(
+                    map("\n".join, decoded(tokenizer, _prompts(ids, documents.loss_mask)))
+                )
                 continue
             if has_eos and len(ids):
                 # A piece that a row's end cut off goes on in the next, perhaps in the next batch.
@@ -51,17 +52,21 @@ def decoded_texts(file: TokenFile, built: Built) -> Iterator[list[str]]:
                 ends = np.flatnonzero(ids.values == eos_id) + 1
                 ids = Ragged(ids.values, np.unique([0, *ends, len(ids.values)]))
             yield from decoded(tokenizer, ids)
-    yield from _without_template(chats)
+    yield from _without_shared_lines(chats, prompts)
 
 
-def _without_template(chats: list[list[str]]) -> Iterator[list[str]]:
-    """Roles' names, and a system turn that several chats have, are no evaluation data."""
-    counts = Counter(text for chat in chats for text in set(chat))
+def _prompts(ids: Ragged, is_supervised: Ragged) -> Ragged:
+    labelled = np.append(np.flatnonzero(is_supervised.values), len(ids.values))
+    starts = ids.offsets[:-1]
+    stops = np.minimum(labelled[labelled.searchsorted(starts)], ids.offsets[1:])
+    edges = np.append(np.stack([starts, stops], 1), len(ids.values))
+    return Ragged(ids.values, edges).take(2 * np.arange(len(ids)))
+
+
+def _without_shared_lines(chats: list[list[str]], prompts: set[str]) -> Iterator[list[str]]:
+    """What a tenth of all prompts have is the template, a system turn or tools, which train has too."""
+    counts = Counter(line for prompt in prompts for line in set(prompt.splitlines()))
+    shared = {line for line, count in counts.items() if line and count > max(len(prompts) / 10, 1)}
     for chat in chats:
-        turns = pairwise(["", *filter(str.strip, chat)])
-        yield [
-            _HEADER.sub("", text)
-            for before, text in turns
-            # A role's name opens the text, or stands between two special tokens before it.
-            if counts[text] == 1 or not (before == "system" or text.startswith("system\n"))
-        ]
+        runs = (run for text in chat for run in groupby(text.splitlines(), shared.__contains__))
+        yield ["\n".join(lines) for is_shared, lines in runs if not is_shared]
