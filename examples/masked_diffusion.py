@@ -29,9 +29,8 @@ def load_rows():
     )
     random.Random(0).shuffle(paragraphs)
     texts = datasets.Dataset.from_dict({"text": paragraphs})
-    splits = tokpack.load_dataset(
-        "openwebtext", dataset=texts, seq_len=32, validation_docs=150, **TOKENIZER
-    )
+    options = {"seq_len": 32, "validation_docs": 150, "special_tokens": "text"}
+    splits = tokpack.load_dataset("openwebtext", dataset=texts, **options, **TOKENIZER)
     # A head for all of GPT-2's ids would take most of the time, so keep those that the text uses.
     used = {token for rows in splits.values() for row in rows for token in row["input_ids"]}
     vocab = tokpack.VocabMap(sorted(used | {tokpack.token_id("<mask>", **TOKENIZER)}))

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, named
+from tokpack.core.errors import TokpackError, listing, named, shorten
 from tokpack.core.options import number
-from tokpack.packing.layout import LAYOUT_COLUMNS, places_in_runs, read_layout
+from tokpack.packing.layout import LAYOUT_COLUMNS, Grid, Layout, places_in_runs, read_layout
 from tokpack.processors.processor import Processor, require_columns
 
 
@@ -20,6 +20,7 @@ class Blocks(Processor):
     Blocks restart at each document and each answer. Where rows have no labels, every token but
     padding is supervised. Other tokens have the block -1. `eos_id` ends documents in rows that lack
     `seq_lengths`, and with it a text's first token is in a block even if `Positions` hid its label.
+    With `grid="position"`, a block is `position // block_size` in its document, the prompt included.
 
     >>> import datasets
     >>> from tokpack.processors import Blocks
@@ -31,6 +32,7 @@ class Blocks(Processor):
 
     block_size: int
     eos_id: int | None = None
+    grid: Grid = "answer"
 
     reads = LAYOUT_COLUMNS
 
@@ -42,10 +44,14 @@ class Blocks(Processor):
         )
         if self.eos_id is not None:
             object.__setattr__(self, "eos_id", number("eos_id", self.eos_id, int, 0))
+        if self.grid not in get_args(Grid):
+            raise TokpackError(
+                f"grid is {shorten(self.grid)}. Choose from {listing(get_args(Grid))}."
+            )
 
     def settings(self) -> dict[str, Any]:
-        # Stored fingerprints have no key for an eos_id that is not given.
-        return {name: value for name, value in super().settings().items() if value is not None}
+        # Stored fingerprints have no key for an eos_id or a grid at its default.
+        return {k: v for k, v in super().settings().items() if v not in (None, "answer")}
 
     def features(self, schema: pa.Schema) -> dict[str, pa.DataType]:
         require_columns(self, schema, "input_ids")
@@ -58,6 +64,18 @@ class Blocks(Processor):
 
     def process(self, rows: pa.Table, counts: Counter[str]) -> dict[str, pa.Array]:
         layout = read_layout(rows, self.eos_id)
+        if self.grid == "position":
+            in_block, opens = layout.is_real, layout.opens_grid_block(self.block_size)
+        else:
+            in_block, opens = self._from_answers(layout)
+        block_idx = np.where(in_block, layout.count_in_rows(opens) - 1, np.int32(-1))
+        return {
+            "block_idx": layout.column(block_idx),
+            "turn_idx": layout.column(layout.turn_idx(block_idx)),
+        }
+
+    def _from_answers(self, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+        """Whether each token is in a block, and whether it opens one."""
         is_supervised = layout.is_supervised
         if self.eos_id is not None:
             # A document with no prompt counts from its first token, whose label Positions hides.
@@ -65,9 +83,4 @@ class Blocks(Processor):
             is_supervised[starts] |= np.logical_and.reduceat(is_text, starts)
         restarts = layout.starts_document | np.diff(is_supervised, prepend=~is_supervised[:1])
         places = places_in_runs(np.flatnonzero(restarts), len(restarts))
-        opened = layout.count_in_rows(is_supervised & (places % self.block_size == 0))
-        block_idx = np.where(is_supervised, opened - 1, np.int32(-1))
-        return {
-            "block_idx": layout.column(block_idx),
-            "turn_idx": layout.column(layout.turn_idx(block_idx)),
-        }
+        return is_supervised, is_supervised & (places % self.block_size == 0)

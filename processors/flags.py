@@ -87,6 +87,8 @@ def flag_values(processors: Sequence[Processor]) -> dict[str, Any] | None:
         if isinstance(step, Positions):
             values |= {"positions": step.eos_id is None, "positions_eos_id": step.eos_id}
         elif isinstance(step, Blocks):
+            if step.grid != Blocks.grid:
+                return None
             values |= {"blocks": step.block_size, "blocks_eos_id": step.eos_id}
         elif isinstance(step, ForTrainer):
             values |= {"for_trainer": step.name}

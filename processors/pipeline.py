@@ -13,11 +13,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokpack.core.errors import TokpackError, first_line, shorten
-from tokpack.core.ledger import DETAILS, Ledger
+from tokpack.core.errors import TokpackError, first_line, shorten, warn
+from tokpack.core.ledger import DETAILS, LABELS_CHANGED, Ledger
 from tokpack.core.ragged import is_list, same_rows
 from tokpack.engines.unit import Unit
 from tokpack.identity.user_code import CodeHash, closure_of, hash_code, keeps_state
+from tokpack.packing.documents import IGNORED
 from tokpack.processors.processor import (
     Context,
     Processor,
@@ -192,6 +193,9 @@ def process(
     for packed in tables:
         place = f"the batch from row {first_row} of unit {unit.index} of {unit.split}"
         table = _run_steps(steps, packed, ledger.counts, place)
+        if "supervised_tokens" in ledger.counts and steps:
+            change = _supervised(table) - _supervised(packed)
+            ledger.counts.update({"supervised_tokens": change, LABELS_CHANGED: abs(change)})
         first, first_row = first or (packed, table), first_row + len(table)
         yield table
     # Each worker has its own copy of any state, which is harmless only if no row shows it.
@@ -204,6 +208,17 @@ def process(
                 "counter or a random generator: do that with .map on the built rows."
             )
         ledger.examples["a processor's state"] = keeps_state(changed[0])
+
+
+def warn_of_counts(steps: Sequence[Processor], subject: str, counts: Counter[str]) -> None:
+    """`subject` names the rows, as "The train split" does."""
+    for step in steps:
+        if problem := step.warning(counts):
+            warn(f"{subject} {problem}.")
+
+
+def _supervised(rows: pa.Table) -> int:
+    return pc.sum(pc.not_equal(pc.list_flatten(rows["labels"]), IGNORED), min_count=0).as_py()
 
 
 def _run_steps(

@@ -1,6 +1,7 @@
 """The contract of a processor, and how it runs on a builder's tables and under `.map`."""
 
 import dataclasses
+import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, counted, listing, shorten
+from tokpack.core.errors import TokpackError, counted, listing, shorten, warn
 from tokpack.core.ragged import Ragged, is_list
 from tokpack.tokenizing.tokenizer import Tokenizer
 
@@ -64,6 +65,10 @@ class Processor(ABC):
     def check_context(self, context: Context) -> None:  # noqa: B027
         """Refuse a builder's tokenizer, or a neighbour, that it cannot work with."""
 
+    def warning(self, counts: Counter[str]) -> str | None:
+        """What these counts show to be amiss, as the rest of a sentence that starts with "The split"."""
+        return None
+
     def folder_files(self) -> dict[str, bytes]:
         """What an output folder must hold for its rows to be understood, by path."""
         return {}
@@ -71,7 +76,7 @@ class Processor(ABC):
     def __call__(self, batch: Any) -> Any:
         """Run on a batch of `.map(batched=True)`, and return the changed columns."""
         if isinstance(batch, pa.Table):
-            return apply_processor(self, batch, Counter())
+            return self._mapped(batch)
         if hasattr(batch, "assign"):  # Under the pandas format, a whole frame must come back.
             return batch.assign(**self({name: batch[name].tolist() for name in batch}))
         if type(batch).__name__ == "LazyBatch" and batch.keys_to_format == set(batch):
@@ -83,12 +88,50 @@ class Processor(ABC):
                 )
             names = [name for name in batch if self.reads is None or name in self.reads]
             rows = pa.table({name: _to_arrow(batch[name]) for name in names})
-        changed = apply_processor(self, rows, Counter())
+        changed = self._mapped(rows)
         convert = pa.ChunkedArray.to_pylist if _holds_lists(batch) else _to_rows
         return {name: convert(changed[name]) for name in column_types(self, rows.schema)}
 
+    def _review(self, rows: pa.Table, counts: Counter[str]) -> None:  # noqa: B027
+        """After `process`, refuse the rows that it was given, or add the counts that `warning` needs."""
+
+    def _mapped(self, rows: pa.Table) -> pa.Table:
+        changed = apply_processor(self, rows, counts := Counter[str]())
+        if counts:
+            tally_of(self).add(self, counts, len(rows))
+        return changed
+
     def __repr__(self) -> str:
         return f"{name_of(self)}({', '.join(f'{k}={v!r}' for k, v in self.settings().items())})"
+
+
+class Tally:
+    """What a processor has counted where no ledger is kept, and no one says when the rows end."""
+
+    def __init__(self) -> None:
+        self._counts, self._rows = Counter[str](), 0
+        self._warned_of, self._warned_at = set[str](), 0
+
+    def add(self, processor: Processor, counts: Counter[str], rows: int) -> None:
+        """Warn of each new kind of count, and again whenever the rows have grown tenfold."""
+        self._counts.update(counts)
+        self._rows += rows
+        kinds = set(+self._counts)
+        is_due = kinds != self._warned_of or self._rows >= 10 * self._warned_at
+        if is_due and (problem := processor.warning(self._counts)):
+            warn(f"The data that {name_of(processor)} has seen so far {problem}.")
+            self._warned_of, self._warned_at = kinds, self._rows
+
+
+# By the processor's id. On the processor itself, a tally would change the hash that `datasets` takes.
+_tallies: dict[int, Tally] = {}
+
+
+def tally_of(processor: Processor) -> Tally:
+    if id(processor) not in _tallies:
+        _tallies[id(processor)] = Tally()
+        weakref.finalize(processor, _tallies.pop, id(processor))
+    return _tallies[id(processor)]
 
 
 def name_of(processor: Processor) -> str:
@@ -134,6 +177,7 @@ def _arrow_type(processor: Processor, name: str, kind: Any) -> pa.DataType:
 def apply_processor(processor: Processor, rows: pa.Table, counts: Counter[str]) -> pa.Table:
     declared = column_types(processor, rows.schema)
     changed = processor.process(rows, counts)
+    processor._review(rows, counts)
     if changed.keys() != declared.keys():
         raise TokpackError(
             f"{name_of(processor)} returned the columns {listing(changed)}, not {listing(declared)}. "

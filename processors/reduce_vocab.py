@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokpack.core.errors import TokpackError, listing, named, shorten, warn
+from tokpack.core.ledger import PRIVATE
 from tokpack.core.options import number, strings
 from tokpack.core.ragged import Ragged, is_list
 from tokpack.packing.documents import IGNORED
@@ -116,6 +117,23 @@ class ReduceVocab(Processor):
         names = self.features(rows.schema)
         return {name: self._reduce(name, rows[name], counts) for name in names}
 
+    def _review(self, rows: pa.Table, counts: Counter[str]) -> None:
+        for name in self.features(rows.schema) if self.missing != "error" else ():
+            ids = Ragged.from_arrow(rows[name]).values
+            counts[f"{PRIVATE}read_{name}"] += int(np.count_nonzero(ids != IGNORED))
+
+    def warning(self, counts: Counter[str]) -> str | None:
+        shares = [
+            f"{replaced:,} of its {read:,} {name} ({replaced / read:.1%})"
+            for name in self.columns
+            for replaced, read in [(counts[f"replaced_{name}"], counts[f"{PRIVATE}read_{name}"])]
+            if replaced and read
+        ]
+        become = "are ignored" if self.unk_id is None else f"become the id {self.unk_id}"
+        remedy = f"To keep more, choose a map of a larger {named('size')}"
+        found = f"has {' and '.join(shares)} outside the vocabulary map, which {become}. {remedy}"
+        return found if shares else None
+
     def _reduce(self, name: str, column: pa.ChunkedArray, counts: Counter[str]) -> pa.Array:
         if column.null_count or pc.list_flatten(column).null_count:
             raise TokpackError(f"{name!r} holds a null where ids belong. Filter out such rows.")
@@ -190,7 +208,7 @@ class ReduceVocab(Processor):
             seeks_eos = isinstance(step, Positions | Blocks) and step.eos_id is not None
             if "input_ids" in self.columns and seeks_eos:
                 problem = "would look for its eos_id among reduced ids"
-            elif self.missing == "ignore" and name_of(step) in ("Blocks", "Scaffold"):
+            elif self.missing == "ignore" and _follows_answers(step):
                 problem = "would take each ignored label for the end of an answer"
             else:
                 continue
@@ -206,6 +224,10 @@ def input_reducer(processors: Sequence[Processor]) -> ReduceVocab | None:
     """The one among them that replaces the tokenizer's ids in `input_ids`."""
     reducers = (step for step in processors if isinstance(step, ReduceVocab))
     return next((step for step in reducers if "input_ids" in step.columns), None)
+
+
+def _follows_answers(step: Processor) -> bool:
+    return step.grid == "answer" if isinstance(step, Blocks) else name_of(step) == "Scaffold"
 
 
 def _reduced_type(name: str, kind: pa.DataType) -> pa.DataType:

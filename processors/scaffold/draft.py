@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokpack.core.errors import TokpackError, shorten
-from tokpack.processors.scaffold.normalizer import Normalizer, OnOverrun, blank
+from tokpack.processors.scaffold.normalizer import Normalizer, Note, blank
 from tokpack.processors.scaffold.schema import MAX_BYTES, MAX_SLOTS, Node, walk
 
 CONTAINERS = frozenset({"object", "array"})
@@ -37,6 +37,9 @@ class Draft:
     nullable: bool = False
     is_declared: bool = False
     is_required: bool = False
+    takes_null: bool = False  # Its JSON Schema says so. `nullable` may be only to make room.
+    is_optional: bool = False  # It may be left out, but neither null nor a default stands for that.
+    default: Any = None
     is_text: bool = False
     is_shuffled: bool = False  # Its keys have come in another order than that of `fields`.
     seen: int = 0
@@ -83,8 +86,9 @@ class Draft:
             self._add_keys(list(value))
         known = [key for key in value if key in self.fields]
         self.is_shuffled |= known != [key for key in self.fields if key in value]
-        for key in known:
-            self.fields[key].observe(value[key])
+        for key, child in self.fields.items():
+            if key in value or child.default is not None:
+                child.observe(value.get(key, child.default))
 
     def _add_keys(self, keys: list[str]) -> None:
         """Each new key goes after the key that it follows in this answer."""
@@ -129,6 +133,10 @@ class Draft:
             node = {"kind": "text" if kind == "short" and self.is_text else kind, "slots": 1}
         if self.nullable:
             node["nullable"] = True
+        if self.is_optional:
+            node["optional"] = True
+        if self.default is not None:
+            node["default"] = self.default
         return node
 
 
@@ -136,7 +144,7 @@ class SlotMeter(Normalizer):
     """Writes no padding, but raises each leaf's slots to what its value needs."""
 
     def measure(self, value: Any, node: Node, space: str = " ") -> None:
-        self.write(value, node, lambda _: None, space=space)
+        self.write(value, node, lambda *_: None, space=space)
 
     def measure_unseen(self, draft: Draft, node: Node, spaces: tuple[str, ...] = (" ",)) -> None:
         """Make room for the template's blanks, and for choices that no answer may have made."""
@@ -144,12 +152,14 @@ class SlotMeter(Normalizer):
             self.measure_unseen(draft.fields[key], child)
         if "items" in node and draft.items:
             self.measure_unseen(draft.items, node["items"], (" ", ""))
+        if draft.default is not None:
+            self.measure(draft.default, node)
         if "slots" in node:
             for value in [blank(node), *_LEAST.get(node["kind"], [""]), *draft.choices]:
                 for space in spaces:
                     self.measure(value, node, space)
 
-    def _padded(self, text: str, length: int, node: Any, on_overrun: OnOverrun, name: str) -> str:
+    def _padded(self, text: str, length: int, node: Any, note: Note, name: str) -> str:
         if "slots" in node:
             # Punctuation at its end would share a token with what follows.
             needs_fill = node["kind"] == "text" or not text[-1].isalnum()

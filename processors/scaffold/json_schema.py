@@ -1,11 +1,11 @@
-"""Read a JSON Schema, as pydantic writes one, into a draft. A `$ref` is never fetched."""
+"""Read a JSON Schema, as pydantic or zod writes one, into a draft. A `$ref` is never fetched."""
 
 import json
 import os
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from urllib.parse import unquote
 
 from tokpack.core import limits
@@ -28,6 +28,22 @@ _MOST_STEPS = 2**15
 _STEP_CHARACTERS = 128  # A long key, choice or reference counts as several.
 # A level of an answer may take an `anyOf`, a `$ref` and the object that it names.
 _LONGEST_TRAIL = 4 * MAX_DEPTH
+# The keys under which a response format or a tool's definition holds its schema.
+_WRAPPERS = (
+    *("response_format", "format", "json_schema", "function"),
+    *("schema", "parameters", "input_schema", "inputSchema"),
+)
+_UNIONS = ("anyOf", "oneOf")
+
+
+class _Applied(NamedTuple):
+    """One of the schemas that all apply to a value."""
+
+    schema: Any
+    trail: tuple[int, ...]  # The ids of those that lead to it.
+
+    def below(self, schema: Any) -> "_Applied":
+        return _Applied(schema, (*self.trail, id(self.schema)))
 
 
 def read_json_schema(source: Any) -> Draft:
@@ -50,88 +66,197 @@ def read_json_schema(source: Any) -> Draft:
     return reader.read()
 
 
+def _unwrapped(root: Any) -> Any:
+    for _ in _WRAPPERS:
+        if isinstance(root, Mapping) and not root.keys() & {
+            "properties",
+            "$ref",
+            "allOf",
+            *_UNIONS,
+        }:
+            root = next(
+                (root[key] for key in _WRAPPERS if isinstance(root.get(key), Mapping)), root
+            )
+    return root
+
+
+def _is_never(schema: Any) -> bool:
+    """zod writes `undefined` as a schema that nothing fits."""
+    return schema is False or schema == {"not": {}}
+
+
+def _properties(applied: list[_Applied]) -> dict[str, list[_Applied]]:
+    found: dict[str, list[_Applied]] = {}
+    for each in applied:
+        if isinstance(properties := each.schema.get("properties"), Mapping):
+            for key, schema in properties.items():
+                if not _is_never(schema):
+                    found.setdefault(str(key), []).append(each.below(schema))
+    return found
+
+
 class _Reader:
     def __init__(self, root: Any, label: str) -> None:
-        self._root, self._label, self._steps = root, label, 0
-        self._trail: list[int] = []  # The ids of the schemas that are being read.
+        self._root, self._label, self._steps = _unwrapped(root), label, 0
 
     def read(self) -> Draft:
-        draft = self._draft(self._root, "", 0)
+        draft = self._draft([_Applied(self._root, ())], "", 0)
         if not draft.fields:
             self._refuse("", "is no object with properties", "Put the answer in one.")
         check_size(draft.sections())
         return draft
 
-    def _draft(self, schema: Any, path: str, depth: int) -> Draft:
-        self._spend(1 + len(path) // _STEP_CHARACTERS, path)
-        if schema is True:
-            return Draft(path)
-        if not isinstance(schema, Mapping):
-            self._refuse(path, f"is {shorten(schema)}, which is no schema")
-        if id(schema) in self._trail:
-            self._refuse(path, "is recursive", "Write its levels out, as a template has an end.")
-        if depth > MAX_DEPTH or len(self._trail) > _LONGEST_TRAIL:
-            self._refuse(path, f"is nested past the limit of {MAX_DEPTH} levels", "Flatten it.")
-        self._trail.append(id(schema))
-        union = next((key for key in ("anyOf", "oneOf", "allOf") if key in schema), None)
-        if "$ref" in schema:
-            draft = self._draft(self._target(schema["$ref"], path), path, depth)
-        elif "enum" in schema or "const" in schema:
-            draft = self._choices(schema, path)
-        elif union and not schema.keys() & {"properties", "items"}:
-            members = self._listed(schema, union, path)
-            if union == "allOf" and len(members) > 1:
-                self._refuse(path, "has an allOf of several schemas", "Merge them into one.")
+    def _draft(self, given: list[_Applied], path: str, depth: int) -> Draft:
+        """Of a value to which all of these apply."""
+        applied = self._with_referred(given, path, depth)
+        schemas = [each.schema for each in applied]
+        members = [
+            each.below(member)
+            for each in applied
+            for key in _UNIONS
+            for member in self._listed(each.schema, key, path)
+        ]
+        if any(schema.keys() & {"enum", "const"} for schema in schemas):
+            draft = self._choices(schemas, path)
+        elif members and not any(schema.keys() & {"properties", "items"} for schema in schemas):
             draft = self._union(members, path, depth)
         else:
-            draft = self._typed(schema, path, depth)
-        self._trail.pop()
+            draft = self._typed(applied, members, path, depth)
+        types = [schema["type"] for schema in schemas if "type" in schema]
+        is_typed_null = bool(types) and all(
+            isinstance(each, list) and "null" in each for each in types
+        )
+        if is_typed_null or any(schema.get("nullable") is True for schema in schemas):
+            draft.nullable = draft.takes_null = True
+        draft.default = next((s["default"] for s in reversed(schemas) if "default" in s), None)
         return draft
 
-    def _typed(self, schema: Mapping[str, Any], path: str, depth: int) -> Draft:
-        implied = ["object"] * ("properties" in schema) + ["array"] * ("items" in schema)
-        types = schema.get("type", implied)
+    def _with_referred(self, given: list[_Applied], path: str, depth: int) -> list[_Applied]:
+        """These, each after all that its `$ref` and `allOf` name, whose keys therefore come first."""
+        found = []
+        for each in given:
+            self._spend(1 + len(path) // _STEP_CHARACTERS, path)
+            if each.schema is True:
+                continue
+            if not isinstance(each.schema, Mapping):
+                self._refuse(path, f"is {shorten(each.schema)}, which is no schema")
+            if id(each.schema) in each.trail:
+                self._refuse(
+                    path, "is recursive", "Write its levels out, as a template has an end."
+                )
+            if depth > MAX_DEPTH or len(each.trail) > _LONGEST_TRAIL:
+                self._refuse(path, f"is nested past the limit of {MAX_DEPTH} levels", "Flatten it.")
+            referred = [self._target(each.schema["$ref"], path)] if "$ref" in each.schema else []
+            referred += self._listed(each.schema, "allOf", path)
+            found += [*self._with_referred(list(map(each.below, referred)), path, depth), each]
+        return found
+
+    def _typed(
+        self, applied: list[_Applied], members: list[_Applied], path: str, depth: int
+    ) -> Draft:
+        allowed = list(filter(None, (self._kinds(each.schema, path) for each in applied)))
+        common = [kind for kind in allowed[0] if all(kind in k for k in allowed)] if allowed else []
+        if allowed and not common:
+            self._refuse(path, "has types that exclude each other")
+        kinds = Counter(filter(None, common))
+        draft = Draft(path, kinds, nullable=None in common, is_declared=bool(common))
+        draft.takes_null = None in common or not common
+        if len(kinds) > 1 and kinds.keys() & CONTAINERS:
+            self._refuse_union(path)
+        if "object" in kinds:
+            self._add_fields(draft, applied, members, depth)
+        if "array" in kinds:
+            self._add_items(draft, applied, depth)
+        return draft
+
+    def _kinds(self, schema: Mapping[str, Any], path: str) -> list[str | None]:
+        """None stands for null."""
+        has_items = bool(schema.keys() & {"items", "prefixItems"})
+        types = schema.get("type", ["object"] * ("properties" in schema) + ["array"] * has_items)
         types = types if isinstance(types, list) else [types]
         self._spend(len(types[1:]), path)
         if not all(isinstance(name, str) and name in _KINDS for name in types):
             self._refuse(path, f"has the unknown type {shorten(schema['type'])}")
-        kinds = Counter(kind for name in types if (kind := _KINDS[name]))
-        draft = Draft(path, kinds, nullable="null" in types, is_declared=bool(types))
-        if len(kinds) > 1 and kinds.keys() & CONTAINERS:
-            self._refuse_union(path)
-        if "object" in kinds:
-            properties = schema.get("properties")
-            if not properties or not isinstance(properties, Mapping):
-                remedy = "Name them, or write its pairs as an array of objects."
-                self._refuse(path, "is an object with no fixed properties", remedy)
-            required = set(map(str, self._listed(schema, "required", path)))
-            for key, child in properties.items():
-                draft.fields[key] = self._draft(child, draft.path_of(str(key)), depth + 1)
-                draft.fields[key].is_required = key in required
-        if "array" in kinds:
-            first = self._listed(schema, "prefixItems", path)
-            rest = [schema["items"]] if schema.get("items") else []
-            draft.items = self._union([*first, *rest] or [True], f"{path}[]", depth + 1)
-            fewest = schema.get("minItems", 0)
-            if not isinstance(fewest, int):
-                self._refuse(path, f"has the minItems {shorten(fewest)}, which is no whole number")
-            draft.length = max(fewest, 1)
-        return draft
+        return [_KINDS[name] for name in types]
 
-    def _choices(self, schema: Mapping[str, Any], path: str) -> Draft:
-        choices = [schema["const"]] if "const" in schema else self._listed(schema, "enum", path)
-        kinds = Counter(kind for choice in choices if (kind := kind_of(choice)))
-        if kinds.keys() & CONTAINERS:
+    def _add_fields(
+        self, draft: Draft, applied: list[_Applied], members: list[_Applied], depth: int
+    ) -> None:
+        """A key that only some `members` of a union have is optional, and has no default."""
+        required = {
+            str(key)
+            for each in applied
+            for key in self._listed(each.schema, "required", draft.path)
+        }
+        for key, schemas in _properties(applied).items():
+            field = draft.fields[key] = self._draft(schemas, draft.path_of(key), depth + 1)
+            # pydantic writes the default of `count: int = None`, which is none of its values.
+            if (
+                field.default is not None
+                and field.is_declared
+                and kind_of(field.default) not in field.kinds
+            ):
+                field.default = None
+            if field.default is not None:
+                self._spend(len(str(field.default)) // _STEP_CHARACTERS, field.path)
+                field.observe(field.default)
+        for key, schemas in _properties(self._with_referred(members, draft.path, depth)).items():
+            if key not in draft.fields:
+                draft.fields[key] = self._union(schemas, draft.path_of(key), depth + 1)
+        if not draft.fields:
+            remedy = "Name them, or write its pairs as an array of objects."
+            self._refuse(draft.path, "is an object with no fixed properties", remedy)
+        for key, field in draft.fields.items():
+            field.is_required = key in required
+            field.is_optional = (
+                not (field.is_required or field.takes_null) and field.default is None
+            )
+
+    def _add_items(self, draft: Draft, applied: list[_Applied], depth: int) -> None:
+        path, placed, general = draft.path, list[_Applied](), list[_Applied]()
+        for each in applied:
+            is_tuple = isinstance(each.schema.get("items"), list)  # As drafts up to 7 write one.
+            first, rest = ("items", "additionalItems") if is_tuple else ("prefixItems", "items")
+            placed += map(each.below, self._listed(each.schema, first, path))
+            general += [each.below(each.schema[rest])] if each.schema.get(rest) else []
+            if not isinstance(fewest := each.schema.get("minItems", 0), int):
+                self._refuse(path, f"has the minItems {shorten(fewest)}, which is no whole number")
+            draft.length = max(draft.length, fewest)
+        if placed:
+            draft.items = self._union(placed + general, f"{path}[]", depth + 1)
+        else:
+            draft.items = self._draft(general, f"{path}[]", depth + 1)
+            draft.items.default = None
+
+    def _choices(self, schemas: list[Mapping[str, Any]], path: str) -> Draft:
+        first, *others = (
+            [schema["const"]] if "const" in schema else self._listed(schema, "enum", path)
+            for schema in schemas
+            if schema.keys() & {"enum", "const"}
+        )
+        self._spend(sum(len(str(choice)) for choice in first) // _STEP_CHARACTERS, path)
+        if any(kind_of(choice) in CONTAINERS for choices in (first, *others) for choice in choices):
             self._refuse(path, "has an object or an array as a choice", "Give its type instead.")
-        self._spend(sum(len(str(choice)) for choice in choices) // _STEP_CHARACTERS, path)
-        draft = Draft(path, kinds, choices=choices, nullable=None in choices, is_declared=True)
+        common = set(first).intersection(*others)
+        choices = [choice for choice in first if choice in common]
+        for choice in choices:
+            if isinstance(choice, str) and choice != choice.strip():
+                remedy = "Answers lose the white space around a string, so remove it."
+                self._refuse(path, f"has the choice {shorten(choice)}", remedy)
+        kinds = Counter(kind for choice in choices if (kind := kind_of(choice)))
+        draft = Draft(path, kinds, choices=choices, is_declared=True)
+        draft.nullable = draft.takes_null = None in choices
         for choice in choices:
             draft.observe(choice)
         draft.seen = 0
         return draft
 
-    def _union(self, members: list[Any], path: str, depth: int) -> Draft:
-        drafts = [self._draft(member, path, depth) for member in members]
+    def _union(self, members: list[_Applied], path: str, depth: int) -> Draft:
+        drafts = [
+            self._draft([each], path, depth) for each in members if not _is_never(each.schema)
+        ]
+        for draft in drafts:
+            draft.default = None
         containers = [draft for draft in drafts if draft.kinds.keys() & CONTAINERS]
         if not all(draft.is_declared for draft in drafts):
             union = Draft(path)
@@ -144,6 +269,7 @@ class _Reader:
             choices = [choice for draft in drafts for choice in draft.choices]
             union = Draft(path, kinds, choices=choices, is_declared=True)
         union.nullable = any(draft.nullable for draft in drafts)
+        union.takes_null = any(draft.takes_null for draft in drafts)
         return union
 
     def _target(self, reference: Any, path: str) -> Any:

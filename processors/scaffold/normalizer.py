@@ -21,10 +21,11 @@ from tokpack.processors.scaffold.schema import Node, Schema
 from tokpack.tokenizing.token_bytes import adds_space
 from tokpack.tokenizing.tokenizer import Tokenizer
 
-# Is told how a value exceeds its slots.
-OnOverrun = Callable[[str], None]
+# Counts something under a name in the ledger. With a phrase about the answer, it is warned about.
+Note = Callable[[str, str], None]
 
 _UNDECLARED: Node = {"kind": None}
+_IN_NULLABLE = "is_in_nullable"  # Marks the node of a nullable value while its inside is written.
 _NUMBER = re.compile(f"({NUMBER})")
 _PUNCTUATION = re.compile(r"[\s\[\],]*")
 _OUTLINER = Outliner(numbers={})
@@ -36,73 +37,103 @@ class Normalizer:
         self._schema, self._tokenizer, self._block_size = schema, tokenizer, block_size
         self._adds_space = adds_space(tokenizer)
         self._completes_keys = schema.has_nullable
+        self._spaced_fill = f" {schema.fill_token}"
+        self._spaced_end = re.compile(f' (?:{re.escape(schema.fill_token)})++(?=")')
+        self._has_defaults = schema.has_defaults
         self._sizes: dict[int, int] = {}  # By the ids of the schema's nodes.
+        self._blanks: dict[tuple[int, str], str] = {}  # By those too, and the space before each.
 
     def without_markers(self, text: str) -> str:
         for marker in (*self._schema.remove, self._schema.fill_token):
             text = text.replace(marker, "")
         return text
 
-    def normalize(self, text: str, on_overrun: OnOverrun) -> str:
+    def normalize(self, text: str, note: Note) -> str:
         """What lies around the object is kept."""
+        if self._spaced_fill in text:  # A space before old fill tokens is no part of the value.
+            text = self._spaced_end.sub("", text)
         before, answer, after = parse(self.without_markers(text))
-        return before + self.write(answer, self._schema.root, on_overrun) + after
+        return before + self.write(answer, self._schema.root, note) + after
 
-    def write(
-        self, value: Any, node: Node, on_overrun: OnOverrun, name: str = "", space: str = " "
-    ) -> str:
+    def write(self, value: Any, node: Node, note: Note, name: str = "", space: str = " ") -> str:
         """A value of another type than its node's is written unpadded. `space` precedes it."""
         if node.get("nullable"):
             # Without a space, the first item of an array would share a token with the bracket.
-            return ("" if space else " ") + self._nullable(value, node, on_overrun, name)
+            return ("" if space else " ") + self._nullable(value, node, note, name)
         if isinstance(value, dict):
             fields = node.get("fields", {})
-            if self._completes_keys:
-                value = dict.fromkeys(fields) | value
+            if self._completes_keys or self._has_defaults:
+                value = self._completed(value, fields, note)
             members = (
-                f"{_to_json(key)}: {self.write(item, fields.get(key, _UNDECLARED), on_overrun, key)}"
+                f"{_to_json(key)}: {self.write(item, fields.get(key, _UNDECLARED), note, key)}"
                 for key, item in value.items()
             )
             return "{" + ", ".join(members) + "}"
         if isinstance(value, list):
-            inner, room = node.get("items", _UNDECLARED), node.get("length", len(value))
-            if len(value) > room:
-                on_overrun(
-                    f"{counted(len(value), 'item')} in {shorten(name)}, which has room for {room:,}"
-                )
-            items = (
-                self.write(item, inner, on_overrun, name, " " if index else "")
-                for index, item in enumerate(value + [blank(inner)] * (room - len(value)))
-            )
-            return "[" + ", ".join(items) + "]"
+            return "[" + ", ".join(self._items(value, node, note, name)) + "]"
         kind, is_string = node["kind"], isinstance(value, str)
         if is_string and kind == "numbers":
-            return _to_json(_formatted(value.strip(), node, on_overrun, name))
-        text = _to_json(value.strip() if is_string else value)
+            return _to_json(_formatted(value.strip(), node, note, name))
+        if is_string and (stripped := value.strip()) != value:
+            note("stripped_values", f"has white space around {shorten(name)}, which is removed")
+            value = stripped
+        text = _to_json(value)
         if is_string and kind in ("text", "short"):
             length = self._length(' "', text[1:-1])
-            return self._padded(text[:-1], length, node, on_overrun, name) + '"'
+            return self._padded(text[:-1], length, node, note, name) + '"'
         if not is_string and kind in ("number", "boolean"):
             length = self._length('":' if space else " [", space + text)
-            return self._padded(text, length, node, on_overrun, name)
+            return self._padded(text, length, node, note, name)
         return text
 
-    def _nullable(self, value: Any, node: Node, on_overrun: OnOverrun, name: str) -> str:
-        inner = _UNDECLARED if "slots" in node else {**node, "nullable": False}
+    def _items(self, values: list[Any], node: Node, note: Note, name: str) -> list[str]:
+        inner, room = node.get("items", _UNDECLARED), node.get("length", len(values))
+        if len(values) > room:
+            found = counted(len(values), "item")
+            note("slot_overruns", f"has {found} in {shorten(name)}, which has room for {room:,}")
+        items = [
+            self.write(item, inner, note, name, " " if index else "")
+            for index, item in enumerate(values + [blank(inner)] * (room - len(values)))
+        ]
+        if values and "items" in node and not node.get(_IN_NULLABLE):
+            key = id(inner), " " if len(values) > 1 else ""
+            if key not in self._blanks:
+                self._blanks[key] = self.write(blank(inner), inner, lambda *_: None, name, key[1])
+            if items[len(values) - 1] == self._blanks[key]:
+                note(
+                    "stripped_values",
+                    f"has a blank last item in {shorten(name)}, which decode drops",
+                )
+        return items
+
+    def _completed(self, value: dict[str, Any], fields: Node, note: Note) -> dict[str, Any]:
+        """In the schema's order, with what stands for each missing key."""
+        known = {}
+        for key, node in fields.items():
+            if key in value or "default" in node:
+                known[key] = value[key] if key in value else node["default"]
+            elif self._completes_keys:
+                known[key] = None
+                if not node.get("optional"):
+                    note("keys_written_as_null", "")
+        return known | value
+
+    def _nullable(self, value: Any, node: Node, note: Note, name: str) -> str:
+        inner = _UNDECLARED if "slots" in node else {**node, "nullable": False, _IN_NULLABLE: True}
         if isinstance(value, list) and len(value) < inner.get("length", 0):
             inner = {**inner, "length": len(value)}  # Its bracket can close early.
-        text = self.write(value, inner, on_overrun, name)
-        return self._padded(text, self._length('":', " " + text), node, on_overrun, name)
+        text = self.write(value, inner, note, name)
+        return self._padded(text, self._length('":', " " + text), node, note, name)
 
     def _size(self, node: Node) -> int:
         """The slots of a nullable value that names none: its padded tokens, and a fill token."""
         if id(node) not in self._sizes:
             plain = {**node, "nullable": False}
-            text = self.write(blank(plain), plain, lambda _: None)
+            text = self.write(blank(plain), plain, lambda *_: None)
             self._sizes[id(node)] = self._length('":', " " + text) + 1
         return self._sizes[id(node)]
 
-    def _padded(self, text: str, length: int, node: Node, on_overrun: OnOverrun, name: str) -> str:
+    def _padded(self, text: str, length: int, node: Node, note: Note, name: str) -> str:
         slots = size = node.get("slots") or self._size(node)
         if node["kind"] == "text" and length >= slots:
             # Free text always ends in a fill token, which is how a model says that it is done.
@@ -111,9 +142,8 @@ class Normalizer:
             # A fill token keeps its quote or bracket from sharing a token with the comma.
             text, length = text + self._schema.fill_token, length + 1
         if max(length, size) > slots:
-            on_overrun(
-                f"{counted(length, 'token')} in {shorten(name)}, which has {counted(slots, 'slot')}"
-            )
+            found, room = counted(length, "token"), counted(slots, "slot")
+            note("slot_overruns", f"has {found} in {shorten(name)}, which has {room}")
         return text + self._schema.fill_token * (size - length)
 
     def _length(self, lead: str, text: str) -> int:
@@ -150,14 +180,18 @@ def blank(node: Node) -> Any:
 
 
 def unpadded(value: Any, node: Node) -> Any:
-    """`value` with its strings stripped, and without the blank items that end its arrays."""
+    """`value` with its strings stripped, and without the blank items and nulls that only fill slots."""
     if isinstance(value, dict):
         fields = node.get("fields", {})
-        return {key: unpadded(item, fields.get(key, _UNDECLARED)) for key, item in value.items()}
+        return {
+            key: unpadded(item, fields.get(key, _UNDECLARED))
+            for key, item in value.items()
+            if item is not None or not fields.get(key, _UNDECLARED).get("optional")
+        }
     if isinstance(value, list):
         items = [unpadded(item, node.get("items", _UNDECLARED)) for item in value]
-        if "items" in node and not node.get("nullable"):
-            unused = blank(node["items"])
+        if items and "items" in node and not node.get("nullable"):
+            unused = unpadded(blank(node["items"]), node["items"])
             while items and items[-1] == unused:
                 items.pop()
         return items
@@ -168,17 +202,19 @@ def spell_number(text: str, form: str) -> str:
     return f" {'-' if text[0] == '-' else '+'}{abs(float(text)):{form}}"
 
 
-def _formatted(text: str, node: Node, on_overrun: OnOverrun, name: str) -> str:
+def _formatted(text: str, node: Node, note: Note, name: str) -> str:
     check_numbers(text)
     pieces = _NUMBER.split(text)
     numbers = [spell_number(piece, node["format"]) for piece in pieces[1::2]]
     room, width = math.prod(node["shape"]), len(spell_number("0", node["format"]))
     if len(numbers) > room:
-        on_overrun(
-            f"{counted(len(numbers), 'number')} in {shorten(name)}, which has room for {room:,}"
-        )
+        found = counted(len(numbers), "number")
+        note("slot_overruns", f"has {found} in {shorten(name)}, which has room for {room:,}")
     elif max(map(len, numbers), default=0) > width:
-        on_overrun(f"a number in {shorten(name)} that is too wide for {node['format']}")
+        note(
+            "slot_overruns",
+            f"has a number in {shorten(name)} that is too wide for {node['format']}",
+        )
     pieces[1::2] = numbers
     pieces[0::2] = [
         "".join(piece.split()).replace(",[", ", [")

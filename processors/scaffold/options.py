@@ -1,8 +1,9 @@
 """The settings of `Scaffold`, which are also options of `packed_chat`."""
 
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
 
-from tokpack.core.errors import TokpackError, named
+from tokpack.core.errors import TokpackError, blaming, named
 from tokpack.core.options import Options, number, option, pairs
 from tokpack.processors.scaffold.schema import MAX_SLOTS, PRESETS, load_schema
 
@@ -37,6 +38,17 @@ class ScaffoldOptions(Options):
     slots: dict[str, int] | None = option(
         None, "LEAF=N gives a leaf of the schema N slots.", convert=_slot_counts, cli="repeated"
     )
+
+    @classmethod
+    def from_keywords(
+        cls, keywords: Mapping[str, Any], also_known: Iterable[str] = (), **fields: Any
+    ) -> Self:
+        """The schema's own settings are the defaults."""
+        if keywords.get("schema") is not None:
+            with blaming("schema"):
+                schema = load_schema(keywords["schema"])
+            keywords = {**schema.settings, **keywords, "schema": schema}
+        return super().from_keywords(keywords, also_known, **fields)
 
     def check(self) -> None:
         if self.slots and self.schema is None:

@@ -8,32 +8,46 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, counted, listing, named, shorten
+from tokpack.core.errors import TokpackError, counted, listing, named, shorten, warn
 from tokpack.core.options import strings
 from tokpack.core.ragged import Ragged, offsets_of, paint
+from tokpack.formats.built_folder import read_stored, stored_tokenizer
+from tokpack.formats.locating import open_dataset
+from tokpack.formats.provenance import listed_files, read_provenance, reduced_columns
 from tokpack.identity.hashing import sha256
 from tokpack.packing.layout import LAYOUT_COLUMNS, places_in_runs, read_layout
 from tokpack.processors.processor import Context, Processor, require_columns
 from tokpack.processors.reduce_vocab import input_reducer
-from tokpack.processors.scaffold.normalizer import Normalizer, OnOverrun, parse, unpadded
+from tokpack.processors.scaffold.normalizer import Normalizer, Note, parse, unpadded
 from tokpack.processors.scaffold.options import OnInvalid, ScaffoldOptions, Straddle
 from tokpack.processors.scaffold.outline import InvalidAnswer, Outline, Outliner
-from tokpack.processors.scaffold.schema import Schema, number_paths
+from tokpack.processors.scaffold.schema import (
+    SCHEMA_FILE,
+    SETTINGS,
+    Schema,
+    number_paths,
+    stored_settings,
+)
 from tokpack.processors.scaffold.sections import find_sections
 from tokpack.processors.scaffold.template import NoTemplate, make_template
+from tokpack.storage.urls import Location
 from tokpack.tokenizing.loading import load_tokenizer
 from tokpack.tokenizing.token_bytes import adds_space, token_table
 
-SCHEMA_FILE = "schema.json"
 INVALID_REMEDY = (
     f"Mend it, or set {named('on_invalid', 'blocks')} to give such answers plain blocks."
 )
-_PLAIN_SETTINGS = ("block_size", "straddle", "on_invalid")
+_WARNINGS = {
+    "invalid_answers": "have no complete JSON object or have prose for numbers, and got plain blocks",
+    "answers_with_more_objects": "hold further objects, which are in no block",
+    "merged_values": f"values share a token with the structure (see {named('straddle')})",
+    "answers_off_template": "lack the template's layout",
+}
 
 
 class Scaffold(Processor):
@@ -42,6 +56,7 @@ class Scaffold(Processor):
     Each run of labels other than -100 is an answer. Its structure is frozen, and its value tokens form
     blocks of `block_size` that never cross a section, which is a top-level key. A `schema` (a file, a
     dict or a preset's name) gives each value a number of slots, for `normalize` and `template`.
+    A setting that is not given is the schema's own, or else 32, "scaffold" and "error".
 
     >>> import datasets
     >>> from tokpack.processors import Scaffold
@@ -60,14 +75,16 @@ class Scaffold(Processor):
         self,
         tokenizer: Any,
         schema: Any = None,
-        block_size: int = 32,
+        block_size: int | None = None,
         *,
-        straddle: Straddle = "scaffold",
-        on_invalid: OnInvalid = "error",
+        straddle: Straddle | None = None,
+        on_invalid: OnInvalid | None = None,
         slots: Mapping[str, int] | None = None,
         add_tokens: str | Sequence[str] = (),
     ) -> None:
         given = {"block_size": block_size, "straddle": straddle, "on_invalid": on_invalid}
+        given = {name: value for name, value in given.items() if value is not None}
+        self._said = set[str]()
         self._options = ScaffoldOptions.from_keywords(given | {"schema": schema, "slots": slots})
         self._schema: Schema | None = self._options.schema and self._options.schema.with_slots(
             self._options.slots or {}
@@ -81,6 +98,34 @@ class Scaffold(Processor):
                 f"uses to mask or fill. Set {named('add_tokens', missing)}, and resize the model's "
                 "embeddings."
             )
+
+    @classmethod
+    def load(
+        cls,
+        location: Location,
+        *,
+        config: str | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """The scaffold that made the rows of an output folder, a URL or a Hub dataset."""
+        folder = open_dataset(location, config, revision, token, storage_options)
+        if not (settings := stored_settings(provenance := read_provenance(folder))):
+            raise TokpackError(
+                f"{folder.label} was built with no scaffold. Give a folder that was built with "
+                f"{named('schema')}, or make the Scaffold from its tokenizer and schema."
+            )
+        if not (tokenizer := stored_tokenizer(folder, provenance)):
+            raise TokpackError(f"{folder.label} holds no tokenizer. Make the Scaffold from yours.")
+        if reduced_columns(provenance):
+            warn(
+                f"{folder.label} has reduced ids, and a Scaffold has the tokenizer's own. Use "
+                "VocabMap.reduce on its template, and VocabMap.restore before decode."
+            )
+        has_schema = SCHEMA_FILE in listed_files(provenance)
+        schema = read_stored(folder, SCHEMA_FILE, json.loads) if has_schema else None
+        return cls(tokenizer, schema, **settings)
 
     @property
     def sections(self) -> dict[str, dict[str, Any]]:
@@ -97,7 +142,7 @@ class Scaffold(Processor):
         if not isinstance(text, str):
             raise TokpackError(f"normalize takes an answer's text, not {type(text).__name__}.")
         try:
-            return self._normalize(text, lambda _: None)
+            return self._normalize(text, self._say_once)
         except InvalidAnswer as error:
             raise TokpackError(
                 f"The answer {shorten(text, 40)} {error}. {INVALID_REMEDY}"
@@ -116,7 +161,7 @@ class Scaffold(Processor):
         ids = np.asarray(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise TokpackError(f"decode takes the ids of one answer, not {shorten(tokens, 40)}.")
-        text = self._spell(ids).values.tobytes().decode(errors="replace")
+        text = self._text(ids)
         if self._schema and (masks := np.count_nonzero(ids == self.mask_id)):
             raise TokpackError(
                 f"The mask token is still in {counted(int(masks), 'slot')}. Fill every slot first."
@@ -170,9 +215,14 @@ class Scaffold(Processor):
             "block_section": pa.ListArray.from_arrays(pa.array(row_blocks, pa.int32()), names),
         }
 
+    def warning(self, counts: Counter[str]) -> str | None:
+        found = "; ".join(
+            f"{n:,} {what}" for name, what in _WARNINGS.items() if (n := counts[name])
+        )
+        return f"has {counted(counts['answers'], 'answer')}: {found}" if found else None
+
     def settings(self) -> dict[str, Any]:
-        settings = {name: getattr(self._options, name) for name in _PLAIN_SETTINGS}
-        settings["tokenizer_sha256"] = self._tokenizer.fingerprint
+        settings = self._plain_settings | {"tokenizer_sha256": self._tokenizer.fingerprint}
         if self._schema is None:
             return settings
         return settings | {
@@ -188,7 +238,7 @@ class Scaffold(Processor):
             "tokenizer": dataclasses.replace(self._tokenizer, files={}),
             # As a dict, the order of its keys would not count.
             "schema": self._schema and self._schema.to_json(),
-            **{name: getattr(self._options, name) for name in _PLAIN_SETTINGS},
+            **self._plain_settings,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -209,11 +259,53 @@ class Scaffold(Processor):
             )
 
     def folder_files(self) -> dict[str, bytes]:
-        return {SCHEMA_FILE: self._schema.to_json().encode()} if self._schema else {}
+        if self._schema is None:
+            return {}
+        return {SCHEMA_FILE: self._schema.to_json(**self._plain_settings).encode()}
 
-    def _normalize(self, text: str, on_overrun: OnOverrun) -> str:
+    @property
+    def _plain_settings(self) -> dict[str, Any]:
+        return {name: getattr(self._options, name) for name in SETTINGS}
+
+    def _say_once(self, name: str, problem: str) -> None:
+        if problem and name not in self._said:
+            self._said.add(name)
+            warn(f"An answer {problem}. Further cases of {name} are not reported.")
+
+    def _review(self, rows: pa.Table, counts: Counter[str]) -> None:
+        """Refuse an answer that has no fill token, and that `normalize` would change.
+
+        One with fill tokens was padded, if perhaps by another tool, and is only counted.
+        """
+        if not self._schema or not (
+            counts["answers_off_template"] or self._slotted_template is None
+        ):
+            return
+        layout = read_layout(rows)
+        starts, stops = layout.answers()
+        fills = offsets_of(layout.ids.values == self._tokenizer.added_ids[self._schema.fill_token])
+        for start, stop in np.stack([starts, stops], 1)[fills[starts] == fills[stops]].tolist():
+            text = self._text(layout.ids.values[start:stop])
+            with suppress(InvalidAnswer):
+                before, answer, after = parse(text)
+                given = text[len(before) : len(text) - len(after)]
+                normal = self._normalizer.write(answer, self._schema.root, lambda *_: None)
+                # A tokenizer may spell a text otherwise, as one that normalizes Unicode does.
+                ids = self._tokenizer.encode([normal], special_text=False).values
+                if given not in (normal, self._text(ids).strip()):
+                    row = layout.ids.offsets.searchsorted(start, "right") - 1
+                    raise TokpackError(
+                        f"Row {row} of the batch has the answer {shorten(given, 40)}, which is not padded "
+                        "to the schema's slots. Pass each answer through this Scaffold's normalize "
+                        f"before you tokenize it, or give packed_chat the {named('schema')}."
+                    )
+
+    def _text(self, ids: np.ndarray) -> str:
+        return self._spell(ids).values.tobytes().decode(errors="replace")
+
+    def _normalize(self, text: str, note: Note) -> str:
         try:
-            return self._normalizer.normalize(text, on_overrun)
+            return self._normalizer.normalize(text, note)
         except InvalidAnswer:
             if self._options.on_invalid == "error":
                 raise

@@ -5,15 +5,20 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, first_line, listing, named, shorten, suggestion
 from tokpack.core.options import number
+from tokpack.formats.provenance import PROVENANCE, read_provenance
 from tokpack.processors.scaffold.outline import MAX_DEPTH, Nullable, unique_keys
+from tokpack.storage.folder import Folder
 
+SCHEMA_FILE = "schema.json"
+# The options of `Scaffold` that a schema may hold, as that of an output folder does.
+SETTINGS = ("block_size", "straddle", "on_invalid")
 MAX_SLOTS = 2**20
 MAX_BYTES = limits.MIB
 # What a node of each kind must have, beside its kind.
@@ -28,6 +33,10 @@ _KINDS = {
 }
 _TRAINING_KEYS = ("loss_weight", "noise", "steps")
 PRESETS = {file.stem: file for file in sorted(Path(__file__).parent.glob("*.json"))}
+_OF_JSON_SCHEMAS = {
+    *("properties", "$ref", "$schema", "allOf"),
+    *("json_schema", "schema", "function", "parameters", "input_schema"),
+}
 _FORMAT = re.compile(r"0([1-9][0-9]?)\.([0-9])f")
 
 # A checked node of a schema, as it is written in the file.
@@ -41,6 +50,7 @@ class Schema:
     fill_token: str
     remove: list[str]
     sections: dict[str, Node]
+    settings: dict[str, Any] = field(default_factory=dict)  # Those of `SETTINGS` that it has.
 
     @property
     def root(self) -> Node:
@@ -54,8 +64,14 @@ class Schema:
     def has_nullable(self) -> bool:
         return any(node.get("nullable") for _, node in walk(self.root))
 
-    def to_json(self) -> str:
-        return json.dumps(vars(self), indent=2) + "\n"
+    @property
+    def has_defaults(self) -> bool:
+        return any("default" in node for _, node in walk(self.root))
+
+    def to_json(self, **settings: Any) -> str:
+        """Without its own `settings`, which options may override. A fingerprint hashes this."""
+        content = {name: value for name, value in vars(self).items() if name != "settings"}
+        return json.dumps(content | settings, indent=2) + "\n"
 
     def training(self) -> dict[str, dict[str, Any]]:
         return {
@@ -87,7 +103,7 @@ class Schema:
                     node["shape"][0] = slots[name]
                 else:
                     node["length" if node["kind"] == "array" else "slots"] = slots[name]
-        return load_schema(vars(copy))
+        return load_schema(json.loads(copy.to_json(**self.settings)))
 
 
 def walk(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
@@ -126,15 +142,37 @@ def load_schema(source: Any) -> Schema:
         raise TokpackError(f"{label} is nested past the limit of {MAX_DEPTH} levels.") from None
     except (ValueError, TypeError) as error:
         raise TokpackError(f"{label} is not valid JSON ({first_line(error)}). Mend it.") from None
-    if isinstance(content, dict) and "properties" in content and "sections" not in content:
+    if (
+        isinstance(content, dict)
+        and "sections" not in content
+        and content.keys() & _OF_JSON_SCHEMAS
+    ):
         raise TokpackError(
             f"{label} is a JSON Schema, which has no slots. Make a schema from it and your answers "
             "with tokpack schema --json-schema, or tokpack.infer_schema."
         )
     try:
-        return _checked(content)
+        schema = _checked(content)
     except TokpackError as error:
         raise TokpackError(f"{label}: {error}") from None
+    path = None if isinstance(source, Mapping) else Path(source).expanduser()
+    # Folders from before 0.4.0 have the settings only in their provenance.
+    if (
+        path
+        and path.name == SCHEMA_FILE
+        and not schema.settings
+        and path.with_name(PROVENANCE).is_file()
+    ):
+        return replace(schema, settings=stored_settings(read_provenance(Folder.at(path.parent))))
+    return schema
+
+
+def stored_settings(provenance: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the `Scaffold` that made a folder's rows, or none."""
+    for step in provenance["recipe"]["processors"]:
+        if "straddle" in step["settings"] and "tokenizer_sha256" in step["settings"]:
+            return {name: step["settings"][name] for name in SETTINGS}
+    return {}
 
 
 def _read(source: Any) -> bytes:
@@ -150,8 +188,9 @@ def _read(source: Any) -> bytes:
 
 def _checked(content: Any) -> Schema:
     required = ("sections", "mask_token", "fill_token")
-    _check_keys("the top level", content, required, ("name", "remove"))
-    schema = Schema(**{"name": "custom", "remove": []} | content)
+    _check_keys("the top level", content, required, ("name", "remove", *SETTINGS))
+    settings = {name: content.pop(name) for name in SETTINGS if name in content}
+    schema = Schema(**{"name": "custom", "remove": []} | content, settings=settings)
     if not isinstance(schema.name, str):
         _refuse("name", "a string", schema.name)
     for key in required[1:]:
@@ -192,10 +231,11 @@ def _check_node(where: str, node: Any, depth: int) -> int:
     kind = node.get("kind")
     if not isinstance(kind, str) or kind not in _KINDS:
         raise TokpackError(f"{where}.kind is {shorten(kind)}. {suggestion(str(kind), _KINDS)}")
-    others = ("nullable", *(_TRAINING_KEYS if depth == 1 else ()))
+    others = ("nullable", "optional", "default", *(_TRAINING_KEYS if depth == 1 else ()))
     _check_keys(where, node, ("kind", *_KINDS[kind]), others)
-    if not isinstance(node.get("nullable", False), bool):
-        _refuse(f"{where}.nullable", "true or false", node["nullable"])
+    for key in ("nullable", "optional"):
+        if not isinstance(node.get(key, False), bool):
+            _refuse(f"{where}.{key}", "true or false", node[key])
     if kind == "object":
         return _check_fields(f"{where}.fields", node["fields"], depth + 1)
     if kind == "array":

@@ -25,8 +25,10 @@ def make_template(
             f"The tokenizer {tokenizer.name} {fault}, so no template fits every answer. {remedy}"
         )
 
-    def overrun(what: str) -> None:
-        raise refuse(f"gives a blank answer {what}", f"Raise them with {named('slots')}.")
+    def note(name: str, problem: str) -> None:
+        if name == "slot_overruns":
+            what = problem.removeprefix("has ")
+            raise refuse(f"gives a blank answer {what}", f"Raise them with {named('slots')}.")
 
     for path, node in walk(schema.root):
         if node["kind"] == "numbers" and _slots_vary(tokenizer, node["format"]):
@@ -38,7 +40,7 @@ def make_template(
         raise refuse("puts a space after fill tokens, which a value that fills its slots lacks")
 
     normalizer = Normalizer(schema, tokenizer, block_size)
-    sample = normalizer.write(blank(schema.root), schema.root, overrun)
+    sample = normalizer.write(blank(schema.root), schema.root, note)
     ids = tokenizer.encode([sample], special_text=False).values
     spelled = token_table(tokenizer).take(ids)
     text = spelled.values.tobytes()

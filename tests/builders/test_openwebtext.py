@@ -142,3 +142,20 @@ def test_a_frame_needs_a_bos():
             data_files=write_jsonl("in.jsonl", prose(99)),
             tokenizer="google-t5/t5-small",
         )
+
+
+@pytest.mark.parametrize(
+    ("builder", "options", "masks"),
+    [
+        ("openwebtext", {}, 3),
+        ("openwebtext", {"special_tokens": "text"}, 0),
+        ("packed_text", {"special_tokens": "parse"}, 3),
+    ],
+)
+def test_text_that_becomes_an_added_token_is_counted_or_stays_text(caplog, builder, options, masks):
+    path = write_jsonl("a.jsonl", ["Plain.", "A <mask> and a <mask>.", "<mask>"])
+    options = options | {"add_tokens": ["<mask>"], "short_rows": "pad", "split": "train"}
+    rows = tokpack.load_dataset(builder, data_files=path, **options)
+    assert flat(rows[:]["input_ids"]).count(50257) == masks
+    assert tokpack.ledger(rows).get("documents_with_added_tokens") == (2 if masks else None)
+    assert ("line 2 holds '<mask>', which becomes that token" in caplog.text) == bool(masks)

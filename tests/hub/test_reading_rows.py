@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import tokpack
+from tokpack.processors import Scaffold
 
-from support import ROOT, folder_files, folder_rows
+from support import ROOT, SMOL, folder_files, folder_rows, write_jsonl
 
 pytest_plugins = ["hub.client"]
 
@@ -36,3 +37,13 @@ def test_a_stream_downloads_its_rows_about_once(hub, client, repo, monkeypatch, 
     firsts = client("[row['input_ids'][0] for row in tokpack.stream(repo)]", repo=repo)
     assert firsts == [row["input_ids"][0] for row in tokpack.stream("out")]
     assert 1 <= hub.bytes_out / sum(map(len, folder_files("out/data").values())) < 1.1
+
+
+def test_a_pushed_folder_gives_its_scaffold(client, repo, push):
+    path = write_jsonl("a.jsonl", [{"prompt": "Go.", "completion": '{"paid": true}'}])
+    options = {"tokenizer": SMOL, "add_tokens": ["|<MASK>|", "<|NULL|>"], "workers": 1}
+    tokpack.build("packed_chat", path, schema="invoice", block_size=4, out="out", **options)
+    push()
+    code = "__import__('tokpack.processors').processors.Scaffold.load(repo).template()"
+    template = Scaffold("out/tokenizer", "invoice", 4).template()
+    assert client(code, repo=repo) == template

@@ -28,6 +28,7 @@ CHECKPOINTS = "checkpoints-3" if datasets.__version__[:2] == "3." else "checkpoi
 # The keys that a ledger may have gained since it was pinned, at any depth. A pinned key is compared
 # even if it is listed here.
 NEW_LEDGER_KEYS = {"text_bytes", "documents_also_in_train", "supervised_tokens", "supervised_share"}
+NEW_LEDGER_KEYS |= {"stripped_values"}
 # The same for a batch of `Collator`.
 NEW_BATCH_KEYS = {
     "use_cache",
@@ -42,6 +43,16 @@ UNSET_SINCE_0_4 = {
     (name, argument): default
     for name in ("tokpack.Loader", "tokpack.stream")
     for argument, default in (("rank", "0"), ("world_size", "1"))
+}
+# So it does where the schema has no such setting.
+UNSET_SINCE_0_4 |= {
+    (f"tokpack.processors{module}.Scaffold", argument): default
+    for module in ("", ".scaffold")
+    for argument, default in (
+        ("block_size", "32"),
+        ("straddle", "'scaffold'"),
+        ("on_invalid", "'error'"),
+    )
 }
 
 

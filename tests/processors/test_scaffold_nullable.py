@@ -65,8 +65,10 @@ def test_without_a_nullable_value_keys_stay_as_they_come():
 
 def test_a_value_that_leaves_no_slot_for_a_fill_token_is_an_overrun():
     scaffold, overruns = scaffold_with(a=NOTE | {"slots": 3}), []
-    assert scaffold._normalize('{"a": "go"}', overruns.append) == f'{{"a": "go"{FILL}}}'
-    assert overruns == ["4 tokens in 'a', which has 3 slots"]
+    assert (
+        scaffold._normalize('{"a": "go"}', lambda *n: overruns.append(n)) == f'{{"a": "go"{FILL}}}'
+    )
+    assert overruns == [("slot_overruns", "has 4 tokens in 'a', which has 3 slots")]
 
 
 def test_nullable_numbers_fit_and_still_refuse_prose():

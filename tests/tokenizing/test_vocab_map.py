@@ -126,10 +126,21 @@ def test_restore_keeps_the_shape_and_refuses_what_is_no_reduced_id():
             vocab.restore(ids)
 
 
+def test_reduce_is_the_inverse_of_restore_and_refuses_what_the_map_lacks():
+    vocab, ids = VocabMap([2, 5, 70000]), [[70000, 2], [-100, 5]]
+    assert vocab.reduce(ids).tolist() == [[2, 0], [-100, 1]]
+    assert vocab.restore(vocab.reduce(ids)).tolist() == ids
+    assert vocab.reduce(5) == 1 and vocab.reduce([]).tolist() == []
+    for missing in (-1, 3, 70001):
+        with pytest.raises(TokpackError, match=f"The map lacks the id {missing}"):
+            vocab.reduce([2, missing])
+
+
 def test_restore_gives_a_tensor_for_a_tensor():
     torch = pytest.importorskip("torch")
     restored = VocabMap([2, 5, 70000]).restore(torch.tensor([[2, 0]], dtype=torch.int16))
     assert restored.dtype == torch.int64 and restored.tolist() == [[70000, 2]]
+    assert torch.equal(VocabMap([2, 5, 70000]).reduce(restored), torch.tensor([[2, 0]]))
 
 
 def test_with_input_gives_a_new_map_that_is_for_the_same_tokenizer_but_not_lossless():

@@ -8,7 +8,7 @@ import tokpack
 from tokpack import TokpackError, VocabMap, reduce_head
 
 from model_support import KINDS, logits, tiny_model, torch
-from support import GPT2, folder_files, write_jsonl
+from support import GPT2, ROOT, folder_files, write_jsonl
 
 EOS = [40, 99]
 VOCAB = VocabMap([*range(1, 99, 3), 99], 100)
@@ -157,3 +157,15 @@ def test_a_model_with_no_usable_head_is_refused_by_name():
     ]:
         with pytest.raises(TokpackError, match=message):
             reduce_head(model, VOCAB)
+
+
+def test_the_documented_loss_on_reduced_labels_is_a_direct_one():
+    model = tiny_model("llama", 100)
+    ids = torch.tensor([[3, 4, 8, 10, 13, 99]])
+    batch = {"input_ids": ids, "labels": torch.tensor([[-100, 1, -100, 3, 4, 33]])}
+    kept = model(ids).logits[0, :-1][:, VOCAB.ids]
+    direct = torch.nn.functional.cross_entropy(kept, batch["labels"][0, 1:])
+    page = (ROOT / "docs/small-models.md").read_text()
+    source = page[page.index("def loss_of(") :].partition("\n\n\n")[0]
+    exec(source, names := {})
+    assert torch.isclose(names["loss_of"](reduce_head(model, VOCAB), batch, VOCAB), direct)

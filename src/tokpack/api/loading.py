@@ -10,12 +10,12 @@ import datasets
 from tokpack.builders import BY_NAME
 from tokpack.core.errors import TokpackError, suggestion
 from tokpack.core.options import Options
+from tokpack.formats.locating import open_dataset
 from tokpack.formats.provenance import read_provenance
 from tokpack.hf.builder import RowBuilder, stored_ledgers
 from tokpack.hf.processed import ProcessedBuilder
 from tokpack.hf.recipes import Builder, with_recipe_file
 from tokpack.hf.scripts import find_script, plain_builder
-from tokpack.hub.locating import open_dataset
 from tokpack.processors.pipeline import as_processors
 from tokpack.sources.hub_datasets import no_hub_scripts
 

@@ -1,6 +1,7 @@
 """`infer_schema` reads the answers three times: for their kinds, for their slots, and to try them."""
 
 import functools
+import json
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -164,7 +165,7 @@ def _observe(draft: Draft, options: SchemaOptions) -> None:
 def _report(schema: Schema, tokenizer: Tokenizer, options: SchemaOptions) -> None:
     costliest = slots_by_path(schema.root).most_common(_COSTLIEST)
     costs = ", ".join(f"{shorten(path)} ({counted(slots, 'slot')})" for path, slots in costliest)
-    scaffold = Scaffold(tokenizer, vars(schema))
+    scaffold = Scaffold(tokenizer, json.loads(schema.to_json()))
     try:
         is_frozen = scaffold.template()["scaffold_mask"]
     except NoTemplate as error:
@@ -192,7 +193,10 @@ def _try(
     """How many answers there are, how many a build would find off the template, and the first."""
 
     def count_misfits(answers: list[_Answer]) -> int:
-        texts, counts = [scaffold.normalize(answer.text) for answer in answers], Counter[str]()
+        texts, counts = (
+            [scaffold._normalize(a.text, lambda *_: None) for a in answers],
+            Counter[str](),
+        )
         ids = tokenizer.encode(texts, special_text=False).to_arrow()
         scaffold.process(pa.table({"input_ids": ids, "labels": ids}), counts)
         return counts["answers_off_template"]

@@ -10,12 +10,12 @@ from tokpack.chat.encoding import NO_TEMPLATE
 from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import Options, number
 from tokpack.formats.built_folder import Built, stored_tokenizer
+from tokpack.formats.locating import open_dataset
 from tokpack.formats.provenance import Provenance
 from tokpack.hf.recipes import opened
-from tokpack.hub.locating import open_dataset
 from tokpack.output.verification import verify_folder
 from tokpack.processors.reduce_vocab import ReduceVocab
-from tokpack.processors.scaffold.processor import SCHEMA_FILE
+from tokpack.processors.scaffold.schema import SCHEMA_FILE
 from tokpack.recipes.comparison import compare_units
 from tokpack.recipes.export import Export
 from tokpack.recipes.files import RECIPE_FILE, is_recipe_file

@@ -103,7 +103,7 @@ class _Inspect(Options):
 
 def inspect() -> Command:
     def action(words: list[str], options: dict[str, Any]) -> Result:
-        from tokpack.hub.locating import open_dataset
+        from tokpack.formats.locating import open_dataset
         from tokpack.inspection.page import write_page
         from tokpack.inspection.survey import survey
         from tokpack.inspection.terminal import print_survey

@@ -25,6 +25,9 @@ DETAILS = ("parts", "most_matched")
 _MOST_NAMES = 40
 # An example whose name starts with this opens the warning.
 URGENT = "!"
+# A count whose name starts with this only serves a warning or a decision, and is not published.
+PRIVATE = "_"
+LABELS_CHANGED = f"{PRIVATE}labels_changed"
 _DROP_REMEDIES = {
     "short_rows": f"at the ends of windows or units ({named('short_rows', 'pad')} keeps them)",
     "overflow": f"of documents longer than a row (see {named('seq_len')} and {named('overflow')})",
@@ -166,13 +169,23 @@ class Ledger:
             "dropped_tokens": int(self.dropped.total()),
             "rows": int(self.rows),
             "row_tokens": int(self.row_tokens),
-            **{name: int(count) for name, count in sorted(self.counts.items())},
+            **{k: int(n) for k, n in sorted(self.counts.items()) if not k.startswith(PRIVATE)},
             **{
                 key: {name: int(count) for name, count in sorted((+getattr(self, tally)).items())}
                 for tally, key in _TALLIES.items()
             },
-            **self.details,
+            **self._stored_details(),
         }
+
+    def _stored_details(self) -> dict[str, Any]:
+        """Rows do not say which part lost a label to a processor, so no part's count would be true."""
+        if not (self.counts[LABELS_CHANGED] and "parts" in self.details):
+            return self.details
+        parts = {
+            name: {key: value for key, value in part.items() if not key.startswith("supervised_")}
+            for name, part in self.details["parts"].items()
+        }
+        return self.details | {"parts": parts}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
@@ -185,12 +198,15 @@ class Ledger:
 
     def as_receipt(self) -> dict[str, Any]:
         """With what its warning needs, for another process of the same build."""
-        return {"ledger": self.as_dict(), "examples": self.examples, "unread": self.unread}
+        private = {k: int(n) for k, n in self.counts.items() if k.startswith(PRIVATE)}
+        own = {"examples": self.examples, "unread": self.unread, "private": private}
+        return {"ledger": self.as_dict(), **own}
 
     @classmethod
     def from_receipt(cls, receipt: Mapping[str, Any]) -> Self:
         ledger = cls.from_dict(receipt["ledger"])
         ledger.examples, ledger.unread = receipt["examples"], receipt["unread"]
+        ledger.counts.update(receipt.get("private", {}))
         return ledger
 
 

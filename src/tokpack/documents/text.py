@@ -23,13 +23,15 @@ from tokpack.sources.text_files import TextFile
 
 # Corpora such as TinyStories part their documents with it, whatever the tokenizer.
 _END_OF_TEXT = "<|endoftext|>"
+_SPECIAL_TOKENS = "Whether a special token's text stays text, or is parsed as that token."
 
 
 class TextEncoding(Encoding):
-    """MDLM's: a special token's text becomes that token, and even an empty text gets its EOS."""
+    """MDLM's: by default a special token's text becomes that token. An empty text gets its EOS."""
 
     text_column: str = option("text", "The column of texts, or of lists of ids.")
     doc_eos: bool = option(True, "End each document with EOS.")
+    special_tokens: Literal["text", "parse"] = option("parse", _SPECIAL_TOKENS)
 
     @property
     def columns(self) -> Columns:
@@ -47,7 +49,7 @@ class TextEncoding(Encoding):
 
     def encode(self, records: Records, ledger: Ledger) -> Documents:
         self._refuse_rows(records)
-        documents = self.tokenize(records, ledger, special_text=False)
+        documents = self.tokenize(records, ledger, special_text=self.special_tokens == "text")
         return delimit(documents, records.live, None, self.eos_id, ledger)
 
     def contents(self, records: Records) -> list[bytes]:
@@ -143,7 +145,9 @@ class TextEncoding(Encoding):
 
     def _ids_of(self, texts: list[str], records: Records, special_text: bool) -> Ragged:
         if not special_text:
-            return self.loaded_tokenizer.encode(texts, special_text=False, reject=records.reject)
+            ids = self.loaded_tokenizer.encode(texts, special_text=False, reject=records.reject)
+            self._count_added_tokens(ids, records)
+            return ids
         if self.loaded_tokenizer.is_fast:
             ids, likely = self._parsed_first(texts, records)
         else:
@@ -157,6 +161,23 @@ class TextEncoding(Encoding):
                 )
                 records.count("documents_with_special_text", index, problem)
         return ids
+
+    def _count_added_tokens(self, ids: Ragged, records: Records) -> None:
+        """A mask token among a text's ids would stop the training, or be learnt as text."""
+        tokenizer = self.loaded_tokenizer
+        texts = [*self.add_tokens, tokenizer.special_tokens.get("mask_token")]
+        if not (added := {tokenizer.added_ids[t]: t for t in texts if t in tokenizer.added_ids}):
+            return
+        places = np.flatnonzero(ids.values >= min(added))
+        places = places[np.isin(ids.values[places], list(added))]
+        owners, firsts = np.unique(ids.offsets.searchsorted(places, "right") - 1, return_index=True)
+        for index, token_id in zip(owners.tolist(), ids.values[places[firsts]], strict=True):
+            problem = (
+                f"holds {shorten(added[token_id])}, which becomes that token. To keep it as text, set "
+                f"{named('special_tokens', 'text')}."
+            )
+            if records.live[index]:
+                records.count("documents_with_added_tokens", index, problem)
 
     def _parsed_first(self, texts: list[str], records: Records) -> tuple[Ragged, list[int]]:
         """Ids in which special tokens stay text, and the texts that may hold one.
@@ -219,9 +240,7 @@ class PlainEncoding(TextEncoding):
     doc_bos: bool | None = option(
         None, "Start each document with BOS. Default: as the tokenizer does."
     )
-    special_tokens: Literal["text", "parse"] = option(
-        "text", "Whether a special token's text stays text, or is parsed as that token."
-    )
+    special_tokens: Literal["text", "parse"] = option("text", _SPECIAL_TOKENS)
 
     def encode(self, records: Records, ledger: Ledger) -> Documents:
         with_bos = self.loaded_tokenizer.adds_bos if self.doc_bos is None else self.doc_bos

@@ -33,6 +33,7 @@ from tokpack.hf.downloads import Downloads
 from tokpack.hf.examples import script_fields
 from tokpack.hf.recipes import open_recipe
 from tokpack.hf.tables import TableBuilder, cache_key, move_cache
+from tokpack.processors.pipeline import warn_of_counts
 from tokpack.recipes.recipe import Recipe, about_in
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.whole_records import records_in
@@ -231,8 +232,12 @@ class RowBuilder(TableBuilder):
         if len(seen) == len(self.recipe.plan[unit.split]):
             del self._streamed[unit.split]
             self.recipe.review(unit.split, total)
-        elif total.losses() and (not before.losses() or str(len(seen)).strip("0") == "1"):
-            warn(f"The {unit.split} stream so far: {self.recipe.inputs.losses(total)}.")
+            return
+        subject, is_due = f"The {unit.split} stream so far", str(len(seen)).strip("0") == "1"
+        if total.losses() and (is_due or not before.losses()):
+            warn(f"{subject}: {self.recipe.inputs.losses(total)}.")
+        steps = [step for step in self.recipe.steps if is_due or not step.warning(before.counts)]
+        warn_of_counts(steps, subject, total.counts)
 
     def _prepare_split(
         self, split_generator: Any, file_format: str = "arrow", num_proc: Any = None, **_: Any

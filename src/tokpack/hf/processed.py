@@ -18,7 +18,7 @@ from tokpack.hf.examples import of_shards, shard_count
 from tokpack.hf.tables import ArrowWriter, TableBuilder, cache_key, move_cache
 from tokpack.identity.fingerprint import Identity
 from tokpack.processors import pipeline
-from tokpack.processors.processor import Context, Processor
+from tokpack.processors.processor import Context, Processor, Tally
 from tokpack.sources.named_files import files_named, local_version
 from tokpack.storage.failures import failing
 
@@ -94,20 +94,27 @@ class ProcessedBuilder(TableBuilder):
         units = [RowRange(name, index, b - a, a, b) for index, (a, b) in enumerate(edges)]
         work = functools.partial(self._cache_unit, split_generator.gen_kwargs, file_format)
         with Engine(workers=count).run(
-            work, units, f"Generating {name}", lambda _, done: done[1]
+            work, units, f"Generating {name}", lambda _, done: done[1].row_tokens
         ) as finished:
             results = dict(finished)
+        total = Ledger.total(ledger for _, ledger in results.values())
+        pipeline.warn_of_counts(self._steps, f"The {name} split", total.counts)
         self.gather_shards(split_generator, {unit: results[unit][0] for unit in units}, file_format)
 
     def _cache_unit(
         self, gen_kwargs: Any, file_format: str, unit: RowRange
-    ) -> tuple[tuple[int, int], int]:
+    ) -> tuple[tuple[int, int], Ledger]:
         ledger = Ledger()
         tables = self._tables(of_shards(gen_kwargs, range(unit.start, unit.stop)), unit, ledger)
-        return self.write_shard(unit, tables, file_format), ledger.row_tokens
+        return self.write_shard(unit, tables, file_format), ledger
 
     def _keyed_tables(self, split: str, /, **gen_kwargs: Any) -> Iterator[tuple[int, pa.Table]]:
-        return enumerate(self._tables(gen_kwargs, Unit(split, 0, 0), Ledger()))
+        ledger, tallies = Ledger(), [Tally() for _ in self._steps]
+        for number, table in enumerate(self._tables(gen_kwargs, Unit(split, 0, 0), ledger)):
+            for step, tally in zip(self._steps, tallies, strict=True):
+                tally.add(step, ledger.counts, len(table))
+            ledger.counts.clear()
+            yield number, table
 
     def _tables(self, gen_kwargs: Any, unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
         schema = self.info.features.arrow_schema

@@ -15,7 +15,7 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from tokpack.core.errors import shorten, warn
-from tokpack.hub.locating import config_prefix
+from tokpack.formats.locating import config_prefix
 from tokpack.output.card import CARD, generated_block, join_card, split_card, with_config
 
 _SECTION = re.compile(

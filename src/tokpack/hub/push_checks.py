@@ -10,8 +10,8 @@ from typing import Any
 from huggingface_hub import HfApi
 
 from tokpack.core.errors import TokpackError, listing, named
+from tokpack.formats.locating import OWN_FOLDERS, config_prefix
 from tokpack.formats.provenance import listed_files
-from tokpack.hub.locating import OWN_FOLDERS, config_prefix
 from tokpack.output.card import CARD, by_config
 from tokpack.storage.retries import request, status_of, with_retries
 

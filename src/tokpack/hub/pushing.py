@@ -17,10 +17,10 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from tokpack.core.errors import TokpackError, first_line, log, named, printable, shorten
 from tokpack.formats import FORMATS
+from tokpack.formats.locating import config_prefix, repository_folder
 from tokpack.formats.provenance import PROVENANCE, listed_files, read_provenance
 from tokpack.hub.card_merging import merge_cards
 from tokpack.hub.committing import Addition, Branch, changed_meanwhile
-from tokpack.hub.locating import config_prefix, repository_folder
 from tokpack.hub.push_checks import check_card, check_counts, stale_files
 from tokpack.output.card import CARD, make_card, read_card, split_card
 from tokpack.output.options import OutputOptions

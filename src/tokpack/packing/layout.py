@@ -1,6 +1,7 @@
 """Where the documents, the padding and the answers lie in a batch of rows, token by token."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,8 @@ from tokpack.packing.documents import IGNORED
 # NeMo Automodel's packed rows have this column, and each of their labels is the next token's.
 SHIFTED = "seq_lens_padded"
 LAYOUT_COLUMNS = ("input_ids", "labels", "seq_lengths", "position_ids", "attention_mask", SHIFTED)
+# Where blocks are counted from: each answer's start, or each document's.
+Grid = Literal["answer", "position"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ class Layout:
 
     def position_ids(self) -> np.ndarray:
         return places_in_runs(self.run_starts(), len(self.is_real))
+
+    def opens_grid_block(self, block_size: int) -> np.ndarray:
+        """Whether each real token's position in its document is a multiple of `block_size`."""
+        return self.is_real & (self.position_ids() % block_size == 0)
 
     def causal_labels(self) -> np.ndarray:
         """Labels with which no loss crosses a boundary or falls on padding."""

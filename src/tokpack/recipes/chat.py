@@ -11,7 +11,7 @@ import pyarrow as pa
 from tokpack.chat.conversations import Note
 from tokpack.chat.encoding import ChatEncoding, Rewrite
 from tokpack.chat.kept_columns import kept_schema
-from tokpack.core.errors import TokpackError, counted, named, refuse, shorten, warn
+from tokpack.core.errors import TokpackError, named, refuse, shorten
 from tokpack.core.ledger import Ledger
 from tokpack.documents.encoding import Encoding
 from tokpack.documents.part import Part
@@ -21,19 +21,14 @@ from tokpack.processors.processor import Processor
 from tokpack.processors.scaffold import Scaffold
 from tokpack.processors.scaffold.options import ScaffoldOptions
 from tokpack.processors.scaffold.outline import InvalidAnswer
-from tokpack.processors.scaffold.processor import INVALID_REMEDY, SCHEMA_FILE
+from tokpack.processors.scaffold.processor import INVALID_REMEDY
+from tokpack.processors.scaffold.schema import SCHEMA_FILE
 from tokpack.recipes.mixable import MixableRecipe
 from tokpack.sources.plan import plan_units
 from tokpack.sources.records import Records
 from tokpack.sources.source import BadRecord
 
 _BATCHES_FOR_TYPES = 32
-_WARNINGS = {
-    "invalid_answers": "have no complete JSON object or have prose for numbers, and got plain blocks",
-    "answers_with_more_objects": "hold further objects, which are in no block",
-    "merged_values": f"values share a token with the structure (see {named('straddle')})",
-    "answers_off_template": "lack the template's layout",
-}
 
 
 class PackedChatRecipe(MixableRecipe):
@@ -107,15 +102,6 @@ class PackedChatRecipe(MixableRecipe):
             values["chat_template"] = copy if self.encoding.has_template else template
         return values
 
-    def review(self, split: str, ledger: Ledger) -> None:
-        super().review(split, ledger)
-        found = [f"{n:,} {what}" for name, what in _WARNINGS.items() if (n := ledger.counts[name])]
-        if found:
-            warn(
-                f"The {split} split has {counted(ledger.counts['answers'], 'answer')}: "
-                f"{'; '.join(found)}."
-            )
-
     @functools.cached_property
     def _kept(self) -> pa.Schema | None:
         if not self.encoding.keep_columns:
@@ -139,7 +125,7 @@ class PackedChatRecipe(MixableRecipe):
 
 def _normalized(scaffold: Scaffold, answer: str, note: Note) -> str:
     try:
-        return scaffold._normalize(answer, lambda what: note("slot_overruns", f"has {what}"))
+        return scaffold._normalize(answer, note)
     except InvalidAnswer as error:
         raise BadRecord(
             f"has the answer {shorten(answer, 40)}, which {error}. {INVALID_REMEDY}"

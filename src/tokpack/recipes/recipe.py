@@ -279,6 +279,7 @@ class Recipe(Options, ABC):
         """Warn of a finished split's losses, or refuse them."""
         self.inputs.name_lines(ledger)
         ledger.report(f"The {split} split")
+        pipeline.warn_of_counts(self.steps, f"The {split} split", ledger.counts)
 
     def _after(self, steps: Sequence[Processor], unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
         tables = regroup(self.pack(unit, ledger), max(1, _TABLE_TOKENS // self.row_length))

@@ -50,6 +50,8 @@ class VocabMap:
     >>> vocab = tokpack.VocabMap.load("draft")
     >>> vocab.restore([2, 0, -100]).tolist(), vocab.d2t.tolist()
     ([9, 2, -100], [2, 4, 7])
+    >>> vocab.reduce([9, 2, -100]).tolist()
+    [2, 0, -100]
     """
 
     def __init__(self, ids: Any, vocab_size: int | None = None) -> None:
@@ -86,6 +88,18 @@ class VocabMap:
     def d2t(self) -> np.ndarray:
         """EAGLE's offsets: the reduced id i stands for `i + d2t[i]`."""
         return self.ids - np.arange(len(self), dtype=np.int64)
+
+    def reduce(self, ids: Any) -> Any:
+        """Reduced ids for original ones, leaving -100. A tensor gives a tensor, all else NumPy."""
+        original = integers(ids, "ids")
+        reduced = np.where(original == IGNORED, IGNORED, self.ids.searchsorted(original))
+        if (is_missing := (self.ids.take(reduced, mode="clip") != original) & (reduced >= 0)).any():
+            token = self._token(first := int(original[is_missing][0]))
+            raise TokpackError(
+                f"The map lacks the id {first}{'' if token is None else f' ({token!r})'}. Choose a map "
+                "that keeps it, or a lossless one, whose tokenizer gives reduced ids for any text."
+            )
+        return ids.long().new_tensor(reduced) if hasattr(ids, "new_tensor") else reduced[()]
 
     def restore(self, ids: Any) -> Any:
         """Original ids for reduced ones, leaving -100. A tensor gives a tensor, all else NumPy."""

@@ -9,8 +9,8 @@ import tokenizers
 from tokpack.core.errors import TokpackError, shorten
 from tokpack.core.options import strings
 from tokpack.formats.built_folder import stored_reference
+from tokpack.formats.locating import open_dataset
 from tokpack.formats.provenance import read_provenance, reduced_columns
-from tokpack.hub.locating import open_dataset
 from tokpack.storage.folder import Folder
 from tokpack.storage.urls import Location
 from tokpack.tokenizing.loading import load_tokenizer

@@ -55,6 +55,28 @@ def find_blocks(
     return np.flatnonzero(opens)
 
 
+def grid_blocks(layout: Layout, stored: np.ndarray | None, block_size: int | None) -> np.ndarray:
+    """The first token of each block of `position // block_size`, or else of each stored one."""
+    if block_size is None:
+        assert stored is not None
+        opens = _changes(stored)
+    else:
+        opens = layout.opens_grid_block(block_size)
+    opens[layout.run_starts()] = True
+    return np.flatnonzero(opens)
+
+
+def is_on_grid(layout: Layout, stored: np.ndarray, block_size: int | None) -> bool:
+    """Whether the stored blocks are those of `position // block_size`, for this size or for any."""
+    if (stored[layout.is_real] < 0).any():
+        return False
+    starts = grid_blocks(layout, stored, None)
+    sizes = np.diff(starts, append=len(stored))[layout.is_real[starts]]
+    return np.array_equal(
+        starts, grid_blocks(layout, None, block_size or int(sizes.max(initial=1)))
+    )
+
+
 def check_block_size(
     layout: Layout, stored: np.ndarray, is_frozen: np.ndarray | None, block_size: int
 ) -> None:

@@ -15,7 +15,7 @@ from tokpack.core.errors import TokpackError, listing, shorten, warn
 from tokpack.core.limits import SEQ_LEN
 from tokpack.core.options import number
 from tokpack.packing.documents import IGNORED
-from tokpack.packing.layout import Layout, has_boundaries
+from tokpack.packing.layout import Grid, Layout, has_boundaries
 from tokpack.training.batches import (
     Rows,
     batch_width,
@@ -26,13 +26,20 @@ from tokpack.training.batches import (
     section_names,
 )
 from tokpack.training.diffusion.attention import block_spans, dense_mask, full_spans
-from tokpack.training.diffusion.blocks import check_block_size, find_blocks, find_targets
-from tokpack.training.diffusion.eos_fill import Filled, fill, find_answers
+from tokpack.training.diffusion.blocks import (
+    check_block_size,
+    find_blocks,
+    find_targets,
+    grid_blocks,
+    is_on_grid,
+)
+from tokpack.training.diffusion.eos_fill import Filled, fill, find_answers, grid_starts
 from tokpack.training.diffusion.noise import generator, stratified
 from tokpack.training.diffusion.sections import PLAIN, read_sections, section_numbers
 from tokpack.training.model_inputs import Batch
 
 _warn_once = functools.cache(warn)
+_SCAFFOLD_OFF_GRID = 'A scaffold has blocks of its own, so leave out grid="position".'
 
 
 @dataclass
@@ -44,6 +51,7 @@ class DiffusionCollator:
     Prompts, padding and a scaffold are never noised. With a `seed`, the noise depends only on it, on
     `epoch`, which you may set between epochs, and on the batch's rows. `eos_fill=N` repeats each answer's
     end token until the answer is a multiple of N long, and `pad_to` makes every batch that long.
+    With `grid="position"`, blocks and that multiple are counted from each document's start.
 
     >>> import tokpack
     >>> collate = tokpack.DiffusionCollator(9, "block", block_size=2, t_range=(1, 1), return_tensors="np")
@@ -69,6 +77,7 @@ class DiffusionCollator:
     return_tensors: Literal["pt", "np"] = "pt"
     eos_fill: int | None = None
     pad_to: int | None = None
+    grid: Grid = "answer"
 
     def __post_init__(self) -> None:
         for name, kind in get_type_hints(DiffusionCollator).items():
@@ -83,10 +92,11 @@ class DiffusionCollator:
         for name in ("eos_fill", "pad_to"):
             if getattr(self, name) is not None:
                 setattr(self, name, number(name, getattr(self, name), int, 1, SEQ_LEN))
-        self._has_warned = False
+        self._has_warned = self._has_warned_of_sections = False
         self.t_range = _checked_range(self.t_range)
-        for name in ("block_size", "sections", "clean_attention"):
-            if self.mode == "full" and getattr(self, name) != getattr(DiffusionCollator, name):
+        for name in ("block_size", "sections", "clean_attention", "grid"):
+            is_set = getattr(self, name) not in (getattr(DiffusionCollator, name), {})
+            if self.mode == "full" and is_set:
                 raise TokpackError(
                     f'{name} has no effect in "full" mode. Set mode="block", or leave it out.'
                 )
@@ -94,6 +104,8 @@ class DiffusionCollator:
             raise TokpackError('A flex mask is made of torch tensors. Set return_tensors="pt".')
         if self.sections is not None:
             self.sections = read_sections(self.sections)
+        if self.grid == "position" and self.sections:
+            raise TokpackError(_SCAFFOLD_OFF_GRID)
 
     def __call__(self, rows: Rows) -> dict[str, Any]:
         names = column_names(rows)
@@ -118,7 +130,9 @@ class DiffusionCollator:
             targets, is_noisable = targets[filled.sources], is_noisable[filled.sources]
             stored = None if stored is None else stored[filled.sources]
         starts = layout.run_starts()
-        if self.mode == "block":
+        if self.grid == "position":
+            starts = grid_blocks(layout, stored, self.block_size)
+        elif self.mode == "block":
             starts = find_blocks(layout, targets != IGNORED, stored, self.block_size, is_added)
 
         random = generator(self.seed, number("epoch", self.epoch, int, 0), layout.ids)
@@ -158,7 +172,8 @@ class DiffusionCollator:
             raise TokpackError(
                 f"Row {row} of the batch already holds the mask id {self.mask_id}, at place "
                 f"{is_taken.argmax() - layout.ids.offsets[row]:,}. Use an id that no text has: build "
-                "with add_tokens=['<mask>'], and get its id from tokpack.token_id."
+                'with add_tokens=["<mask>"] and special_tokens="text", and get its id from '
+                "tokpack.token_id. For chats, add a token whose text none of them holds."
             )
 
     def _check_blocks(
@@ -169,8 +184,30 @@ class DiffusionCollator:
                 '"block" mode needs blocks, and these rows have no block_idx. Set block_size, or build '
                 "them with Blocks or a schema and give Trainer remove_unused_columns=False."
             )
-        if stored is not None and self.block_size is not None:
+        if self.grid == "position" and is_frozen is not None:
+            raise TokpackError(_SCAFFOLD_OFF_GRID)
+        if stored is None:
+            return
+        if self.grid == "position" and not is_on_grid(layout, stored, self.block_size):
+            raise TokpackError(
+                "These rows have stored blocks that are not those of position // block_size. Make them "
+                'with Blocks(block_size, grid="position"), or remove the column block_idx.'
+            )
+        if self.grid == "answer" and self.block_size is not None:
             check_block_size(layout, stored, is_frozen, self.block_size)
+        is_settled = self.grid == "position" and self.block_size is not None
+        is_filled = self.mode == "block" and (self.eos_fill or 1) > 1 and layout.labels is not None
+        # Added tokens move every later edge of the grid, which stored blocks do not tell.
+        if (
+            is_filled
+            and not is_settled
+            and is_on_grid(layout, stored, None)
+            and len(find_answers(layout)[0])
+        ):
+            raise TokpackError(
+                'These rows have blocks of grid="position". To fill their answers with eos_fill, give '
+                "the collator that grid and their block_size."
+            )
 
     def _filled(
         self, layout: Layout, is_noisable: np.ndarray, is_frozen: np.ndarray | None
@@ -203,7 +240,9 @@ class DiffusionCollator:
                 "The answers end in different tokens, and eos_fill repeats the last of each. If some "
                 "were cut short, set eos_id, so that only those that end in it are filled."
             )
-        return fill(layout, starts[has_end], stops[has_end], self.eos_fill, self.pad_id)
+        stops = stops[has_end]
+        starts = grid_starts(layout, stops) if self.grid == "position" else starts[has_end]
+        return fill(layout, starts, stops, self.eos_fill, self.pad_id)
 
     def _warn(self, message: str) -> None:
         if not self._has_warned:
@@ -214,7 +253,18 @@ class DiffusionCollator:
         self, rows: Rows, layout: Layout, starts: np.ndarray, stored: np.ndarray | None
     ) -> np.ndarray:
         """Each block's place in `sections`, or -1."""
-        if self.sections is None:
+        if (
+            self.sections is None
+            and "block_section" in rows[0]
+            and not self._has_warned_of_sections
+        ):
+            self._has_warned_of_sections = True
+            warn(
+                "These rows have a scaffold's sections, and the collator has none, so a schema's "
+                'loss_weight and noise are not used. Give it sections=<the folder> in "block" mode, or '
+                "sections={} to train all alike."
+            )
+        if not self.sections:
             return np.full(len(starts), -1)
         names = section_names(rows)
         assert stored is not None  # Or there would be no names.

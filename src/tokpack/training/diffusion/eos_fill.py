@@ -31,10 +31,17 @@ def find_answers(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     return starts[~is_text], stops[~is_text]
 
 
+def grid_starts(layout: Layout, stops: np.ndarray) -> np.ndarray:
+    """For each answer, the last known edge of the grid: its document's start, or a filled answer's end."""
+    runs = layout.run_starts()
+    documents = runs[runs.searchsorted(stops - 1, "right") - 1]
+    return np.maximum(documents, np.append(0, stops)[:-1])
+
+
 def fill(
     layout: Layout, starts: np.ndarray, stops: np.ndarray, multiple: int, pad_id: int
 ) -> Filled:
-    """Repeat the last token of each of these answers, until its length is a multiple."""
+    """Repeat the last token before each of `stops`, until it is a multiple away from its start."""
     copies = np.ones(len(layout.is_real), np.int64)
     copies[stops - 1] += (starts - stops) % multiple
     copies[_align_padding(layout, stops, pad_id)] = 0

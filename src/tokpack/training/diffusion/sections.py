@@ -20,6 +20,8 @@ _SCHEMA_FILE = "schema.json"
 
 def read_sections(source: Any) -> Sections:
     """`source` is a `Scaffold`, its `sections`, a schema or a built dataset."""
+    if isinstance(source, Mapping) and not source:
+        return {}
     # These load tokenizers and the Hub client, which a collator with no sections need not wait for.
     from tokpack.processors import Scaffold
     from tokpack.processors.scaffold.schema import load_schema
@@ -71,7 +73,7 @@ def _schema_at(location: str | os.PathLike[str]) -> Any:
     may_be_remote = "/" in os.fspath(location) and path.suffix != ".json" and not path.is_file()
     if not (may_be_remote or (path / "provenance.json").is_file()):
         return location
-    from tokpack.hub.locating import open_dataset
+    from tokpack.formats.locating import open_dataset
 
     folder = open_dataset(location)
     try:
