@@ -17,6 +17,8 @@ from dataclasses import dataclass, field, replace
 from itertools import cycle
 from typing import Any
 
+import orjson
+
 from tokpack.chat.conversations import Conversation, Message
 from tokpack.chat.tags import Piece, Tagged
 from tokpack.chat.template import TOOLS, ChatTemplate, Refusal
@@ -105,13 +107,9 @@ class AnswerFinder:
     def _find_by_tags(
         self, conversation: Conversation, text: str, delimiters: Delimiters
     ) -> Rendering:
-        defaced = replace(
-            conversation,
-            **{
-                name: _defaced(getattr(conversation, name), delimiters.texts)
-                for name in ("messages", "tools", "documents")
-            },
-        )
+        given = {name: getattr(conversation, name) for name in ("messages", "tools", "documents")}
+        held = _perhaps_held(given, delimiters.texts)
+        defaced = replace(conversation, **_defaced(given, held)) if held else conversation
         for wanted in _TAGGINGS:
             tagged = Tagged(defaced, text, wanted)
             with suppress(Refusal):
@@ -198,6 +196,15 @@ def _in_turn(conversation: Conversation, text: str, delimiters: Delimiters) -> l
     if len(found) != len(turns):
         return None
     return [Answer(s.start, s.stop, (t,), s.has_end) for s, t in zip(found, turns, strict=True)]
+
+
+def _perhaps_held(value: Any, delimiters: Sequence[str]) -> Sequence[str]:
+    """Few conversations hold a delimiter, and one search of their JSON spares a walk through them."""
+    try:
+        whole = orjson.dumps(value)
+    except TypeError:
+        return delimiters
+    return [each for each in delimiters if orjson.dumps(each)[1:-1] in whole]
 
 
 def _defaced(value: Any, delimiters: Sequence[str]) -> Any:

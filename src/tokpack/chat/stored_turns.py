@@ -32,6 +32,7 @@ _SPEAKERS = {"thought": "assistant", "call": "assistant", "result": "tool"}
 _LANGCHAIN_ROLES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool"}
 _CALLS = ("tool_calls", "toolCalls", "function_call")
 _CONTENT_KEYS = ("content", "value", "parts", "refusal", "function_calls", *_CALLS, *REASONING)
+_LINKS = frozenset((*CALL_IDS, *NAMES)) - {"name"}
 _CHANNELS = ("analysis", "commentary", "final", "final_answer")
 _NAMESPACE = "functions."  # Harmony puts it before a function's name.
 
@@ -56,7 +57,7 @@ def written_role(turn: Any) -> str | None:
     """None if it is no turn, or an item that names no role."""
     if not isinstance(turn, dict):
         return None
-    role = first_of(turn, ("role", "from"))
+    role = turn.get("role") or turn.get("from")
     if role is None and isinstance(turn.get("author"), dict):
         role = turn["author"].get("role")
     if role is None:  # Gemini leaves out the user's role.
@@ -142,7 +143,8 @@ def _pop_content(keys: Message, unread: Unread) -> Any:
     """The first that is not blank. A `refusal` stands in for a missing answer."""
     content = keys.pop("content", "")
     for name in ("value", "parts"):
-        other = keys.pop(name, "")
+        if (other := keys.pop(name, None)) is None:
+            continue
         if is_blank(content):
             content = content if is_blank(other) else other
         elif not is_blank(other) and other != content:
@@ -190,6 +192,8 @@ def _said(content: Any, kind: PartKind | None, turn: StoredTurn, unread: Unread)
 
 def _pop_channel(keys: Message) -> tuple[str | None, str | None]:
     """Harmony's channel, which the Responses API calls a phase, and the tool that is addressed."""
+    if not keys:
+        return None, None
     channels = [keys.pop(name) for name in ("channel", "phase") if keys.get(name) in _CHANNELS]
     channel, recipient = next(iter(channels), None), keys.get("recipient")
     # With no channel, it may be a person.
@@ -210,8 +214,8 @@ def _text(event: Event) -> str:
 
 def _listed_calls(events: list[Event], turn: StoredTurn, unread: Unread) -> list[Event]:
     """LangChain lists the calls that a turn's parts hold once more."""
-    listed, *others = [key for key in _CALLS if parsed(turn.keys.get(key))] or [""]
-    given = {key: turn.keys.pop(key) for key in _CALLS if key in turn.keys}
+    given = {key: parsed(turn.keys.pop(key)) for key in _CALLS if key in turn.keys}
+    listed, *others = list(filter(given.get, given)) or [""]
     unread |= {(KEYS, key) for key in others}
     known = {str(e.value["id"]) for e in events if e.kind == "call" and "id" in e.value}
     calls = read_calls(given[listed], unread) if listed else []
@@ -226,9 +230,9 @@ def _results(content: Any, role: str, turn: StoredTurn, unread: Unread) -> list[
     if keys.get("recipient") == "assistant":
         del keys["recipient"]
     _pop_channel(keys)
-    for key in (*CALL_IDS, *NAMES[1:]):
-        keys.pop(key, None)
-    unread |= {(KEYS, key) for key in _CALLS if parsed(keys.pop(key, None))}
+    for key in _LINKS.intersection(keys):
+        del keys[key]
+    unread |= {(KEYS, key) for key in _CALLS if key in keys and parsed(keys.pop(key))}
     events = read_content(content, turn, unread) or [Event("text", "", turn)]
     for event in events:
         if len(events) == 1 or event.kind == "text":

@@ -18,7 +18,7 @@ _LAST_MARKUP = re.compile(r"(<[^<>]*>|\[[A-Z_/ ]+\])\Z")
 _LONGEST_MARKUP = 40
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Piece:
     kind: Kind
     turn: int  # It is -1 for tools and documents.
@@ -81,7 +81,8 @@ class Tagged:
     def _content(self, text: str, turn: int, role: str) -> Iterator[str]:
         if role == "assistant":
             thought, closing, text = text.rpartition("</think>")
-            yield self._tag(thought, Piece("reasoning", turn, role)) + closing
+            if closing:
+                yield self._tag(thought, Piece("reasoning", turn, role)) + closing
         yield self._tag(text, Piece("result" if role in RESULT_ROLES else "text", turn, role))
 
     def _first_of(self, items: list[Any] | None, kind: Kind, keys: tuple[str, ...]) -> Any:
@@ -100,7 +101,8 @@ class Tagged:
     def _tag(self, text: str, piece: Piece) -> str:
         end = size = len(text.rstrip())
         # Templates look for markup at the end of a message. A result's very end is needed.
-        while piece.kind != "result" and (
+        may_have_markup = piece.kind != "result" and text[end - 1 : end] in ">]"
+        while may_have_markup and (
             markup := _LAST_MARKUP.search(text, max(end - _LONGEST_MARKUP, 0), end)
         ):
             end = markup.start()
@@ -110,5 +112,6 @@ class Tagged:
             end = size
         if not (end or piece.kind == "result") or not self._wanted(piece, text):
             return text
-        self.pieces.append(replace(piece, rest=size - end) if end < size else piece)
+        piece.rest = size - end
+        self.pieces.append(piece)
         return f"{text[:end]}{self._key}{len(self.pieces) - 1:07}{text[end:]}"

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NoReturn
 import jinja2
 import jinja2.ext
 from jinja2.exceptions import SecurityError
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokpack.chat.conversations import (
@@ -33,6 +34,7 @@ TOOLS = [{"type": "function", "function": _FUNCTION}]
 # Some templates print today's date, which would change the rows daily. Llama 3.1 prints this one.
 _TODAY = datetime.datetime(2024, 7, 26)
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = ("first", "last", "index", "index0")
 
 
 def made_up_call(call_id: str, arguments: Any) -> dict[str, Any]:
@@ -304,6 +306,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         """Jinja reads `message.role` only after it has raised and caught an `AttributeError`."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
