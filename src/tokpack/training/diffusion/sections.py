@@ -15,7 +15,6 @@ from tokpack.core.ragged import offsets_of
 Sections = dict[str, dict[str, Any]]
 # For a block in no section: prose, an end token, or an invalid answer, whose section is "".
 PLAIN: dict[str, Any] = {"loss_weight": 1.0, "noise": [1.0, 1.0]}
-_SCHEMA_FILE = "schema.json"
 
 
 def read_sections(source: Any) -> Sections:
@@ -67,9 +66,11 @@ def section_numbers(
 
 def _schema_at(location: str | os.PathLike[str]) -> Any:
     """A dataset's schema, or else `location` itself, which is then a file or a preset's name."""
+    from tokpack.processors.scaffold.schema import SCHEMA_FILE
+
     path = Path(location).expanduser()
-    if (path / _SCHEMA_FILE).is_file():
-        return path / _SCHEMA_FILE
+    if (path / SCHEMA_FILE).is_file():
+        return path / SCHEMA_FILE
     may_be_remote = "/" in os.fspath(location) and path.suffix != ".json" and not path.is_file()
     if not (may_be_remote or (path / "provenance.json").is_file()):
         return location
@@ -77,11 +78,11 @@ def _schema_at(location: str | os.PathLike[str]) -> Any:
 
     folder = open_dataset(location)
     try:
-        return json.loads(folder.read(_SCHEMA_FILE))
+        return json.loads(folder.read(SCHEMA_FILE))
     except (OSError, ValueError) as error:
         raise TokpackError(
             f"sections is {folder.label}, which is no preset, no schema file and no dataset with a "
-            f"{_SCHEMA_FILE} ({first_line(error)}). Check the path, or build it with a schema."
+            f"{SCHEMA_FILE} ({first_line(error)}). Check the path, or build it with a schema."
         ) from None
 
 
