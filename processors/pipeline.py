@@ -213,7 +213,7 @@ def process(
 def warn_of_counts(steps: Sequence[Processor], subject: str, counts: Counter[str]) -> None:
     """`subject` names the rows, as "The train split" does."""
     for step in steps:
-        if problem := step.warning(counts):
+        if problem := step._warning(counts):
             warn(f"{subject} {problem}.")
 
 

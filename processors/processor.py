@@ -65,7 +65,7 @@ class Processor(ABC):
     def check_context(self, context: Context) -> None:  # noqa: B027
         """Refuse a builder's tokenizer, or a neighbour, that it cannot work with."""
 
-    def warning(self, counts: Counter[str]) -> str | None:
+    def _warning(self, counts: Counter[str]) -> str | None:
         """What these counts show to be amiss, as the rest of a sentence that starts with "The split"."""
         return None
 
@@ -93,12 +93,12 @@ class Processor(ABC):
         return {name: convert(changed[name]) for name in column_types(self, rows.schema)}
 
     def _review(self, rows: pa.Table, counts: Counter[str]) -> None:  # noqa: B027
-        """After `process`, refuse the rows that it was given, or add the counts that `warning` needs."""
+        """After `process`, refuse the rows that it was given, or add the counts that `_warning` needs."""
 
     def _mapped(self, rows: pa.Table) -> pa.Table:
         changed = apply_processor(self, rows, counts := Counter[str]())
         if counts:
-            tally_of(self).add(self, counts, len(rows))
+            tally_of(self).add(self, counts)
         return changed
 
     def __repr__(self) -> str:
@@ -109,18 +109,15 @@ class Tally:
     """What a processor has counted where no ledger is kept, and no one says when the rows end."""
 
     def __init__(self) -> None:
-        self._counts, self._rows = Counter[str](), 0
-        self._warned_of, self._warned_at = set[str](), 0
+        self._counts, self._warned_at = Counter[str](), Counter[str]()
 
-    def add(self, processor: Processor, counts: Counter[str], rows: int) -> None:
-        """Warn of each new kind of count, and again whenever the rows have grown tenfold."""
+    def add(self, processor: Processor, counts: Counter[str]) -> None:
+        """Warn of each new kind of count, and again whenever one has grown tenfold."""
         self._counts.update(counts)
-        self._rows += rows
-        kinds = set(+self._counts)
-        is_due = kinds != self._warned_of or self._rows >= 10 * self._warned_at
-        if is_due and (problem := processor.warning(self._counts)):
+        is_due = any(n and n >= 10 * self._warned_at[name] for name, n in self._counts.items())
+        if is_due and (problem := processor._warning(self._counts)):
             warn(f"The data that {name_of(processor)} has seen so far {problem}.")
-            self._warned_of, self._warned_at = kinds, self._rows
+            self._warned_at = self._counts.copy()
 
 
 # By the processor's id. On the processor itself, a tally would change the hash that `datasets` takes.

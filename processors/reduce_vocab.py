@@ -122,7 +122,7 @@ class ReduceVocab(Processor):
             ids = Ragged.from_arrow(rows[name]).values
             counts[f"{PRIVATE}read_{name}"] += int(np.count_nonzero(ids != IGNORED))
 
-    def warning(self, counts: Counter[str]) -> str | None:
+    def _warning(self, counts: Counter[str]) -> str | None:
         shares = [
             f"{replaced:,} of its {read:,} {name} ({replaced / read:.1%})"
             for name in self.columns

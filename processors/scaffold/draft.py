@@ -37,7 +37,9 @@ class Draft:
     nullable: bool = False
     is_declared: bool = False
     is_required: bool = False
-    takes_null: bool = False  # Its JSON Schema says so. `nullable` may be only to make room.
+    takes_null: bool = (
+        False  # Some keyword of its JSON Schema says so. `nullable` may be only to make room.
+    )
     is_optional: bool = False  # It may be left out, but neither null nor a default stands for that.
     default: Any = None
     is_text: bool = False
@@ -50,6 +52,7 @@ class Draft:
         self.seen += 1
         if value is None:
             self.nullable |= not self.is_declared
+            self.is_optional &= not self.takes_null  # `decode` must keep a null that answers have.
             return
         if not self.is_declared:
             self.kinds[kind_of(value)] += 1

@@ -1,9 +1,11 @@
 """Read a JSON Schema, as pydantic or zod writes one, into a draft. A `$ref` is never fetched."""
 
+import functools
 import json
 import os
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 from urllib.parse import unquote
@@ -11,6 +13,7 @@ from urllib.parse import unquote
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, named, shorten
 from tokpack.processors.scaffold.draft import CONTAINERS, Draft, check_size, kind_of, shown
+from tokpack.processors.scaffold.normalizer import unpadded
 from tokpack.processors.scaffold.outline import MAX_DEPTH
 from tokpack.storage.failures import failing
 
@@ -34,6 +37,16 @@ _WRAPPERS = (
     *("schema", "parameters", "input_schema", "inputSchema"),
 )
 _UNIONS = ("anyOf", "oneOf")
+# With one of these, a key that an answer left out may make it invalid by being there.
+_ACROSS_KEYS = {
+    "oneOf",
+    "not",
+    "if",
+    "dependentRequired",
+    "dependentSchemas",
+    "dependencies",
+    "maxProperties",
+}
 
 
 class _Applied(NamedTuple):
@@ -99,6 +112,15 @@ class _Reader:
     def __init__(self, root: Any, label: str) -> None:
         self._root, self._label, self._steps = _unwrapped(root), label, 0
 
+    @functools.cached_property
+    def _validator(self) -> Any:
+        """With a registry of its own, it fetches no reference. A build need not wait for its import."""
+        import jsonschema
+        import referencing
+
+        kind = jsonschema.validators.validator_for(self._root, jsonschema.Draft202012Validator)
+        return kind(self._root, registry=referencing.Registry())
+
     def read(self) -> Draft:
         draft = self._draft([_Applied(self._root, ())], "", 0)
         if not draft.fields:
@@ -120,6 +142,8 @@ class _Reader:
             draft = self._choices(schemas, path)
         elif members and not any(schema.keys() & {"properties", "items"} for schema in schemas):
             draft = self._union(members, path, depth)
+            if not draft.is_declared:  # Its members may only narrow its own type, as formats do.
+                draft = self._typed(applied, members, path, depth)
         else:
             draft = self._typed(applied, members, path, depth)
         types = [schema["type"] for schema in schemas if "type" in schema]
@@ -128,7 +152,6 @@ class _Reader:
         )
         if is_typed_null or any(schema.get("nullable") is True for schema in schemas):
             draft.nullable = draft.takes_null = True
-        draft.default = next((s["default"] for s in reversed(schemas) if "default" in s), None)
         return draft
 
     def _with_referred(self, given: list[_Applied], path: str, depth: int) -> list[_Applied]:
@@ -188,29 +211,42 @@ class _Reader:
             for each in applied
             for key in self._listed(each.schema, "required", draft.path)
         }
+        may_add = not any(each.schema.keys() & _ACROSS_KEYS for each in applied)
         for key, schemas in _properties(applied).items():
             field = draft.fields[key] = self._draft(schemas, draft.path_of(key), depth + 1)
-            # pydantic writes the default of `count: int = None`, which is none of its values.
-            if (
-                field.default is not None
-                and field.is_declared
-                and kind_of(field.default) not in field.kinds
-            ):
-                field.default = None
+            own = [each.schema for each in self._with_referred(schemas, field.path, depth)]
+            default = next((schema["default"] for schema in own[::-1] if "default" in schema), None)
+            self._spend(len(str(default)) // _STEP_CHARACTERS, field.path)
+            is_openapi_null = default is None and any(s.get("nullable") is True for s in own)
+            # With no default, null stands for a missing key, if it may.
+            if may_add and (is_openapi_null or self._can_be_written(default, own)):
+                field.default = default
+            else:
+                field.is_optional = True
             if field.default is not None:
-                self._spend(len(str(field.default)) // _STEP_CHARACTERS, field.path)
                 field.observe(field.default)
         for key, schemas in _properties(self._with_referred(members, draft.path, depth)).items():
             if key not in draft.fields:
-                draft.fields[key] = self._union(schemas, draft.path_of(key), depth + 1)
+                with suppress(TokpackError):  # An answer that has it is then off the template.
+                    draft.fields[key] = self._union(schemas, draft.path_of(key), depth + 1)
+                    draft.fields[key].is_optional = True
         if not draft.fields:
             remedy = "Name them, or write its pairs as an array of objects."
             self._refuse(draft.path, "is an object with no fixed properties", remedy)
-        for key, field in draft.fields.items():
-            field.is_required = key in required
-            field.is_optional = (
-                not (field.is_required or field.takes_null) and field.default is None
+        for key in required & draft.fields.keys():
+            draft.fields[key].is_required, draft.fields[key].is_optional = True, False
+
+    def _can_be_written(self, value: Any, schemas: list[Any]) -> bool:
+        """Whether it decodes as it is, and is valid. pydantic checks no default, such as `int = None`."""
+        try:
+            is_kept = unpadded(json.loads(json.dumps(value, allow_nan=False)), {}) == value
+            return is_kept and all(
+                self._validator.evolve(schema=s).is_valid(value) for s in schemas
             )
+        except ImportError:
+            raise
+        except Exception:  # A schema that breaks its draft's rules fails in many ways.
+            return False
 
     def _add_items(self, draft: Draft, applied: list[_Applied], depth: int) -> None:
         path, placed, general = draft.path, list[_Applied](), list[_Applied]()
@@ -226,7 +262,6 @@ class _Reader:
             draft.items = self._union(placed + general, f"{path}[]", depth + 1)
         else:
             draft.items = self._draft(general, f"{path}[]", depth + 1)
-            draft.items.default = None
 
     def _choices(self, schemas: list[Mapping[str, Any]], path: str) -> Draft:
         first, *others = (
@@ -255,8 +290,6 @@ class _Reader:
         drafts = [
             self._draft([each], path, depth) for each in members if not _is_never(each.schema)
         ]
-        for draft in drafts:
-            draft.default = None
         containers = [draft for draft in drafts if draft.kinds.keys() & CONTAINERS]
         if not all(draft.is_declared for draft in drafts):
             union = Draft(path)

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import json
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -110,6 +111,10 @@ class Scaffold(Processor):
         storage_options: Mapping[str, Any] | None = None,
     ) -> Self:
         """The scaffold that made the rows of an output folder, a URL or a Hub dataset."""
+        if not isinstance(location, str | os.PathLike):
+            raise TokpackError(
+                f"Scaffold.load takes a folder's path or name, not {shorten(location)}."
+            )
         folder = open_dataset(location, config, revision, token, storage_options)
         if not (settings := stored_settings(provenance := read_provenance(folder))):
             raise TokpackError(
@@ -215,7 +220,7 @@ class Scaffold(Processor):
             "block_section": pa.ListArray.from_arrays(pa.array(row_blocks, pa.int32()), names),
         }
 
-    def warning(self, counts: Counter[str]) -> str | None:
+    def _warning(self, counts: Counter[str]) -> str | None:
         found = "; ".join(
             f"{n:,} {what}" for name, what in _WARNINGS.items() if (n := counts[name])
         )

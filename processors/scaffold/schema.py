@@ -12,9 +12,8 @@ from typing import Any, NoReturn
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, first_line, listing, named, shorten, suggestion
 from tokpack.core.options import number
-from tokpack.formats.provenance import PROVENANCE, read_provenance
 from tokpack.processors.scaffold.outline import MAX_DEPTH, Nullable, unique_keys
-from tokpack.storage.folder import Folder
+from tokpack.sources.built import find_built
 
 SCHEMA_FILE = "schema.json"
 # The options of `Scaffold` that a schema may hold, as that of an output folder does.
@@ -155,16 +154,11 @@ def load_schema(source: Any) -> Schema:
         schema = _checked(content)
     except TokpackError as error:
         raise TokpackError(f"{label}: {error}") from None
-    path = None if isinstance(source, Mapping) else Path(source).expanduser()
+    if schema.settings or isinstance(source, Mapping) or Path(source).name != SCHEMA_FILE:
+        return schema
     # Folders from before 0.4.0 have the settings only in their provenance.
-    if (
-        path
-        and path.name == SCHEMA_FILE
-        and not schema.settings
-        and path.with_name(PROVENANCE).is_file()
-    ):
-        return replace(schema, settings=stored_settings(read_provenance(Folder.at(path.parent))))
-    return schema
+    built = find_built(str(Path(source).expanduser().absolute().parent), {})
+    return replace(schema, settings=stored_settings(built.provenance)) if built else schema
 
 
 def stored_settings(provenance: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from decimal import Decimal
 from random import Random
 from typing import Literal
 
@@ -63,7 +64,8 @@ class Kind:
             }
             self.required = [key for key in self.fields if random.random() < 0.4]
             for field in self.fields.values():
-                if random.random() < 0.3 and (default := field.answer(random)) is not None:
+                default = field.answer(random)
+                if random.random() < 0.3 and default is not None and "indented" not in str(default):
                     field.default, field.schema = default, field.schema | {"default": default}
             first, *rest = ((key, field.schema) for key, field in self.fields.items())
             schema |= {"properties": dict([first, *rest]), "required": self.required}
@@ -201,3 +203,29 @@ def test_a_base_may_serve_an_object_and_its_child_and_a_unions_keys_are_kept():
 def test_a_choice_that_stripping_would_make_invalid_is_refused():
     with pytest.raises(TokpackError, match="'a' has the choice ' S'"):
         sections(object_of(a={"enum": [" S"]}))
+
+
+@pytest.mark.parametrize(
+    ("value", "beside"),
+    [
+        ({"type": "string", "anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]}, {}),
+        ({"type": ["string", "null"], "enum": ["x"]}, {}),
+        ({"not": {"type": "null"}}, {}),
+        ({"enum": ["x"], "default": ""}, {}),
+        ({"type": "string", "minLength": 1, "default": ""}, {}),
+        ({"type": ["string", "null"], "default": ", "}, {}),
+        ({"default": float("inf")}, {}),
+        ({"default": Decimal(1)}, {}),
+        ({"type": "string", "default": "x"}, {"dependentRequired": {"u": ["v"]}}),
+    ],
+)
+def test_a_missing_key_stays_out_if_neither_its_default_nor_null_can_stand_for_it(value, beside):
+    text = {"type": "string"}
+    schema = {"properties": {"n": text, "u": value, "v": text}, "required": ["n"]} | beside
+    answers = [{"n": "a"}, {"n": "a", "u": "x", "v": "y"}]
+    assert decoded(schema, *answers) == answers
+
+
+def test_a_null_that_an_optional_key_has_is_kept():
+    schema = {"properties": {"u": {"type": ["string", "null"], "enum": ["x"]}}}
+    assert decoded(schema, {"u": None}, {"u": "x"}) == [{"u": None}, {"u": "x"}]

@@ -120,7 +120,7 @@ def test_under_map_it_warns_of_what_it_counts_and_not_for_every_batch(caplog):
     answer_rows(fitting, *[other] * 20).map(scaffold, batched=True, batch_size=1)
     assert [message.partition(" has seen so far has ")[2] for message in caplog.messages] == [
         "2 answers: 1 lack the template's layout.",
-        "20 answers: 19 lack the template's layout.",
+        "11 answers: 10 lack the template's layout.",
     ]
 
 
@@ -148,3 +148,9 @@ def test_a_collator_with_no_sections_says_so_once(caplog):
     collate(rows), collate(rows)
     (warning,) = caplog.messages
     assert "loss_weight and noise are not used" in warning and "sections={}" in warning
+
+
+def test_a_schema_may_lie_beside_another_tools_provenance():
+    Path("schema.json").write_text(json.dumps(SCHEMA))
+    Path("provenance.json").write_text('{"author": "me"}')
+    assert Scaffold(tokenizer(), "schema.json").settings()["block_size"] == 32

@@ -236,7 +236,7 @@ class RowBuilder(TableBuilder):
         subject, is_due = f"The {unit.split} stream so far", str(len(seen)).strip("0") == "1"
         if total.losses() and (is_due or not before.losses()):
             warn(f"{subject}: {self.recipe.inputs.losses(total)}.")
-        steps = [step for step in self.recipe.steps if is_due or not step.warning(before.counts)]
+        steps = [step for step in self.recipe.steps if is_due or not step._warning(before.counts)]
         warn_of_counts(steps, subject, total.counts)
 
     def _prepare_split(

@@ -112,7 +112,7 @@ class ProcessedBuilder(TableBuilder):
         ledger, tallies = Ledger(), [Tally() for _ in self._steps]
         for number, table in enumerate(self._tables(gen_kwargs, Unit(split, 0, 0), ledger)):
             for step, tally in zip(self._steps, tallies, strict=True):
-                tally.add(step, ledger.counts, len(table))
+                tally.add(step, ledger.counts)
             ledger.counts.clear()
             yield number, table
 

@@ -260,9 +260,9 @@ class DiffusionCollator:
         ):
             self._has_warned_of_sections = True
             warn(
-                "These rows have a scaffold's sections, and the collator has none, so a schema's "
-                'loss_weight and noise are not used. Give it sections=<the folder> in "block" mode, or '
-                "sections={} to train all alike."
+                "These rows have a scaffold's sections, and the collator has none, so any schema's "
+                "loss_weight and noise are not used. Give it the schema or its folder as sections, in "
+                '"block" mode, or sections={} to train all alike.'
             )
         if not self.sections:
             return np.full(len(starts), -1)
