@@ -98,7 +98,7 @@ class Processor(ABC):
     def _mapped(self, rows: pa.Table) -> pa.Table:
         changed = apply_processor(self, rows, counts := Counter[str]())
         if counts:
-            tally_of(self).add(self, counts)
+            _tally_of(self).add(self, counts)
         return changed
 
     def __repr__(self) -> str:
@@ -124,7 +124,7 @@ class Tally:
 _tallies: dict[int, Tally] = {}
 
 
-def tally_of(processor: Processor) -> Tally:
+def _tally_of(processor: Processor) -> Tally:
     if id(processor) not in _tallies:
         _tallies[id(processor)] = Tally()
         weakref.finalize(processor, _tallies.pop, id(processor))

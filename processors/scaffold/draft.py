@@ -5,8 +5,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokpack.chat.conversations import Note
 from tokpack.core.errors import TokpackError, shorten
-from tokpack.processors.scaffold.normalizer import Normalizer, Note, blank
+from tokpack.processors.scaffold.normalizer import Normalizer, blank
 from tokpack.processors.scaffold.schema import MAX_BYTES, MAX_SLOTS, Node, walk
 
 CONTAINERS = frozenset({"object", "array"})
@@ -37,9 +38,8 @@ class Draft:
     nullable: bool = False
     is_declared: bool = False
     is_required: bool = False
-    takes_null: bool = (
-        False  # Some keyword of its JSON Schema says so. `nullable` may be only to make room.
-    )
+    # Some keyword of its JSON Schema says so. `nullable` may be only to make room.
+    takes_null: bool = False
     is_optional: bool = False  # It may be left out, but neither null nor a default stands for that.
     default: Any = None
     is_text: bool = False

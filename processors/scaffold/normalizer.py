@@ -12,17 +12,14 @@ import functools
 import json
 import math
 import re
-from collections.abc import Callable
 from typing import Any
 
+from tokpack.chat.conversations import Note
 from tokpack.core.errors import counted, first_line, shorten
 from tokpack.processors.scaffold.outline import NUMBER, InvalidAnswer, Outliner, check_numbers
 from tokpack.processors.scaffold.schema import Node, Schema
 from tokpack.tokenizing.token_bytes import adds_space
 from tokpack.tokenizing.tokenizer import Tokenizer
-
-# Counts something under a name in the ledger. With a phrase about the answer, it is warned about.
-Note = Callable[[str, str], None]
 
 _UNDECLARED: Node = {"kind": None}
 _IN_NULLABLE = "is_in_nullable"  # Marks the node of a nullable value while its inside is written.

@@ -14,6 +14,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from tokpack.chat.conversations import Note
 from tokpack.core.errors import TokpackError, counted, listing, named, shorten, warn
 from tokpack.core.options import strings
 from tokpack.core.ragged import Ragged, offsets_of, paint
@@ -24,7 +25,7 @@ from tokpack.identity.hashing import sha256
 from tokpack.packing.layout import LAYOUT_COLUMNS, places_in_runs, read_layout
 from tokpack.processors.processor import Context, Processor, require_columns
 from tokpack.processors.reduce_vocab import input_reducer
-from tokpack.processors.scaffold.normalizer import Normalizer, Note, parse, unpadded
+from tokpack.processors.scaffold.normalizer import Normalizer, parse, unpadded
 from tokpack.processors.scaffold.options import OnInvalid, ScaffoldOptions, Straddle
 from tokpack.processors.scaffold.outline import InvalidAnswer, Outline, Outliner
 from tokpack.processors.scaffold.schema import (

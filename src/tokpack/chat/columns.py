@@ -23,7 +23,8 @@ ALWAYS_READ = (
 )
 # The turns of a request to Gemini and to OpenAI's Responses API. Those columns have other uses too, so
 # they are read under these names, and only in a record that has none of the usual ones.
-REQUESTS = {"Gemini's contents": "contents", "Responses' input": "input"}
+RESPONSES_INPUT = "Responses' input"
+REQUESTS = {"Gemini's contents": "contents", RESPONSES_INPUT: "input"}
 # Where each has its system turn.
 INSTRUCTIONS = {"contents": ("systemInstruction", "system_instruction"), "input": ("instructions",)}
 _OPTIONAL = (

@@ -4,7 +4,7 @@ import functools
 import json
 from typing import Any, Literal
 
-from tokpack.chat.conversations import Content, Unread, joined
+from tokpack.chat.conversations import RESULT_ROLES, Unread, joined
 from tokpack.chat.events import Event, StoredTurn
 from tokpack.chat.tool_calls import CALL_IDS, NAMES, first_of, read_calls
 from tokpack.chat.unread_fields import KEYS, is_blank, keys_beside
@@ -29,17 +29,17 @@ _VALUES = ("text", "value", "content", "output", "result", "response", "reasonin
 BOOKKEEPING = ("type", "id", "status", "signature", "thoughtSignature", "thought_signature")
 
 
-def folded(name: Any) -> str:
+def _folded(name: Any) -> str:
     """`tool_call`, `tool-call` and `toolCall` are one name."""
     return str(name).lower().replace("_", "").replace("-", "").replace(" ", "")
 
 
-_KINDS = {folded(name): kind for kind, names in _TYPES.items() for name in names.split()}
+_KINDS = {_folded(name): kind for kind, names in _TYPES.items() for name in names.split()}
 
 
 @functools.lru_cache(maxsize=256)
 def kind_named(name: str) -> PartKind | None:
-    name = folded(name)
+    name = _folded(name)
     return _KINDS.get(name) or ("media" if any(word in name for word in _MEDIA) else None)
 
 
@@ -47,7 +47,7 @@ def read_content(content: Any, turn: StoredTurn, unread: Unread) -> list[Event]:
     """Neighbouring parts of text and media are one event."""
     if isinstance(content, str):
         return [Event("text", content, turn)]
-    is_result = turn.role in ("tool", "ipython")
+    is_result = turn.role in RESULT_ROLES
     if isinstance(content, list) and all(_is_part(item, is_result) for item in content):
         return _read_parts(content, turn, unread)
     if is_result or type(content) in (int, float):
@@ -67,9 +67,8 @@ def read_part(
         return [Event("thought", _thought(value, "\n\n" if key == "summary" else ""), turn)]
     if kind == "result":
         value = _unwrapped(value, key)
-        if (
-            isinstance(media := part.get("parts"), list) and media
-        ):  # Gemini has it beside the value.
+        media = part.get("parts")  # Gemini has it beside the value.
+        if isinstance(media, list) and media:
             value = [{"text": value if isinstance(value, str) else _as_json(value)}, *media]
         unread |= keys_beside(part, (*read, *NAMES, "parts"))
         unread |= {(KEYS, "status")} if part.get("status") == "error" else set()
@@ -132,7 +131,9 @@ def _is_part(item: Any, is_result: bool) -> bool:
     if kind == "text":
         is_bare = bool(item.get("type")) or item.keys() <= {"text", "type"}
         return isinstance(item.get(_key_of_value(item)), str) and (is_bare or not is_result)
-    is_media = any(word in str(item.get("type")) for word in _MEDIA) or folded(key) in _GEMINI_MEDIA
+    is_media = (
+        any(word in str(item.get("type")) for word in _MEDIA) or _folded(key) in _GEMINI_MEDIA
+    )
     is_alone = not key or item.keys() <= {key, *BOOKKEEPING}
     return not is_result or (is_alone and (kind == "result" or is_media))
 
@@ -183,5 +184,5 @@ def _results(value: Any, turn: StoredTurn, call_id: Any, name: Any, unread: Unre
     ]
 
 
-def _as_json(value: Any) -> Content:
+def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)

@@ -280,9 +280,8 @@ class ChatEncoding(Encoding):
         """Each record with its turns, whatever the template. One that is not used has none."""
         for record, is_live in zip(chat_records(records, self.columns), records.live, strict=True):
             conversation = None
-            with suppress(
-                BadRecord, RecursionError
-            ):  # `encode` refuses or counts it, by its place.
+            # `encode` refuses or counts a bad one, by its place.
+            with suppress(BadRecord, RecursionError):
                 transcript = read_transcript(record, self.columns) if is_live else None
                 conversation = transcript and conversation_of(transcript)
             yield record, conversation or Conversation([])

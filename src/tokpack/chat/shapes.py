@@ -9,6 +9,7 @@ from tokpack.chat.columns import (
     LISTS,
     PREFERENCE,
     REQUESTS,
+    RESPONSES_INPUT,
     VERDICTS,
     WEIGHTS,
     ChatColumns,
@@ -56,7 +57,7 @@ def read_transcript(record: dict[str, Any], columns: ChatColumns) -> Transcript 
     if not columns.named and others.get("chosen") and others.get("rejected"):
         raise BadRecord(PREFERENCE)
     unread: Unread = set()
-    if name == "Responses' input":
+    if name == RESPONSES_INPUT:
         events = _request_and_response(record[name], others.pop("output", None), unread)
     elif completion is None:
         events = read_events(as_list(record[name], REQUESTS.get(name, name)), unread)
@@ -292,7 +293,8 @@ def _add_context(transcript: Transcript, record: dict[str, Any]) -> None:
     tools = [tools] if is_declaration(tools) else as_list(record.get("tools"), "tools")
     bedrock = parsed(record.get("toolConfig"))
     if not tools and isinstance(bedrock, dict) and first_of(bedrock, ["tools"]):
-        tools = parsed(record.pop("toolConfig"))["tools"]
+        tools = bedrock["tools"]
+        del record["toolConfig"]
     transcript.tools = read_tools(tools, None if tools else record.pop("functions", None))
     transcript.documents = as_list(record.get("documents"), "documents") or None
     arguments = parsed(record.get("chat_template_kwargs") or {})
