@@ -343,3 +343,14 @@ def test_gpt_oss_gets_reasoning_and_text_before_a_call_as_one_analysis(load):
     (row,) = load([ASK, calling(A, content="Wait.", thinking="Hm.")], **stock("gptoss"))
     supervised = tokenizer_of("gptoss").decode(labels(row))
     assert supervised.startswith("<|channel|>analysis<|message|>Hm.\n\nWait.<|end|>")
+
+
+@pytest.mark.parametrize("caption", [{}, {"text": ""}, {"text": "7"}])
+@pytest.mark.parametrize("is_a_channel", [True, False])
+def test_media_in_reasoning_is_refused_though_it_has_a_text(load, is_a_channel, caption):
+    parts = [text(6), {"type": "image", "image": "a.png"} | caption]
+    thought = said("assistant", [{"type": "thinking", "thinking": parts}])
+    if is_a_channel:
+        thought = said("assistant", parts, channel="analysis")
+    with pytest.raises(TokpackError, match=r"line 1 .*reasoning.*Give text"):
+        load([ASK, thought, REPLY])

@@ -158,7 +158,8 @@ def _thought(value: Any, separator: str) -> str:
     """It may be parts in its turn."""
     parts = value if isinstance(value, list) else [value]
     texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
-    if not all(isinstance(text, str) for text in texts):
+    has_media = any(isinstance(part, dict) and _kind_of(part)[0] == "media" for part in parts)
+    if has_media or not all(isinstance(text, str) for text in texts):
         raise BadRecord(f"has the reasoning {shorten(value, 40)}. Give text.")
     return separator.join(map(str, texts))
 

@@ -11,7 +11,7 @@ from tokpack.chat.content_parts import (
     read_content,
     read_part,
 )
-from tokpack.chat.conversations import REASONING, RESULT_ROLES, THINK_BLOCK, Message, Unread
+from tokpack.chat.conversations import REASONING, RESULT_ROLES, THINK_BLOCK, Message, Unread, joined
 from tokpack.chat.events import Event, StoredTurn
 from tokpack.chat.tool_calls import CALL_IDS, NAMES, first_of, parsed, read_calls
 from tokpack.chat.train_flags import pop_flag
@@ -206,10 +206,9 @@ def _pop_channel(keys: Message) -> tuple[str | None, str | None]:
 
 
 def _text(event: Event) -> str:
-    items = [{"text": event.value}] if isinstance(event.value, str) else event.value
-    if not all("text" in item for item in items):
+    if not isinstance(text := joined([event.value]), str):
         raise BadRecord("has media in its reasoning or in a call. Give text.")
-    return "".join(item["text"] for item in items)
+    return text
 
 
 def _listed_calls(events: list[Event], turn: StoredTurn, unread: Unread) -> list[Event]:
