@@ -4,6 +4,7 @@ import gzip
 import json
 import pickle
 import tarfile
+import threading
 import zipfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import datasets
 import pytest
 
 import tokpack
+from tokpack.tokenizing.tokenizer import Tokenizer
 
 from support import (
     call_cli,
@@ -208,3 +210,17 @@ def test_stock_load_dataset_runs_such_a_script(tiny):
             script, trust_remote_code=True, streaming=streaming, **options
         )
         assert rows_of(found) == expected
+
+
+def test_no_other_thread_tokenizes_while_a_script_downloads(ids, monkeypatch):
+    """`datasets` rewrites the environment then, and a backend that reads it meanwhile can crash."""
+    threads, encode = set(), Tokenizer.encode
+
+    def watched(*args, **kwargs):
+        threads.add(threading.current_thread())
+        return encode(*args, **kwargs)
+
+    monkeypatch.setattr(Tokenizer, "encode", watched)
+    write_data()
+    ids(write_script("several files", "tokpack.builders.PackedText")[0])
+    assert threads == {threading.current_thread()}

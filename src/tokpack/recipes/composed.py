@@ -6,7 +6,6 @@ import os
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -174,14 +173,12 @@ class ComposedRecipe(Recipe):
         )
 
     def warm_up(self) -> None:
+        super().warm_up()
         if self.arrangement.IS_TOKENIZED_AHEAD:  # It loads the backend itself, if it needs it.
-            super().warm_up()
             return
-        # fastokens loads without the GIL, so the input's documents are counted meanwhile.
-        with ThreadPoolExecutor(1) as background:
-            loading = background.submit(self.loaded_tokenizer.load_backend)
-            super().warm_up()
-            loading.result()
+        # Not on a thread beside the plan. A backend reads the environment without the GIL, and can
+        # crash if a download by `datasets` rewrites it meanwhile.
+        self.loaded_tokenizer.load_backend()
         self.loaded_tokenizer.suggest_extra(self.units)
 
     def review(self, split: str, ledger: Ledger) -> None:
