@@ -141,10 +141,10 @@ def code_of(step: Processor) -> CodeHash | None:
     return None if type(step).__module__.startswith("tokpack.") else hash_code(step)
 
 
-def doubts(steps: Sequence[Processor]) -> list[str]:
+def uncacheable_reasons(steps: Sequence[Processor]) -> list[str]:
     """What could change in them without changing their hashes."""
     codes = {name_of(step): code_of(step) for step in steps}
-    return [code.doubt(name) for name, code in codes.items() if code and code.unseen]
+    return [code.uncacheable_reason(name) for name, code in codes.items() if code and code.unseen]
 
 
 def arguments_of(step: Processor) -> Any:

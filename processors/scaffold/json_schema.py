@@ -337,5 +337,5 @@ class _Reader:
         fault = "is a union that holds an object or an array"
         self._refuse(path, fault, "Give each form a key of its own, which may be null.")
 
-    def _refuse(self, path: str, fault: str, remedy: str = "Mend it.") -> NoReturn:
+    def _refuse(self, path: str, fault: str, remedy: str = "Fix it.") -> NoReturn:
         raise TokpackError(f"{self._label} cannot be a template: {shown(path)} {fault}. {remedy}")

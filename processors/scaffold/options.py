@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
-from tokpack.core.errors import TokpackError, blaming, named
+from tokpack.core.errors import TokpackError, named, option_context
 from tokpack.core.options import Options, number, option, pairs
 from tokpack.processors.scaffold.schema import MAX_SLOTS, PRESETS, load_schema
 
@@ -45,7 +45,7 @@ class ScaffoldOptions(Options):
     ) -> Self:
         """The schema's own settings are the defaults."""
         if keywords.get("schema") is not None:
-            with blaming("schema"):
+            with option_context("schema"):
                 schema = load_schema(keywords["schema"])
             keywords = {**schema.settings, **keywords, "schema": schema}
         return super().from_keywords(keywords, also_known, **fields)

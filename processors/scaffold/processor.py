@@ -42,7 +42,7 @@ from tokpack.tokenizing.loading import load_tokenizer
 from tokpack.tokenizing.token_bytes import adds_space, token_table
 
 INVALID_REMEDY = (
-    f"Mend it, or set {named('on_invalid', 'blocks')} to give such answers plain blocks."
+    f"Fix it, or set {named('on_invalid', 'blocks')} to give such answers plain blocks."
 )
 _WARNINGS = {
     "invalid_answers": "have no complete JSON object or have prose for numbers, and got plain blocks",

@@ -140,7 +140,7 @@ def load_schema(source: Any) -> Schema:
     except RecursionError:
         raise TokpackError(f"{label} is nested past the limit of {MAX_DEPTH} levels.") from None
     except (ValueError, TypeError) as error:
-        raise TokpackError(f"{label} is not valid JSON ({first_line(error)}). Mend it.") from None
+        raise TokpackError(f"{label} is not valid JSON ({first_line(error)}). Fix it.") from None
     if (
         isinstance(content, dict)
         and "sections" not in content

@@ -421,7 +421,7 @@ def test_calls_get_ids_where_the_template_insists_on_them():
         ({"messages": EARLIER}, COLUMNS | {"messages_column": "m"}, "Set the one or the others"),
         ({"instruction": "1", "output": "2", "history": ["3"]}, {}, "'3' in 'history'"),
         ({"messages": [ASK, said("tool_call", "sum(1)")]}, {}, r"the tool call 'sum\(1\)'"),
-        ({"messages": [ASK, calling([A | {"arguments": '{"a":'}])]}, {}, "Mend their JSON"),
+        ({"messages": [ASK, calling([A | {"arguments": '{"a":'}])]}, {}, "Fix their JSON"),
         ({"messages": EARLIER, "audios": ["a.wav"]}, {}, r'keep_columns=\["audios"\]'),
         ({"messages": [said("user", [{"type": "video"}]), REPLY]}, {}, "other media"),
         (

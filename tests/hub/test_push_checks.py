@@ -68,7 +68,7 @@ def test_a_damaged_folder_is_refused_before_the_hub_is_asked(hub, build, push):
 
 def test_a_card_that_the_hub_refuses_is_refused_before_anything_is_made(hub, repo, build, push):
     build(license="my own")
-    with pytest.raises(TokpackError, match=r'"license" must be a known id\. Mend that'):
+    with pytest.raises(TokpackError, match=r'"license" must be a known id\. Fix that'):
         push()
     assert not hub.stored and repo not in hub.repositories
 

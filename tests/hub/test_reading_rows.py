@@ -29,7 +29,7 @@ def test_a_loader_reads_folders_of_earlier_releases(hub, client, repo, folder):
 
 @pytest.mark.parametrize("group_rows", [3, 100], ids=["slices are groups", "slices are less"])
 def test_a_stream_downloads_its_rows_about_once(hub, client, repo, monkeypatch, group_rows):
-    monkeypatch.setattr("tokpack.formats.format.Shape.group_rows", group_rows)
+    monkeypatch.setattr("tokpack.formats.format.WriterSpec.group_rows", group_rows)
     ids = np.random.default_rng(0).integers(50_000, size=(400, 500)).tolist()
     table = datasets.Dataset.from_dict({"input_ids": ids})
     tokpack.export(table, out="out", unit_bytes=400_000, workers=1)

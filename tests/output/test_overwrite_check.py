@@ -36,9 +36,9 @@ def check_refused(build, name, **options):
 )
 def test_a_file_that_comes_during_the_build(build, monkeypatch, name, format):
     build()
-    sign_off = Staging.sign_off
+    mark_done = Staging.mark_done
     with monkeypatch.context() as patch:
-        patch.setattr(Staging, "sign_off", lambda *given: (sign_off(*given), put(name)))
+        patch.setattr(Staging, "mark_done", lambda *given: (mark_done(*given), put(name)))
         check_refused(build, name, format=format, overwrite=True)
     assert build(format=format, overwrite=True) == tokpack.verify("out")
 

@@ -90,7 +90,7 @@ def test_units_from_another_machines_copy_are_kept(build, name, monkeypatch):
         build(write(f"here/{name}", OLD), rank=rank, world_size=2)
     shutil.copytree("here", "there")
     expected = build(f"there/{name}", "clean")
-    monkeypatch.setattr(Staging, "sign_off", lambda *_: pytest.fail("A unit was built again."))
+    monkeypatch.setattr(Staging, "mark_done", lambda *_: pytest.fail("A unit was built again."))
     assert build(f"there/{name}") == expected
 
 
@@ -110,14 +110,14 @@ def test_replaced_evaluation_files_count_as_input(build, stop):
 
 
 def test_a_replacement_during_a_build_stops_it(build, monkeypatch):
-    sign_off = Staging.sign_off
+    mark_done = Staging.mark_done
 
     def replacing(staging, unit, receipt):
-        sign_off(staging, unit, receipt)
+        mark_done(staging, unit, receipt)
         write("a.jsonl", changed(0))
 
     with monkeypatch.context() as patch, pytest.raises(TokpackError, match="changed while it was"):
-        patch.setattr(Staging, "sign_off", replacing)
+        patch.setattr(Staging, "mark_done", replacing)
         build(write("a.jsonl", OLD))
     assert build("a.jsonl") == build("a.jsonl", "clean")
 

@@ -12,7 +12,7 @@ def numbered(tmp_path_factory):
         for rows in (1, 5, 64, 203, 9001):
             table = datasets.Dataset.from_dict({"input_ids": [[i, 0] for i in range(rows)]})
             folders[rows] = tmp_path_factory.mktemp("numbered") / "rows"
-            patch.setattr("tokpack.formats.format.Shape.group_rows", 16)
+            patch.setattr("tokpack.formats.format.WriterSpec.group_rows", 16)
             tokpack.export(table, out=folders[rows], unit_bytes=3000, workers=1)
     return folders
 

@@ -145,7 +145,7 @@ def _object(text: str) -> dict[str, Any]:
     try:
         return parse(text)[1]
     except InvalidAnswer as error:
-        raise BadRecord(f"has the answer {shorten(text, 40)}, which {error}. Mend it.") from None
+        raise BadRecord(f"has the answer {shorten(text, 40)}, which {error}. Fix it.") from None
 
 
 def _observe(draft: Draft, options: SchemaOptions) -> None:

@@ -40,7 +40,7 @@ from tokpack.chat.template import ChatTemplate
 from tokpack.chat.tool_calls import parsed
 from tokpack.chat.turns import conversation_of
 from tokpack.chat.unread_fields import add_unrendered_keys, count_unread, own_keys
-from tokpack.core.errors import TokpackError, blaming, listing, named, shorten
+from tokpack.core.errors import TokpackError, listing, named, option_context, shorten
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option, pairs, strings
 from tokpack.documents.encoding import Encoding
@@ -154,7 +154,7 @@ class ChatEncoding(Encoding):
                 f"and {named('completion_column')} have no effect. Set the one or the others."
             )
         if self.prompt_format is not None:
-            with blaming("prompt_format"):
+            with option_context("prompt_format"):
                 PromptFormat.of(self.prompt_format)
                 if self.messages_column or self.prompt_column:
                     other = "messages_column" if self.messages_column else "prompt_column"

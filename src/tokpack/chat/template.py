@@ -45,7 +45,7 @@ def made_up_call(call_id: str, arguments: Any) -> dict[str, Any]:
 class Refusal(BadRecord):
     def __init__(self, cause: str) -> None:
         super().__init__(
-            f"is refused by the chat template ({cause}). Mend it, or set {named('chat_template')}."
+            f"is refused by the chat template ({cause}). Fix it, or set {named('chat_template')}."
         )
         self.cause = cause
 
@@ -163,7 +163,7 @@ class ChatTemplate:
             if forms == {"object"}:
                 raise BadRecord(
                     f"calls a tool with the arguments {shorten(arguments, 40)}, and the chat "
-                    "template takes only an object. Mend their JSON."
+                    "template takes only an object. Fix their JSON."
                 )
         elif forms == {"text"}:
             return with_function(call, arguments=json.dumps(arguments, ensure_ascii=False))

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tokpack.core.errors import TokpackError, Voice, log, speaking
+from tokpack.core.errors import OptionSyntax, TokpackError, log, using_syntax
 
 # Each command's summary, and the module whose function of the same name makes it.
 COMMANDS = {
@@ -46,7 +46,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> None:
         try:
-            with speaking(Voice(flags={})):
+            with using_syntax(OptionSyntax(flags={})):
                 super().invoke(ctx)
         except KeyboardInterrupt:
             ctx.exit(_INTERRUPTED)

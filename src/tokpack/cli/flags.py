@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 import click
 from click.core import ParameterSource
 
-from tokpack.core.errors import Voice, listing, speaking
+from tokpack.core.errors import OptionSyntax, listing, using_syntax
 from tokpack.core.options import Option
 
 JSON = {
@@ -70,7 +70,7 @@ class Command(click.Command):
         flags = {key: str(option.flag) for key, option in self._options.items()}
         # A user's script or a library may print, which must not spoil the JSON.
         with (
-            speaking(Voice(flags | _NO_FLAGS)),
+            using_syntax(OptionSyntax(flags | _NO_FLAGS)),
             redirect_stdout(sys.stderr if as_json else sys.stdout),
         ):
             result = self._action(ctx.args, given)

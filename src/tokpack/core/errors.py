@@ -51,7 +51,7 @@ class TokpackError(Exception):
 
 
 @contextmanager
-def blaming(*keys: str) -> Iterator[None]:
+def option_context(*keys: str) -> Iterator[None]:
     """An error raised inside is about this option."""
     try:
         yield
@@ -117,13 +117,13 @@ def named(name: str, *value: Any, python: str | None = None) -> str:
 def worded(message: str) -> str:
     def filled(placeholder: re.Match[str]) -> str:
         is_ours = placeholder[2] == _checksum(placeholder[1])
-        return current_voice().spelling(*json.loads(placeholder[1])) if is_ours else placeholder[0]
+        return current_syntax().spelling(*json.loads(placeholder[1])) if is_ours else placeholder[0]
 
     return _PLACEHOLDER.sub(filled, message)
 
 
 @dataclass(frozen=True, eq=False)
-class Voice:
+class OptionSyntax:
     """Where the user gave the options."""
 
     # On the command line, the flags by their keywords. In Python, None.
@@ -140,34 +140,34 @@ class Voice:
         return shlex.join(flag_words(flag, *values)) if values else flag
 
 
-_voices = [Voice()]
+_syntaxes = [OptionSyntax()]
 
 
-def current_voice() -> Voice:
-    return _voices[-1]
+def current_syntax() -> OptionSyntax:
+    return _syntaxes[-1]
 
 
 @contextmanager
-def speaking(voice: Voice) -> Iterator[None]:
-    """Word the messages of all threads in this voice."""
-    _voices.append(voice)
+def using_syntax(syntax: OptionSyntax) -> Iterator[None]:
+    """Word the messages of all threads in this syntax."""
+    _syntaxes.append(syntax)
     try:
         yield
     finally:
-        _voices.remove(voice)
+        _syntaxes.remove(syntax)
 
 
 def as_keys(names: Iterable[str]) -> AbstractContextManager[None]:
     """Name these options as the keys of a file."""
-    return speaking(Voice(current_voice().flags, current_voice().keys.union(names)))
+    return using_syntax(OptionSyntax(current_syntax().flags, current_syntax().keys.union(names)))
 
 
 def unsetting(values: Mapping[str, Any]) -> str:
     """A sentence on how to give these values, for those that a recipe file sets. Or nothing."""
-    voice = current_voice()
-    caller = Voice(voice.flags)
-    words = [caller.spelling(k, [v], None) for k, v in values.items() if k in voice.keys]
-    given = (", " if voice.flags is None else " ").join(words)
+    syntax = current_syntax()
+    caller = OptionSyntax(syntax.flags)
+    words = [caller.spelling(k, [v], None) for k, v in values.items() if k in syntax.keys]
+    given = (", " if syntax.flags is None else " ").join(words)
     return f" To override the recipe file, give {given}." if words else ""
 
 

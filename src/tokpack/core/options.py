@@ -15,10 +15,10 @@ from typing import Any, ClassVar, Literal, Self, Union, dataclass_transform, get
 
 from tokpack.core.errors import (
     TokpackError,
-    blaming,
     flag_words,
     listing,
     named,
+    option_context,
     plain_flag,
     refuse,
     shorten,
@@ -166,7 +166,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, declared in self._own.items():
-            with blaming(name):
+            with option_context(name):
                 self.set(name, _checked(name, getattr(self, name), declared))
         self.check()
 

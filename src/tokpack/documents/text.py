@@ -134,7 +134,7 @@ class TextEncoding(Encoding):
                 records.reject(
                     index,
                     f"has {shorten(value, 40)} in {self.text_column!r}, which is neither text nor a "
-                    f"list of ids. Mend it, or set {named('text_column')}.",
+                    f"list of ids. Fix it, or set {named('text_column')}.",
                 )
         encoded = self._ids_of(texts, records, special_text)
         given = self._checked_ids(pa.array(lists, pa.large_list(pa.int64())), records)

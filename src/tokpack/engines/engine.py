@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Literal
 
-from tokpack.core.errors import TokpackError, Voice, current_voice, named, speaking
+from tokpack.core.errors import OptionSyntax, TokpackError, current_syntax, named, using_syntax
 from tokpack.core.options import Options, option
 from tokpack.engines.local import Result, available_cores, run_locally
 from tokpack.engines.progress import with_progress
@@ -45,7 +45,7 @@ class Engine(Options):
         tokens: Callable[[AnyUnit, Result], int],
     ) -> Iterator[Iterator[tuple[AnyUnit, Result]]]:
         """Give each unit with its result as they finish, and show the progress in `tokens`."""
-        work = functools.partial(_in_voice, current_voice(), work)
+        work = functools.partial(_with_syntax, current_syntax(), work)
         running = (
             run_on_ray(work, units, self.workers)
             if self.engine == "ray" and units
@@ -55,7 +55,7 @@ class Engine(Options):
             yield shown
 
 
-def _in_voice(voice: Voice, work: Callable[[AnyUnit], Result], unit: AnyUnit) -> Result:
+def _with_syntax(syntax: OptionSyntax, work: Callable[[AnyUnit], Result], unit: AnyUnit) -> Result:
     """A worker that was not forked does not know how the user gave the options."""
-    with speaking(voice):
+    with using_syntax(syntax):
         return work(unit)

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from tokpack.core.errors import TokpackError, named
 from tokpack.core.ragged import Ragged
 from tokpack.formats.built_folder import Built
-from tokpack.formats.format import Format, Joined, Shape, StagedUnit, note_outer_rows
+from tokpack.formats.format import Format, Joined, StagedUnit, WriterSpec, note_outer_rows
 from tokpack.formats.joining import Joiner, Piece, chunks
 from tokpack.formats.provenance import PROVENANCE, Shard
 from tokpack.storage.folder import CountedFile
@@ -44,9 +44,13 @@ class NanoGpt(Format):
         return "/" not in path and path.endswith((".bin", ".idx"))
 
     def write_unit(
-        self, tables: Iterable[pa.Table], shape: Shape, footer: Callable[[], Any], file: CountedFile
+        self,
+        tables: Iterable[pa.Table],
+        spec: WriterSpec,
+        footer: Callable[[], Any],
+        file: CountedFile,
     ) -> dict[str, str]:
-        kind = self.token_type(shape.id_limit)
+        kind = self.token_type(spec.id_limit)
         hashes: dict[str, str] = {}
         lengths = []
         for table in tables:
@@ -63,10 +67,12 @@ class NanoGpt(Format):
             file.write(batch)
         return hashes
 
-    def join(self, joiner: Joiner, split: str, units: Iterator[StagedUnit], shape: Shape) -> Joined:
+    def join(
+        self, joiner: Joiner, split: str, units: Iterator[StagedUnit], spec: WriterSpec
+    ) -> Joined:
         if (first := next(units, None)) is None:
             return Joined()
-        name, size = self.token_file(split), self.token_type(shape.id_limit).itemsize
+        name, size = self.token_file(split), self.token_type(spec.id_limit).itemsize
         units, done = tee(chain([first], units))
         file = joiner.join(
             name, b"", (Piece(u.path, 0, u.tokens * size, u.tokens * size) for u in units)

@@ -17,7 +17,7 @@ from tokpack.storage.folder import CountedFile
 _ROW_GROUP_TOKENS = 2**20
 
 
-class Shape(NamedTuple):
+class WriterSpec(NamedTuple):
     """What a writer must know of rows before it sees any."""
 
     schema: pa.Schema
@@ -62,7 +62,7 @@ class Format(ABC):
         """How to open files whose ids are below the limit."""
         return self.loading
 
-    def review(self, shards: list[Shard], shape: Shape) -> None:  # noqa: B027
+    def review(self, shards: list[Shard], spec: WriterSpec) -> None:  # noqa: B027
         """Warn of a split's files that its reader would refuse."""
 
     @abstractmethod
@@ -75,12 +75,18 @@ class Format(ABC):
 
     @abstractmethod
     def write_unit(
-        self, tables: Iterable[pa.Table], shape: Shape, footer: Callable[[], Any], file: CountedFile
+        self,
+        tables: Iterable[pa.Table],
+        spec: WriterSpec,
+        footer: Callable[[], Any],
+        file: CountedFile,
     ) -> dict[str, str]:
         """Stage a unit, and return the hashes of its outer rows. `footer()` tells what it is."""
 
     @abstractmethod
-    def join(self, joiner: Joiner, split: str, units: Iterator[StagedUnit], shape: Shape) -> Joined:
+    def join(
+        self, joiner: Joiner, split: str, units: Iterator[StagedUnit], spec: WriterSpec
+    ) -> Joined:
         """Make a split of staged units, which arrive in order."""
 
     @abstractmethod

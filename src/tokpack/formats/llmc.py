@@ -7,7 +7,7 @@ import numpy as np
 
 from tokpack.core.errors import counted, named, warn
 from tokpack.formats.flat import NanoGpt, listed_shard
-from tokpack.formats.format import Joined, Shape, StagedUnit
+from tokpack.formats.format import Joined, StagedUnit, WriterSpec
 from tokpack.formats.joining import Joiner, Piece
 from tokpack.formats.provenance import Shard
 
@@ -35,11 +35,11 @@ class LlmC(NanoGpt):
             "ids have 32 bits, and the loader of llm.c's C programs reads only those of 16."
         )
 
-    def review(self, shards: list[Shard], shape: Shape) -> None:
+    def review(self, shards: list[Shard], spec: WriterSpec) -> None:
         if not shards:
             return
         last = shards[-1]  # No other is smaller.
-        tokens = (last["bytes"] - HEADER_BYTES) // self.token_type(shape.id_limit).itemsize
+        tokens = (last["bytes"] - HEADER_BYTES) // self.token_type(spec.id_limit).itemsize
         if tokens < _LEAST_TOKENS:
             remedy = (
                 f"Choose another {named('shard_tokens')}, or leave that file out of the glob."
@@ -57,16 +57,18 @@ class LlmC(NanoGpt):
     def header(self, kind: np.dtype, tokens: int) -> bytes:
         return np.array([*MAGIC[kind.str], tokens], "<i4").tobytes().ljust(HEADER_BYTES, b"\0")
 
-    def join(self, joiner: Joiner, split: str, units: Iterator[StagedUnit], shape: Shape) -> Joined:
-        kind, joined, first_row = self.token_type(shape.id_limit), Joined(), 0
+    def join(
+        self, joiner: Joiner, split: str, units: Iterator[StagedUnit], spec: WriterSpec
+    ) -> Joined:
+        kind, joined, first_row = self.token_type(spec.id_limit), Joined(), 0
         waiting: deque[StagedUnit] = deque()
         held = used = 0  # The tokens that wait, and those of the first unit that do not.
         while True:
             # The header comes first and holds the count, so a shard waits for all of its units.
-            while held < shape.shard_tokens and (unit := next(units, None)):
+            while held < spec.shard_tokens and (unit := next(units, None)):
                 waiting.append(unit)
                 held += unit.tokens
-            if not (room := min(held, shape.shard_tokens)):
+            if not (room := min(held, spec.shard_tokens)):
                 return joined
             path = f"{self.token_file(split).removesuffix('.bin')}_{len(joined.shards):06d}.bin"
             begun, pieces, header = [], [], self.header(kind, room)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tokpack.formats.built_folder import Built
 from tokpack.formats.flat import LENGTH, NanoGpt, read_array
-from tokpack.formats.format import Joined, Shape, StagedUnit
+from tokpack.formats.format import Joined, StagedUnit, WriterSpec
 from tokpack.formats.joining import Joiner
 
 # The magic, the version, the type's code, the sequences, and the documents plus one.
@@ -32,9 +32,11 @@ class Megatron(NanoGpt):
     def names(self, splits: Iterable[str]) -> list[str]:
         return [split + suffix for split in splits for suffix in (".bin", ".idx")]
 
-    def join(self, joiner: Joiner, split: str, units: Iterator[StagedUnit], shape: Shape) -> Joined:
-        kind, (units, again) = self.token_type(shape.id_limit), tee(units)
-        joined, done = super().join(joiner, split, units, shape), list(again)
+    def join(
+        self, joiner: Joiner, split: str, units: Iterator[StagedUnit], spec: WriterSpec
+    ) -> Joined:
+        kind, (units, again) = self.token_type(spec.id_limit), tee(units)
+        joined, done = super().join(joiner, split, units, spec), list(again)
 
         def lengths() -> Iterator[np.ndarray]:
             for unit in done:

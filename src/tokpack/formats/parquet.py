@@ -19,7 +19,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import Ragged, regroup, same_rows
 from tokpack.engines.local import available_cores
 from tokpack.formats.built_folder import Built
-from tokpack.formats.format import Format, Joined, Shape, StagedUnit, note_outer_rows
+from tokpack.formats.format import Format, Joined, StagedUnit, WriterSpec, note_outer_rows
 from tokpack.formats.joining import Joiner
 from tokpack.formats.provenance import PROVENANCE, Shard, describe_features
 from tokpack.storage.failures import failing
@@ -76,7 +76,11 @@ class Parquet(Format):
         return path.startswith("data/")
 
     def write_unit(
-        self, tables: Iterable[pa.Table], shape: Shape, footer: Callable[[], Any], file: CountedFile
+        self,
+        tables: Iterable[pa.Table],
+        spec: WriterSpec,
+        footer: Callable[[], Any],
+        file: CountedFile,
     ) -> dict[str, str]:
         hashes: dict[str, str] = {}
         ids_hash = xxhash.xxh3_128()
@@ -84,7 +88,7 @@ class Parquet(Format):
         # Without the buffer, the writing thread would wait for Python's lock twice a page.
         with (
             pa.output_stream(pa.PythonFile(file, "w"), buffer_size=limits.MIB) as buffered,
-            pq.ParquetWriter(buffered, shape.schema, **_SETTINGS) as writer,
+            pq.ParquetWriter(buffered, spec.schema, **_SETTINGS) as writer,
         ):
 
             def write(group: pa.Table) -> None:
@@ -92,12 +96,14 @@ class Parquet(Format):
                 note_outer_rows(hashes, group)
                 _hash_ids(ids_hash, Ragged.from_arrow(group["input_ids"]))
 
-            write_behind(write, regroup(tables, shape.group_rows), _GROUPS_IN_FLIGHT)
+            write_behind(write, regroup(tables, spec.group_rows), _GROUPS_IN_FLIGHT)
             of_ids = {IDS_HASH: ids_hash.hexdigest()}
             writer.add_key_value_metadata({FOOTER_KEY: json.dumps(footer() | of_ids)})
         return hashes | of_ids
 
-    def join(self, joiner: Joiner, split: str, units: Iterator[StagedUnit], shape: Shape) -> Joined:
+    def join(
+        self, joiner: Joiner, split: str, units: Iterator[StagedUnit], spec: WriterSpec
+    ) -> Joined:
         joined, first_row, finished = Joined(), 0, list(units)
         for number, (unit, staged, receipt) in enumerate(finished):
             path, rows = _shard_path(split, number, len(finished)), receipt["ledger"]["rows"]

@@ -77,7 +77,7 @@ class Script:
             generator = _Split(builder, split, kwargs, options.unit_bytes, shared_sets)
             sources[split] = self._sources_of(generator, split, kwargs, files, held)
             for source in sources[split] if code.unseen else ():
-                source.doubt = code.doubt(generator.name)
+                source.uncacheable_reason = code.uncacheable_reason(generator.name)
         return sources
 
     def _gen_kwargs(self, builder: Any) -> dict[str, dict[str, Any]]:
@@ -232,5 +232,5 @@ def _encoded(column: str, feature: Any, value: Any) -> Any:
         return feature.encode_example(value)
     except ValueError:
         raise BadRecord(
-            f"has {shorten(value, 40)} in {column!r}, which is no {feature}. Mend it."
+            f"has {shorten(value, 40)} in {column!r}, which is no {feature}. Fix it."
         ) from None

@@ -40,7 +40,9 @@ class ProcessedBuilder(TableBuilder):
         self.config = plain.config
         self.info.config_name, self.info.version = plain.info.config_name, plain.info.version
         identity = Identity.of(
-            list(map(pipeline.describe, steps)), plain.cache_dir, pipeline.doubts(steps)
+            list(map(pipeline.describe, steps)),
+            plain.cache_dir,
+            pipeline.uncacheable_reasons(steps),
         )
         files = files_named(list(map(pipeline.arguments_of, steps)))
         move_cache(self, cache_key(identity, local_version(files)))

@@ -134,7 +134,9 @@ def plain_builder(builder: Any, keywords: dict[str, Any]) -> datasets.DatasetBui
     files = files_named(
         [own, keywords.get("data_dir"), class_attributes(builder), vars(made.config)]
     )
-    identity = Identity.of(code.digest, "", [code.doubt(builder.__name__)] if code.unseen else [])
+    identity = Identity.of(
+        code.digest, "", [code.uncacheable_reason(builder.__name__)] if code.unseen else []
+    )
     move_cache(made, cache_key(identity, local_version(files)))
     return made
 

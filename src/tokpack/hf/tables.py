@@ -128,7 +128,7 @@ class TableBuilder(datasets.GeneratorBasedBuilder):
         # Arrow writes to its own kind of file without the interpreter's lock, so one table is
         # written while the next is made.
         with (
-            failing("Cannot write the datasets cache", "Mend that, or set cache_dir."),
+            failing("Cannot write the datasets cache", "Fix that, or set cache_dir."),
             self._fs.open(path, "wb") if "://" in path else pa.OSFile(path, "wb") as file,
             writer_class(features=self.info.features, stream=file) as writer,
         ):

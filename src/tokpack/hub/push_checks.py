@@ -34,7 +34,7 @@ def check_card(api: HfApi, card: str, label: str) -> None:
         said = " ".join(str(getattr(error, "server_message", None) or error).split())
         raise TokpackError(
             f"The Hub refuses the {CARD} of {label}: {said[:300].rstrip('.')}. "
-            "Mend that and push again: nothing was sent."
+            "Fix that and push again: nothing was sent."
         ) from error
 
 

@@ -177,7 +177,7 @@ class _Push:
 
 
 def _explained(error: Exception, repo_id: str) -> TokpackError:
-    remedy = "Mend that and push again: what was sent is kept."
+    remedy = "Fix that and push again: what was sent is kept."
     if (status := status_of(error)) == 403:
         remedy = "Use a token that may write to it, and check the user or organisation."
     elif status not in (400, 401, 404, 422):

@@ -38,7 +38,7 @@ class CodeHash(NamedTuple):
     # The kinds of object whose content cannot be seen, such as a connection to a database.
     unseen: list[str]
 
-    def doubt(self, owner: str) -> str:
+    def uncacheable_reason(self, owner: str) -> str:
         return (
             f"{owner} holds a {self.unseen[0]}, in which a change would not show. "
             "Make it inside the function that uses it, if it decides no row."

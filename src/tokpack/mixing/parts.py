@@ -7,9 +7,9 @@ from typing import Any
 from tokpack.core.errors import (
     TokpackError,
     as_keys,
-    blaming,
     listing,
     named,
+    option_context,
     refuse,
     shorten,
     suggestion,
@@ -126,7 +126,7 @@ def check_splits(options: MixOptions, parts: list[MixPart]) -> None:
         problem = f"No part has validation documents. Set {named('validation_fraction')}."
         refuse(problem, "validation_per_part")
     for part in held:
-        with blaming("mix", str(part.name)), part.in_errors():
+        with option_context("mix", str(part.name)), part.in_errors():
             check_split_name(part.split_name("validation"))
 
 
@@ -144,7 +144,7 @@ def _part(
     name: str,
     given: Mapping[str, Any],
 ) -> MixPart:
-    with blaming("mix", name), in_part(name):
+    with option_context("mix", name), in_part(name):
         builder, encoding = given.get("builder"), whole.encoding
         if builder is not None and builder not in [*encodings]:
             refuse(

@@ -79,9 +79,7 @@ def split_card(card: str) -> tuple[dict[str, Any], str]:
     try:
         metadata = dict((yaml.safe_load(match[2]) or {}) if match else {})
     except (yaml.YAMLError, TypeError, ValueError) as error:
-        raise TokpackError(
-            f"The YAML of {CARD} is broken ({first_line(error)}). Mend it."
-        ) from None
+        raise TokpackError(f"The YAML of {CARD} is broken ({first_line(error)}). Fix it.") from None
     return metadata, card[match.end() :] if match else card
 
 
@@ -110,7 +108,7 @@ def by_config(metadata: Mapping[str, Any], key: str) -> dict[str, dict[str, Any]
     configs = metadata.get(key) or []
     configs = configs if isinstance(configs, list) else [configs]
     if not all(isinstance(item, dict) for item in configs):
-        raise TokpackError(f"In the YAML of {CARD}, {key} is not a list of configs. Mend it.")
+        raise TokpackError(f"In the YAML of {CARD}, {key} is not a list of configs. Fix it.")
     return {str(item.get("config_name", "default")): item for item in configs}
 
 

@@ -19,7 +19,7 @@ def claim(staging: Staging, recipe: Recipe, overwrite: bool) -> Provenance | Non
     folder = staging.folder
     was_begun = bool(folder.sizes(STAGING))
     if was_begun:
-        staging.take_back()
+        staging.rollback()
     if not overwrite and folder.exists(PROVENANCE):
         previous = read_provenance(folder)
         check_same(folder, previous, recipe)

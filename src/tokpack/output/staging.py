@@ -62,7 +62,7 @@ class Staging:
     def waiting(self, name: str) -> str:
         return f"{self.root}/whole/{name}"
 
-    def sign_off(self, unit: Unit, receipt: Receipt) -> None:
+    def mark_done(self, unit: Unit, receipt: Receipt) -> None:
         self.folder.write_json(f"{self.path(unit)}.json", [self._seal(unit, receipt), receipt])
 
     def receipts(self, units: list[Unit]) -> dict[Unit, Receipt]:
@@ -134,7 +134,7 @@ class Staging:
             folder.move(staged, name)
         folder.remove(STAGING)
 
-    def take_back(self) -> None:
+    def rollback(self) -> None:
         """Undo a joining or a publishing that was interrupted."""
         folder = self.folder
         refuse_foreign(folder, filterfalse(_STAGED.fullmatch, folder.sizes(STAGING)))

@@ -45,7 +45,7 @@ def write_folder(recipe: Recipe, options: OutputOptions) -> Provenance | None:
     if folder.is_local and Path(folder.url).resolve() in recipe.stage_folders:
         problem = f"{folder.label} holds an earlier stage. Set {named('out')} to another folder."
         refuse(problem, "out")
-    with folder.writing("Mend that and run the same command again: finished units are kept."):
+    with folder.writing("Fix that and run the same command again: finished units are kept."):
         # A finished folder needs no lock, so it may be read-only.
         if not options.overwrite and folder.exists(PROVENANCE) and not folder.exists(STAGING):
             provenance = read_provenance(folder)
@@ -143,5 +143,5 @@ def _build_unit(recipe: Recipe, staging: Staging, unit: Unit) -> Receipt:
         hashes = format.write_unit(rows, recipe.shape, footer, file)
     recipe.check_written(unit, staging.folder, staging.path(unit))
     receipt = {**file.describe(), **hashes, **ledger.as_receipt()}
-    staging.sign_off(unit, receipt | read)
+    staging.mark_done(unit, receipt | read)
     return receipt

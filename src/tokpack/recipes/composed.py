@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, blaming
+from tokpack.core.errors import TokpackError, option_context
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import Options
 from tokpack.documents.arrangement import Arrangement, Plan
@@ -66,7 +66,10 @@ class ComposedRecipe(Recipe):
     def inputs(self) -> Inputs:
         splits: dict[str, list[Source]] = {}
         for part in self.given_parts:
-            with blaming(*(("mix", part.name) if part.name else ("data_files",))), part.in_errors():
+            with (
+                option_context(*(("mix", part.name) if part.name else ("data_files",))),
+                part.in_errors(),
+            ):
                 for split, sources in part.input.inputs.splits.items():
                     splits.setdefault(split, []).extend(sources)
         return Inputs(splits, None if self._is_mix else self.input.inputs.hub)
@@ -153,7 +156,11 @@ class ComposedRecipe(Recipe):
         return self._plan.checksum(unit) if self._plan.checksum and not self.named_files else None
 
     def doubts(self) -> list[str]:
-        others = [source.doubt for source in self.other_inputs.sources if source.doubt]
+        others = [
+            source.uncacheable_reason
+            for source in self.other_inputs.sources
+            if source.uncacheable_reason
+        ]
         return super().doubts() + others
 
     def stand_ins(self) -> dict[str, Any]:

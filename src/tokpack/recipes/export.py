@@ -168,7 +168,7 @@ class Export(Recipe):
         ):
             raise TokpackError(
                 f"{place} hold null ids, or ids outside 0 to {limit - 1:,}. "
-                "Mend the cache, or give the tokenizer that made it."
+                "Fix the cache, or give the tokenizer that made it."
             )
         real, padding = len(ids), 0
         if "attention_mask" in table.column_names:

@@ -21,7 +21,15 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError, blaming, first_line, named, refuse, shorten, warn
+from tokpack.core.errors import (
+    TokpackError,
+    first_line,
+    named,
+    option_context,
+    refuse,
+    shorten,
+    warn,
+)
 from tokpack.core.options import SWITCH_WORDS, Option, from_text, kinds_of
 from tokpack.recipes.mixable import ENCODINGS
 from tokpack.recipes.registry import RECIPES
@@ -203,7 +211,7 @@ class FileValues:
     ) -> dict[str, Any]:
         keywords = {}
         for name, node in nodes.items():
-            with blaming(name):
+            with option_context(name):
                 try:
                     keywords[name] = self._value(name, node, declared)
                 except ValueError as wanted:
@@ -228,7 +236,7 @@ class FileValues:
         nodes = self.by_key(node) if isinstance(node, yaml.MappingNode) else {"data_files": node}
         # It may name another builder, and take that one's options.
         others = {k: v for kind in ENCODINGS.values() for k, v in kind.declared().items()}
-        with blaming(name):
+        with option_context(name):
             return self.keywords(nodes, others | dict(declared))
 
     def _unlocated(self, name: str, node: yaml.Node, option: Option) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from tokpack.chat.encoding import ChatEncoding
-from tokpack.core.errors import blaming, named
+from tokpack.core.errors import named, option_context
 from tokpack.documents.arrangement import Arrangement, InputOrder
 from tokpack.documents.encoding import Encoding
 from tokpack.documents.part import Part
@@ -131,7 +131,7 @@ class MixableRecipe(ComposedRecipe):
         options, ngram = self.ordering, self.ordering.decontaminate_ngram
         if not (files := self._evaluation_files):
             return options
-        with blaming("decontaminate"):
+        with option_context("decontaminate"):
             if rule is None:
                 return dataclasses.replace(
                     options, token_runs=token_runs(files, self.loaded_tokenizer, ngram)
@@ -141,7 +141,7 @@ class MixableRecipe(ComposedRecipe):
 
     @functools.cached_property
     def _evaluation_files(self) -> InputOptions | None:
-        with blaming("decontaminate"):
+        with option_context("decontaminate"):
             patterns = self.ordering.decontaminate
             return find_files(patterns, self.input) if patterns else None
 
@@ -179,7 +179,7 @@ class MixableRecipe(ComposedRecipe):
         record = {DECONTAMINATED_BY: RULE.name} if self.ordering.decontaminate else {}
         templates = []
         for part in self.chat_parts:
-            with blaming(*part.keys("builder")), part.in_errors():
+            with option_context(*part.keys("builder")), part.in_errors():
                 encoding: Any = super().settled_encoding(part.encoding)
                 _ = encoding.finders  # A template that is missing or broken is refused at once.
             templates.append(encoding.template_digest)

@@ -18,7 +18,7 @@ from tokpack.core.ragged import regroup
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
 from tokpack.formats import FORMATS
-from tokpack.formats.format import Format, Shape
+from tokpack.formats.format import Format, WriterSpec
 from tokpack.identity.fingerprint import Identity, components_of
 from tokpack.identity.hashing import digest
 from tokpack.processors import pipeline
@@ -27,7 +27,7 @@ from tokpack.processors.processor import Context, Processor, changed_schema, col
 from tokpack.processors.reduce_vocab import input_reducer
 from tokpack.sources.files import FileSource
 from tokpack.sources.inputs import Inputs
-from tokpack.sources.named_files import files_named, stamp_of
+from tokpack.sources.named_files import files_named, version_of
 from tokpack.sources.source import Source
 from tokpack.storage.folder import Folder
 from tokpack.tokenizing.tokenizer import Tokenizer
@@ -133,7 +133,7 @@ class Recipe(Options, ABC):
         return FORMATS[self.format]
 
     @functools.cached_property
-    def shape(self) -> Shape:
+    def shape(self) -> WriterSpec:
         packed, steps = self.packed_schema, self.steps
         length = None if self.keeps_short_rows else self.row_length
 
@@ -144,7 +144,7 @@ class Recipe(Options, ABC):
         schema = pipeline.settle_columns(steps, packed, context, first_table)
         reducer = input_reducer(steps)
         id_limit = len(reducer.vocab) if reducer else self.full_size
-        return Shape(schema, self.row_length, id_limit)
+        return WriterSpec(schema, self.row_length, id_limit)
 
     @property
     def splits(self) -> list[str]:
@@ -158,7 +158,7 @@ class Recipe(Options, ABC):
     @functools.cached_property
     def identity(self) -> Identity:
         recipe = self.fingerprinted(self.record)
-        return Identity.of(recipe, self.stamp, self.doubts(), stamp_of(self.named_files))
+        return Identity.of(recipe, self.stamp, self.doubts(), version_of(self.named_files))
 
     @functools.cached_property
     def named_files(self) -> list[FileSource]:
@@ -186,7 +186,7 @@ class Recipe(Options, ABC):
     @functools.cached_property
     def places(self) -> str:
         """Unlike the stamp, it changes whenever a local file is written or copied."""
-        return digest([source.place for source in self.all_sources])[:32]
+        return digest([source.local_version for source in self.all_sources])[:32]
 
     def input_checksum(self, unit: Unit) -> str | None:
         """A hash of all the input that decides the unit's rows, where that costs little."""
@@ -194,8 +194,10 @@ class Recipe(Options, ABC):
 
     def doubts(self) -> list[str]:
         """What could change without changing the identity."""
-        of_sources = [source.doubt for source in self.inputs.sources if source.doubt]
-        return pipeline.doubts(self.steps) + of_sources[:1]
+        of_sources = [
+            source.uncacheable_reason for source in self.inputs.sources if source.uncacheable_reason
+        ]
+        return pipeline.uncacheable_reasons(self.steps) + of_sources[:1]
 
     @functools.cached_property
     def record(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokpack.core.errors import TokpackError, blaming, log, named, printable, refuse
+from tokpack.core.errors import TokpackError, log, named, option_context, printable, refuse
 from tokpack.engines.engine import Engine
 from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import read_provenance
@@ -103,7 +103,7 @@ def open_stages(
                     opening[path] = _open_stage(location, path, keywords, open)
             if (stage := opening[path]) is None:
                 refuse(
-                    f"The stages go in a circle: {location} comes before itself. Mend its "
+                    f"The stages go in a circle: {location} comes before itself. Fix its "
                     f"{named('after')}.",
                     "after",
                 )
@@ -180,7 +180,7 @@ def _check_tokenizer(theirs: Tokenizer, ours: Tokenizer) -> None:
 
 @contextmanager
 def _about(label: str) -> Iterator[None]:
-    with blaming("after"):
+    with option_context("after"):
         try:
             yield
         except TokpackError as error:

@@ -6,7 +6,7 @@ from tokpack.core.errors import TokpackError, named, refuse, unsetting
 from tokpack.core.options import count_of, option
 from tokpack.documents.arrangement import Arrangement, WindowOptions, Windows
 from tokpack.documents.text import PlainEncoding, TextEncoding
-from tokpack.formats.format import Shape
+from tokpack.formats.format import WriterSpec
 from tokpack.packing.text import FramedPacking, TextPacking
 from tokpack.processors.flags import flag_values
 from tokpack.recipes.composed import ComposedRecipe
@@ -76,7 +76,7 @@ class PackedTextRecipe(MixableRecipe):
             )
 
     @functools.cached_property
-    def shape(self) -> Shape:
+    def shape(self) -> WriterSpec:
         return super().shape._replace(shard_tokens=self.shard_tokens)
 
 

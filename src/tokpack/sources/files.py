@@ -82,11 +82,11 @@ class FileSource(Source):
             raise TokpackError(f"The server does not tell the size of {self.label}. Download it.")
         self._state = [info["size"], version := _version_of(info)]
         if version is None:
-            self.doubt = f"{self.label} has no modification time or ETag. Download it."
+            self.uncacheable_reason = f"{self.label} has no modification time or ETag. Download it."
         self.info = {key: info[key] for key in _KEPT_KEYS if key in info}
-        self.size, self.stamp = info["size"], digest(self._state)[:16]
+        self.size, self.version = info["size"], digest(self._state)[:16]
         # For a local file, `created` is when its inode last changed, which no copy or edit keeps.
-        self.place = f"{self.label} {info.get('created')}"
+        self.local_version = f"{self.label} {info.get('created')}"
         self.changed_at = 0.0 if "://" in url else info.get("created", 0.0)
         self.compression = split_compression(name)[1]
         self.is_slow_to_read = self.size > limits.BATCH_BYTES or "://" in url
@@ -102,9 +102,9 @@ class FileSource(Source):
     def with_settings(self, settings: FileSettings, changes: Mapping[str, Any]) -> Self:
         """`changes` make the same bytes give other records, so no earlier rows may be reused."""
         other = copy.copy(self)
-        other.settings, other.stamp = (
+        other.settings, other.version = (
             settings,
-            self.stamp + (digest(changes)[:8] if changes else ""),
+            self.version + (digest(changes)[:8] if changes else ""),
         )
         return other
 
@@ -122,7 +122,7 @@ class FileSource(Source):
 
     def checksum(self, start: int, stop: int, columns: Columns) -> str | None:
         if "://" in self.url:  # A store gives each upload its own stamp.
-            return self.stamp
+            return self.version
         checksum = xxhash.xxh3_128()
         with self.open_stored() as stored:
             if (ranges := self.byte_ranges(stored, start, stop, columns)) is None:

@@ -70,7 +70,7 @@ class Condition(NamedTuple):
         ):
             raise BadRecord(
                 f"has {shorten(value, 40)} in {self.column!r}, which cannot be compared with "
-                f"{shorten(operand)}. Mend the record or the filter."
+                f"{shorten(operand)}. Fix the record or the filter."
             )
         return like
 

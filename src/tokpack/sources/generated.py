@@ -144,17 +144,21 @@ class GeneratedSource(Source):
         self._generator, self._shards, self._files = generator, shards, files
         self.name, self.label = name, label
         self.size = sum(file.size for file in files) if files else 1
-        self.stamp = "".join(file.stamp for file in files)
-        self.place = "".join(file.place for file in files)
-        self.doubt = next((file.doubt for file in files if file.doubt), "")
+        self.version = "".join(file.version for file in files)
+        self.local_version = "".join(file.local_version for file in files)
+        self.uncacheable_reason = next(
+            (file.uncacheable_reason for file in files if file.uncacheable_reason), ""
+        )
         self.changed_at = max((file.changed_at for file in files), default=0.0)
 
     def depend_on(self, code: CodeHash, files: Sequence[FileSource] = ()) -> None:
         """Make the stamp change with this code, and with files that it may read."""
-        self.stamp = digest([self.stamp, code.digest, [file.stamp for file in files]])[:16]
-        self.place = digest([self.place, [file.place for file in files]])
+        self.version = digest([self.version, code.digest, [file.version for file in files]])[:16]
+        self.local_version = digest([self.local_version, [file.local_version for file in files]])
         self.changed_at = max([self.changed_at, *(file.changed_at for file in files)])
-        self.doubt = self.doubt or (code.doubt(self._generator.name) if code.unseen else "")
+        self.uncacheable_reason = self.uncacheable_reason or (
+            code.uncacheable_reason(self._generator.name) if code.unseen else ""
+        )
 
     @property
     def stateful_code(self) -> str | None:

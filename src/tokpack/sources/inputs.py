@@ -78,7 +78,7 @@ class Inputs:
     def describe(self) -> dict[str, list[dict[str, Any]]]:
         return {
             split: [
-                {"name": source.name, "size": source.size, "fingerprint": source.stamp}
+                {"name": source.name, "size": source.size, "fingerprint": source.version}
                 for source in sources
             ]
             for split, sources in self.splits.items()
@@ -86,7 +86,7 @@ class Inputs:
 
     def name_lines(self, ledger: Ledger) -> None:
         """Count the lines before each example that is about to be shown."""
-        sources = {(s.name, s.stamp): s for s in self.sources}
+        sources = {(s.name, s.version): s for s in self.sources}
         for name, case in ledger.examples.items():
             if isinstance(case, dict) and (source := sources.get((case["source"], case["stamp"]))):
                 ledger.examples[name] = f"{source.line_at(case['offset'])} {case['problem']}"

@@ -26,10 +26,14 @@ def stream_sources(stream: Any, split: str, unit_bytes: int) -> list[Source]:
     sources: list[Source] = []
     for shard in range(generator.shards):
         label = f"shard {shard} of the stream's {split} split"
-        name = f"{split}-{shard}@{whole.stamp}"
+        name = f"{split}-{shard}@{whole.version}"
         source = GeneratedSource(generator, range(shard, shard + 1), [], name, label)
         sources.append(source)
-        source.stamp, source.place, source.doubt = whole.stamp, whole.place, whole.doubt
+        source.version, source.local_version, source.uncacheable_reason = (
+            whole.version,
+            whole.local_version,
+            whole.uncacheable_reason,
+        )
         source.changed_at = whole.changed_at
     return sources
 

@@ -130,7 +130,7 @@ def _parse_line(line: bytes) -> Any:
         raise BadRecord("holds records parted by bare CRs. Save it with LF or CRLF.")
     if problem.startswith(("recursion limit", "number out of range")):
         raise BadRecord("is nested too deeply, or holds a number too long, to read.")
-    raise BadRecord(f"is not one JSON record ({problem}). Mend the line.")
+    raise BadRecord(f"is not one JSON record ({problem}). Fix the line.")
 
 
 def _hide_half(found: re.Match[bytes]) -> bytes:
@@ -233,6 +233,6 @@ class _Values:
         if "\udc80" <= self._buffer[self._position : self._position + 1] <= "\udcff":
             return TokpackError(f"{self._label} {NOT_UTF8}")
         return TokpackError(
-            f"{self._label}, line {self._line} is not valid JSON ({problem}). Mend the file: "
+            f"{self._label}, line {self._line} is not valid JSON ({problem}). Fix the file: "
             "the records after a fault in an array cannot be told apart."
         )

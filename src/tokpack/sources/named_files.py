@@ -33,13 +33,13 @@ def files_named(value: Any, in_folders: bool = True) -> list[FileSource]:
     return files
 
 
-def stamp_of(files: list[FileSource]) -> str:
-    return digest([[file.name, file.stamp] for file in files]) if files else ""
+def version_of(files: list[FileSource]) -> str:
+    return digest([[file.name, file.version] for file in files]) if files else ""
 
 
 def local_version(files: list[FileSource]) -> str:
     """For the caches of this machine. Unlike a stamp, it changes whenever a file is written or copied."""
-    return digest([[file.stamp, file.place] for file in files])
+    return digest([[file.version, file.local_version] for file in files])
 
 
 def _paths_in(value: Any) -> Iterator[str]:

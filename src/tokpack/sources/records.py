@@ -24,7 +24,7 @@ def example(place: Place, problem: str) -> str | dict[str, Any]:
     if isinstance(place, Line):
         return {
             "source": place.source.name,
-            "stamp": place.source.stamp,
+            "stamp": place.source.version,
             "offset": place.offset,
             "problem": problem,
         }
@@ -232,5 +232,5 @@ class Records:
         try:
             return column[index].as_py()
         except UnicodeDecodeError:
-            self.reject(index, "holds a string that is not UTF-8. Mend it.")
+            self.reject(index, "holds a string that is not UTF-8. Fix it.")
             return None

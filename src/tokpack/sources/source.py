@@ -73,9 +73,9 @@ class Source(ABC):
     name: str  # Relative and free of credentials, as it is published.
     label: str  # As messages show it.
     size: int
-    stamp: str  # Changes when the content does.
-    doubt = ""  # Why the stamp may miss a change.
-    place = ""  # Tells it from a like file elsewhere on this machine.
+    version: str  # Changes when the content does.
+    uncacheable_reason = ""  # Why the version may miss a change.
+    local_version = ""  # Changes whenever a local file is written, moved or copied.
     changed_at = 0.0  # When a local file was last written or copied, whatever time it was given.
     is_slow_to_read = False
 
@@ -98,7 +98,11 @@ class Source(ABC):
 
     def content_key(self, start: int, stop: int, columns: Columns) -> Any:
         """What differs if the records of these segments do. The token cache goes by it."""
-        return uuid.uuid4().hex if self.doubt else [self.place, self.size, self.stamp]
+        return (
+            uuid.uuid4().hex
+            if self.uncacheable_reason
+            else [self.local_version, self.size, self.version]
+        )
 
     def checksum(self, start: int, stop: int, columns: Columns) -> str | None:
         """It changes if what `read` gives does, and a copy keeps it. None if there is no cheap one."""

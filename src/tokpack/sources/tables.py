@@ -168,8 +168,8 @@ class ArrowFile(_GroupedFile):
 class DatasetSource(Source):
     def __init__(self, dataset: Any, split: str) -> None:
         require_private(dataset, "_fingerprint")
-        self.stamp = str(dataset._fingerprint)  # `datasets` gives it no public name.
-        self.name = f"{split}@{self.stamp}"
+        self.version = str(dataset._fingerprint)  # `datasets` gives it no public name.
+        self.name = f"{split}@{self.version}"
         self.label = f"the dataset's {split} split"
         # A selection shares its parent's table, so it weighs its share of that.
         self.size = dataset.data.nbytes * len(dataset) // max(len(dataset.data), 1)

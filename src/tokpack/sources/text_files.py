@@ -190,7 +190,7 @@ class CsvFile(FileSource):
         except csv.Error as error:
             raise TokpackError(
                 f"{self.label}, line {line} has a quote that does not enclose a whole cell ({error}). "
-                f"Mend it, or set {_RAW_QUOTES}"
+                f"Fix it, or set {_RAW_QUOTES}"
             ) from None
 
     def _runs_of_lines(self, text: TextIO) -> Iterator[list[str]]:

@@ -138,8 +138,8 @@ class MegatronIndex(TokenFile):
         if not filesystem.isfile(path):
             raise TokpackError(f"{self.label} has no .bin file of tokens beside it. Fetch that.")
         self.tokens = TokenStream(beside, name, filesystem.info(path), settings)
-        self.place += self.tokens.place
-        self.stamp += self.tokens.stamp
+        self.local_version += self.tokens.local_version
+        self.version += self.tokens.version
 
     @functools.cached_property
     def _header(self) -> tuple[np.dtype, int, int]:

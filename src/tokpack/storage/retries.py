@@ -93,7 +93,7 @@ def explained(error: BaseException, otherwise: str = "") -> str:
     elif "RepositoryNotFoundError" in kinds:
         remedy = "Check the name, and run `hf auth login` if it is private."
     elif status == 401:
-        remedy = "The token was not accepted: run `hf auth login`, or mend HF_TOKEN."
+        remedy = "The token was not accepted: run `hf auth login`, or fix HF_TOKEN."
     elif status == 403:
         remedy = otherwise or "Check what your token and your account are allowed."
     elif status == _LIMITED:

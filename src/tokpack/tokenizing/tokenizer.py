@@ -172,7 +172,7 @@ def _explain(text: str, error: BaseException) -> str:
             f"is not valid Unicode at {context}. If the file is not UTF-8, set {named('encoding')}, "
             "for example to cp1252 or utf-16."
         )
-    return f"cannot be tokenized: {first_line(error)}. Split or mend the document."
+    return f"cannot be tokenized: {first_line(error)}. Split or fix the document."
 
 
 @functools.lru_cache(maxsize=4)

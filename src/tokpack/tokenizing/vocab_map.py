@@ -125,7 +125,7 @@ class VocabMap:
         """Write the map's files to a folder or URL, in place of any map that is there."""
         folder, files = Folder.at(out, storage_options), self._files()
         replaced = replaced_files(folder, bool(self._tokenizer_files))
-        with failing(f"Cannot write to {folder.label}", "Mend that and save again."):
+        with failing(f"Cannot write to {folder.label}", "Fix that and save again."):
             # The map goes first and comes last, so that a save that fails leaves no mixture.
             for name in replaced:
                 folder.remove(name)

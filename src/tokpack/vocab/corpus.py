@@ -230,7 +230,7 @@ def _documents_in_rows(
             raise TokpackError(f"The label {values[is_unknown][0]} is no id of {tokenizer.name}")
     except (TokpackError, pa.ArrowException, OverflowError) as error:
         raise TokpackError(
-            f"The rows from {records.place(0)} are not built rows: {first_line(error)}. Mend them, "
+            f"The rows from {records.place(0)} are not built rows: {first_line(error)}. Fix them, "
             f"or set {named('text_column', 'input_ids')} to pass over the labels."
         ) from error
     edges = np.append(np.flatnonzero(layout.starts_document), len(is_counted))

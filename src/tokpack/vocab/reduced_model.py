@@ -184,7 +184,7 @@ def _save(small: Any, files: dict[str, bytes], vocab: VocabMap, folder: Path) ->
 
     # transformers loads settings that it refuses to save, such as a temperature with no sampling.
     generation, small.generation_config = small.generation_config, transformers.GenerationConfig()
-    with Folder.at(folder).writing("Mend that and run again.", safetensors.SafetensorError):
+    with Folder.at(folder).writing("Fix that and run again.", safetensors.SafetensorError):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staged:
             small.save_pretrained(staged)

@@ -135,7 +135,7 @@ class Entry:
 
     def open(self) -> CacheFile:
         """For planning, which has just checked it."""
-        return self.cache.open(self.unit.name, self.checksum) or self.mended()
+        return self.cache.open(self.unit.name, self.checksum) or self.rebuilt()
 
     def rows(self) -> np.ndarray:
         return self.open().array("index", INDEX)
@@ -143,7 +143,7 @@ class Entry:
     def checked_rows(self) -> np.ndarray:
         file = self.cache.open(self.unit.name)
         if not file or file.checksum != self.checksum:
-            file = self.mended()
+            file = self.rebuilt()
         return file.array("index", INDEX)
 
     def batches(self, rows: np.ndarray) -> Iterator[tuple[slice, Documents]]:
@@ -170,15 +170,15 @@ class Entry:
         )
         return Ledger.total([own, self.doubts])
 
-    def mended(self) -> CacheFile:
+    def rebuilt(self) -> CacheFile:
         source = self.sources[0].label
         warn(
             f"An entry of the token cache is gone or damaged, so part of {source} is tokenized "
             f"again. If that goes on, check that every machine sees {self.cache.folder}."
         )
-        if (mended := tokenize(self.part, self.unit, self.cache)).checksum != self.checksum:
+        if (rebuilt := tokenize(self.part, self.unit, self.cache)).checksum != self.checksum:
             raise TokpackError(f"{source} changed while it was read. Build again.")
-        return mended
+        return rebuilt
 
 
 def read_stored(entries: Sequence[Entry], owners: np.ndarray, rows: Rows) -> list[memoryview]:
@@ -188,7 +188,10 @@ def read_stored(entries: Sequence[Entry], owners: np.ndarray, rows: Rows) -> lis
     names = [entries[number].unit.name for number in numbers.tolist()]
     stored = entries[0].cache.read(names, files, starts, sizes)
     for number in np.unique(owners[_checks(stored) != checks]).tolist():
-        body, own = entries[number].mended().body, slice(*owners.searchsorted([number, number + 1]))
+        body, own = (
+            entries[number].rebuilt().body,
+            slice(*owners.searchsorted([number, number + 1])),
+        )
         ranges = zip(starts[own].tolist(), sizes[own].tolist(), strict=True)
         stored[own] = [body[start : start + size] for start, size in ranges]
         if (_checks(stored[own]) != checks[own]).any():
@@ -249,7 +252,7 @@ def _write(part: Part, unit: EntryUnit, file: BinaryIO) -> None:
     arrays: dict[str, Any] = {"index": np.concatenate(index), "events": np.concatenate(events)}
     arrays = {name: array.view(np.uint8) for name, array in arrays.items()}
     # A source's name depends on the other files, so an example holds its number instead.
-    numbers = {(source.name, source.stamp): number for number, source in enumerate(sources)}
+    numbers = {(source.name, source.version): number for number, source in enumerate(sources)}
     examples = {
         name: case | {"source": numbers[case["source"], case["stamp"]]}
         if isinstance(case, dict)

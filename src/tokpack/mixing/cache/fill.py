@@ -164,5 +164,5 @@ def _settings(part: Part) -> str:
 
 def _note(parts: Sequence[Part]) -> str:
     """It spares a build that has no entries the work of naming them."""
-    sources = [[s.place, s.stamp] for part in parts for s in part.input.inputs.sources]
+    sources = [[s.local_version, s.version] for part in parts for s in part.input.inputs.sources]
     return f"{digest([list(map(_settings, parts)), sources])[:32]}.used"
