@@ -25,7 +25,7 @@ def write_files(*names):
 
 
 def splits_of(data_files, **options):
-    splits = InputOptions(data_files=data_files, **options).inputs.splits
+    splits = InputOptions(data_files=data_files, **options).find().splits
     return {
         split: [os.path.relpath(source.label, "corpus") for source in sources]
         for split, sources in splits.items()

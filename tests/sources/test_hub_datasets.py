@@ -235,7 +235,7 @@ RECORDS = """[
     [record["text"] for record in datasets.load_dataset("me/card", split="train")],
     [
         block.parse(item)["text"]
-        for source in tokpack.sources.inputs.InputOptions(dataset="me/card").inputs.sources
+        for source in tokpack.sources.inputs.InputOptions(dataset="me/card").find()
         for block in source.read(0, source.size, tokpack.sources.columns.Columns(("text",), ""))
         for item in block.items
     ],

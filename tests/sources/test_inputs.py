@@ -196,7 +196,7 @@ def test_files_of_another_format_that_are_read_as_text_are_named(read, caplog):
     caplog.clear()
     read("code/notes.jsonl", input_format="text")
     script = type("Paths", (PackedText,), {"documents": lambda self, path: [path]})
-    assert script(data_files="code").make_recipe().inputs.sources
+    assert [*script(data_files="code").make_recipe().inputs]
     assert not caplog.text
 
 
@@ -209,8 +209,8 @@ from tokpack.engines import local, progress, ray
 from tokpack.sources import columns, inputs, plan, reading
 
 options, wanted = inputs.InputOptions(data_files={paths}), columns.Columns(("text",), "")
-(unit,) = plan.plan_units(options, wanted)["train"]
-print([records.values("text") for records in reading.read_unit(options, unit, wanted, Ledger())])
+(unit,) = plan.plan_units(options.find(), wanted)["train"]
+print([records.values("text") for records in reading.read_unit(options.find(), unit, wanted, Ledger())])
 print(sys.modules.keys() & {{"datasets", "transformers", "huggingface_hub.hf_api", "tokpack.hf"}})
 """
     assert run_python("-c", code).stdout == "[['a'], ['b']]\nset()\n"

@@ -1,6 +1,5 @@
 """`infer_schema` reads the answers three times: for their kinds, for their slots, and to try them."""
 
-import functools
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -24,7 +23,7 @@ from tokpack.processors.scaffold.normalizer import parse
 from tokpack.processors.scaffold.outline import InvalidAnswer
 from tokpack.processors.scaffold.schema import Schema, load_schema
 from tokpack.processors.scaffold.template import NoTemplate
-from tokpack.sources.inputs import InputOptions
+from tokpack.sources.inputs import Input, InputOptions
 from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import InputUnit, read_unit
 from tokpack.sources.records import Records
@@ -63,9 +62,13 @@ class SchemaOptions(InputOptions):
     def schema_of(self, sections: dict[str, Any]) -> dict[str, Any]:
         return {"mask_token": self.mask_token, "fill_token": self.fill_token, "sections": sections}
 
-    @functools.cached_property
-    def units(self) -> list[InputUnit]:
-        return list(chain.from_iterable(plan_units(self, self.chat.columns).values()))
+
+class _Chats(NamedTuple):
+    """The chats that the options name, planned once for all three readings."""
+
+    options: SchemaOptions
+    input: Input
+    units: list[InputUnit]
 
 
 class _Answer(NamedTuple):
@@ -101,25 +104,28 @@ def infer_schema(
     draft = Draft() if json_schema is None else read_json_schema(json_schema)
     added = (*settings.chat.add_tokens, mask_token, fill_token)
     loaded = load_tokenizer(tokenizer, settings.token, add_tokens=tuple(dict.fromkeys(added)))
-    _observe(draft, settings)
+    input = settings.find()
+    chats = _Chats(settings, input, list(chain(*plan_units(input, settings.chat.columns).values())))
+    _observe(draft, chats)
 
     content = settings.schema_of(draft.sections())
     schema = Schema(name="custom", remove=[], **content)
     check_size(schema.sections)
     meter = SlotMeter(schema, loaded, block_size=1)
     meter.measure_unseen(draft, schema.root)
-    for answer in _answers(settings, Ledger()):
+    for answer in _answers(chats, Ledger()):
         meter.measure(answer.value, schema.root)
     check_size(schema.sections)
-    _report(schema, loaded, settings)
-    settings.inputs.check_unchanged()
+    _report(schema, loaded, chats)
+    input.check_unchanged()
     return content
 
 
-def _answers(options: SchemaOptions, ledger: Ledger) -> Iterator[_Answer]:
+def _answers(chats: _Chats, ledger: Ledger) -> Iterator[_Answer]:
     """The supervised answers of every split."""
-    for unit in options.units:
-        for records in read_unit(options, unit, options.chat.columns, ledger):
+    options = chats.options
+    for unit in chats.units:
+        for records in read_unit(chats.input, unit, options.chat.columns, ledger):
             for index, record in enumerate(chat_records(records, options.chat.columns)):
                 try:
                     texts = _texts(record, options) if records.live[index] else []
@@ -148,11 +154,11 @@ def _object(text: str) -> dict[str, Any]:
         raise BadRecord(f"has the answer {shorten(text, 40)}, which {error}. Fix it.") from None
 
 
-def _observe(draft: Draft, options: SchemaOptions) -> None:
+def _observe(draft: Draft, chats: _Chats) -> None:
     ledger = Ledger()
-    for answer in _answers(options, ledger):
+    for answer in _answers(chats, ledger):
         draft.observe(answer.value)
-    losses = options.inputs.losses(ledger)
+    losses = chats.input.losses(ledger)
     if not draft.seen or not draft.fields:
         raise TokpackError(
             f"The input has no answer that is a JSON object with a key{losses and f' ({losses})'}. "
@@ -162,7 +168,7 @@ def _observe(draft: Draft, options: SchemaOptions) -> None:
         warn(f"The input: {losses}.")
 
 
-def _report(schema: Schema, tokenizer: Tokenizer, options: SchemaOptions) -> None:
+def _report(schema: Schema, tokenizer: Tokenizer, chats: _Chats) -> None:
     costliest = slots_by_path(schema.root).most_common(_COSTLIEST)
     costs = ", ".join(f"{shorten(path)} ({counted(slots, 'slot')})" for path, slots in costliest)
     scaffold = Scaffold(tokenizer, json.loads(schema.to_json()))
@@ -171,7 +177,7 @@ def _report(schema: Schema, tokenizer: Tokenizer, options: SchemaOptions) -> Non
     except NoTemplate as error:
         warn(str(error))
     else:
-        total, misfits, first = _try(scaffold, tokenizer, options, _TRIED_TOKENS // len(is_frozen))
+        total, misfits, first = _try(scaffold, tokenizer, chats, _TRIED_TOKENS // len(is_frozen))
         fit = (
             f"The template fits {total - misfits:,} of {counted(total, 'answer')}. It has "
             f"{counted(len(is_frozen), 'token')}, with {counted(is_frozen.count(False), 'slot')}."
@@ -188,7 +194,7 @@ def _report(schema: Schema, tokenizer: Tokenizer, options: SchemaOptions) -> Non
 
 
 def _try(
-    scaffold: Scaffold, tokenizer: Tokenizer, options: SchemaOptions, batch_size: int
+    scaffold: Scaffold, tokenizer: Tokenizer, chats: _Chats, batch_size: int
 ) -> tuple[int, int, _Answer | None]:
     """How many answers there are, how many a build would find off the template, and the first."""
 
@@ -202,7 +208,7 @@ def _try(
         return counts["answers_off_template"]
 
     total, misfits, first = 0, 0, None
-    answers = _answers(options, Ledger())
+    answers = _answers(chats, Ledger())
     while batch := list(islice(answers, max(batch_size, 1))):
         total, misfits = total + len(batch), misfits + count_misfits(batch)
         if misfits and not first:

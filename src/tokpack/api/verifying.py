@@ -138,7 +138,7 @@ def _same_files(
         data_files=against, input_format=provenance["recipe"]["input_format"], **access
     )
     by_name: dict[str, list[str]] = {}
-    for sources in given.inputs.splits.values():
+    for sources in given.find().splits.values():
         for source in sources:
             url = getattr(source, "url")  # noqa: B009 (files have one)
             by_name.setdefault(posixpath.basename(shown(url)), []).append(url)

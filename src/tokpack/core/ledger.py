@@ -53,7 +53,7 @@ class Ledger:
     # The lengths of the documents that were packed, where `stats` asks for them.
     exact_lengths: Counter[int] | None = field(default=None, compare=False)
     # The first case of a skip reason or a count, for its warning. It names local paths, so it is
-    # never published. A dict is a case whose line `Inputs.name_lines` has yet to find.
+    # never published. A dict is a case whose line `Sources.name_lines` has yet to find.
     examples: dict[str, str | dict[str, Any]] = field(default_factory=dict, compare=False)
     # Names in the input that nothing read, with the records that have each, under the phrase that
     # warns of them. They are the user's own text, so they are never published either.

@@ -40,7 +40,7 @@ class InputOrder(Arrangement):
     origins: bool
 
     def plan(self, engine: Engine) -> Plan:
-        units = plan_units(self.part.input, self.part.columns, with_firsts=self.origins)
+        units = plan_units(self.part.input.inputs, self.part.columns, with_firsts=self.origins)
         return Plan(units, self._read, self.part.checksum)
 
     def _read(self, unit: InputUnit, ledger: Ledger) -> Runs:
@@ -62,7 +62,7 @@ class Windows(Arrangement):
     options: WindowOptions
 
     def plan(self, engine: Engine) -> Plan:
-        units = plan_units(self.part.input, self.part.columns, self._edges)
+        units = plan_units(self.part.input.inputs, self.part.columns, self._edges)
         return Plan(units, self._read, self.part.checksum)
 
     def _read(self, unit: InputUnit, ledger: Ledger) -> Runs:

@@ -61,7 +61,7 @@ class Part:
         return [sources[extent.source] for extent in unit.extents]
 
     def checksum(self, unit: InputUnit) -> str | None:
-        return checksum_unit(self.input, unit, self.columns)
+        return checksum_unit(self.input.inputs, unit, self.columns)
 
     def in_errors(self) -> AbstractContextManager[None]:
         return in_part(self.name)
@@ -69,7 +69,7 @@ class Part:
     def records(
         self, unit: InputUnit, ledger: Ledger, checks_filters: bool = True
     ) -> Iterator[Records]:
-        yield from read_unit(self.input, unit, self.columns, ledger, checks_filters)
+        yield from read_unit(self.input.inputs, unit, self.columns, ledger, checks_filters)
         for code in {source.stateful_code for source in self.sources(unit)} - {None}:
             ledger.examples["the script's state"] = keeps_state(str(code))
 

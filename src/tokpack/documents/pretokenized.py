@@ -13,7 +13,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import Ragged, holds_integer_lists, offsets_of
 from tokpack.formats.built_folder import stored_tokenizer
 from tokpack.packing.documents import Documents, with_labels
-from tokpack.sources.inputs import Inputs
+from tokpack.sources.inputs import Sources
 from tokpack.sources.records import Records
 from tokpack.sources.token_files import IDS, MASK, TokenFile, TokenStream
 from tokpack.tokenizing.options import TokenizerOptions
@@ -21,9 +21,9 @@ from tokpack.tokenizing.token_bytes import byte_level_table
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 
-def settle_tokenizer(options: TokenizerOptions, is_named: bool, inputs: Inputs) -> Tokenizer:
+def settle_tokenizer(options: TokenizerOptions, is_named: bool, inputs: Sources) -> Tokenizer:
     """A built folder brings its own."""
-    files = [source for source in inputs.sources if isinstance(source, TokenFile)]
+    files = [source for source in inputs if isinstance(source, TokenFile)]
     folders = {file.built.folder.url: file.built for file in files if file.built}
     changes = options.tokenizer_changes()
     loaded = {
@@ -54,7 +54,7 @@ def settle_tokenizer(options: TokenizerOptions, is_named: bool, inputs: Inputs) 
     return tokenizer
 
 
-def _refuse_joined_splits(inputs: Inputs) -> None:
+def _refuse_joined_splits(inputs: Sources) -> None:
     """A shard's name starts with its split's."""
     for split, sources in inputs.splits.items():
         stored_splits: dict[str, str] = {}

@@ -42,7 +42,7 @@ class Replay(Arrangement):
     cache: TokenCache
 
     def plan(self, engine: Engine) -> Plan:
-        plan = plan_units(self.part.input, self.part.columns, with_firsts=True)
+        plan = plan_units(self.part.input.inputs, self.part.columns, with_firsts=True)
         index = Index([self.part], fill([self.part], self.cache, engine))
         units = {split: _replayed(index, split, plan[split]) for split in plan}
         # A cache that only happens to be there must not change what a build says.

@@ -110,7 +110,7 @@ class PackedChatRecipe(MixableRecipe):
         def first_batches(part: Part) -> Iterator[Records]:
             encoding = dataclasses.replace(part.encoding, tokenizer=self.loaded_tokenizer)
             part = dataclasses.replace(part, encoding=encoding)
-            units = chain.from_iterable(plan_units(part.input, part.columns).values())
+            units = chain.from_iterable(plan_units(part.input.inputs, part.columns).values())
             batches = (records for unit in units for records in part.records(unit, Ledger()))
             return islice(batches, _BATCHES_FOR_TYPES)
 

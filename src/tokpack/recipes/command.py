@@ -36,7 +36,7 @@ def command(recipe: Recipe) -> tuple[list[str], list[str]]:
         if alternatives:
             del values["filters"]
             python_only.append("filters")
-    locations, sources = recipe.locations(), recipe.inputs.sources
+    locations, sources = recipe.locations(), [*recipe.inputs]
     # Files that share no folder are published by their last names, which may be the same.
     has_namesakes = len({s.name for s in sources}) < len({s.label for s in sources})
     python_only += ["data_files"] * has_namesakes

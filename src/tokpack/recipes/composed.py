@@ -25,7 +25,7 @@ from tokpack.packing.documents import Documents
 from tokpack.packing.packing import Packing, Unpacked
 from tokpack.recipes.keywords import input_keywords
 from tokpack.recipes.recipe import Recipe
-from tokpack.sources.inputs import InputOptions, Inputs
+from tokpack.sources.inputs import InputOptions, Sources
 from tokpack.sources.source import Source
 from tokpack.tokenizing.tokenizer import Tokenizer
 
@@ -63,7 +63,7 @@ class ComposedRecipe(Recipe):
         return any(part.name for part in self.given_parts)
 
     @functools.cached_property
-    def inputs(self) -> Inputs:
+    def inputs(self) -> Sources:
         splits: dict[str, list[Source]] = {}
         for part in self.given_parts:
             with (
@@ -72,7 +72,7 @@ class ComposedRecipe(Recipe):
             ):
                 for split, sources in part.input.inputs.splits.items():
                     splits.setdefault(split, []).extend(sources)
-        return Inputs(splits, None if self._is_mix else self.input.inputs.hub)
+        return Sources(splits, None if self._is_mix else self.input.inputs.hub)
 
     @functools.cached_property
     def loaded_tokenizer(self) -> Tokenizer:
@@ -157,9 +157,7 @@ class ComposedRecipe(Recipe):
 
     def doubts(self) -> list[str]:
         others = [
-            source.uncacheable_reason
-            for source in self.other_inputs.sources
-            if source.uncacheable_reason
+            source.uncacheable_reason for source in self.other_inputs if source.uncacheable_reason
         ]
         return super().doubts() + others
 

@@ -19,7 +19,7 @@ from tokpack.engines.unit import RowRange
 from tokpack.formats.parquet import ShardFile
 from tokpack.identity.hashing import digest
 from tokpack.recipes.recipe import Recipe, about_in
-from tokpack.sources.inputs import Inputs, check_split_name, dataset_splits
+from tokpack.sources.inputs import Sources, check_split_name, dataset_splits
 from tokpack.sources.tables import DatasetSource
 from tokpack.storage.folder import Folder
 from tokpack.tokenizing.loading import load_tokenizer
@@ -92,8 +92,8 @@ class Export(Recipe):
         return plan
 
     @functools.cached_property
-    def inputs(self) -> Inputs:
-        return Inputs({name: [DatasetSource(rows, name)] for name, rows in self.datasets.items()})
+    def inputs(self) -> Sources:
+        return Sources({name: [DatasetSource(rows, name)] for name, rows in self.datasets.items()})
 
     @functools.cached_property
     def loaded_tokenizer(self) -> Tokenizer | None:

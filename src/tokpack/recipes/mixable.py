@@ -33,7 +33,7 @@ from tokpack.mixing.shared_plan import SharedMix
 from tokpack.recipes.composed import ComposedRecipe
 from tokpack.recipes.keywords import part_keywords
 from tokpack.recipes.stages import DECONTAMINATED_BY, Stage, open_stages
-from tokpack.sources.inputs import InputOptions, Inputs
+from tokpack.sources.inputs import Input, Sources
 from tokpack.sources.source import Source
 
 ENCODINGS: dict[str, type[Encoding]] = {"packed_text": PlainEncoding, "packed_chat": ChatEncoding}
@@ -140,7 +140,7 @@ class MixableRecipe(ComposedRecipe):
             return dataclasses.replace(options, evaluation=Evaluation(found, ngram, rule))
 
     @functools.cached_property
-    def _evaluation_files(self) -> InputOptions | None:
+    def _evaluation_files(self) -> Input | None:
         with option_context("decontaminate"):
             patterns = self.ordering.decontaminate
             return find_files(patterns, self.input) if patterns else None
@@ -150,9 +150,9 @@ class MixableRecipe(ComposedRecipe):
         return split_names(self.given_parts)
 
     @property
-    def other_inputs(self) -> Inputs:
+    def other_inputs(self) -> Sources:
         files = self._evaluation_files
-        return files.inputs if files else Inputs({})
+        return files if files else Sources({})
 
     @functools.cached_property
     def stamp(self) -> str:
@@ -161,7 +161,7 @@ class MixableRecipe(ComposedRecipe):
 
     @functools.cached_property
     def all_sources(self) -> list[Source]:
-        earlier = [s.recipe.inputs.sources + s.recipe.other_inputs.sources for s in self.stages]
+        earlier = [[*s.recipe.inputs, *s.recipe.other_inputs] for s in self.stages]
         return [*super().all_sources, *chain(*earlier)]
 
     @property
@@ -172,7 +172,7 @@ class MixableRecipe(ComposedRecipe):
         given = self.ordering.mix
         mix = {p.name: part_keywords(p, given[p.name]) for p in self.given_parts if p.name}
         after = [Path(location).expanduser() for location in self.ordering.after]
-        own = {"mix": mix, "decontaminate": self.other_inputs.sources, "after": after}
+        own = {"mix": mix, "decontaminate": [*self.other_inputs], "after": after}
         return super().locations() | {name: value for name, value in own.items() if value}
 
     def further_record(self) -> dict[str, Any]:
@@ -210,6 +210,6 @@ class MixableRecipe(ComposedRecipe):
     def further_options(self) -> dict[str, Any]:
         # A list, since the parts' order counts.
         mix = [part.describe(self.ordering) for part in self.given_parts if part.name]
-        files = [{"name": source.name, "size": source.size} for source in self.other_inputs.sources]
+        files = [{"name": source.name, "size": source.size} for source in self.other_inputs]
         own = {"mix": mix, "decontaminate": files, "after": [s.fingerprint for s in self.stages]}
         return {name: value for name, value in own.items() if value}

@@ -26,7 +26,7 @@ from tokpack.processors.pipeline import as_processors
 from tokpack.processors.processor import Context, Processor, changed_schema, column_types
 from tokpack.processors.reduce_vocab import input_reducer
 from tokpack.sources.files import FileSource
-from tokpack.sources.inputs import Inputs
+from tokpack.sources.inputs import Sources
 from tokpack.sources.named_files import files_named, version_of
 from tokpack.sources.source import Source
 from tokpack.storage.folder import Folder
@@ -96,13 +96,13 @@ class Recipe(Options, ABC):
         """The unit's rows before any processor. It counts all but `rows` and `row_tokens`."""
 
     @property
-    def inputs(self) -> Inputs:
-        return Inputs({})
+    def inputs(self) -> Sources:
+        return Sources({})
 
     @property
-    def other_inputs(self) -> Inputs:
+    def other_inputs(self) -> Sources:
         """Files that decide the rows, and are no part's."""
-        return Inputs({})
+        return Sources({})
 
     @property
     def loaded_tokenizer(self) -> Tokenizer | None:
@@ -181,7 +181,7 @@ class Recipe(Options, ABC):
 
     @property
     def all_sources(self) -> list[Source]:
-        return [*self.inputs.sources, *self.other_inputs.sources, *self.named_files]
+        return [*self.inputs, *self.other_inputs, *self.named_files]
 
     @functools.cached_property
     def places(self) -> str:
@@ -195,7 +195,7 @@ class Recipe(Options, ABC):
     def doubts(self) -> list[str]:
         """What could change without changing the identity."""
         of_sources = [
-            source.uncacheable_reason for source in self.inputs.sources if source.uncacheable_reason
+            source.uncacheable_reason for source in self.inputs if source.uncacheable_reason
         ]
         return pipeline.uncacheable_reasons(self.steps) + of_sources[:1]
 

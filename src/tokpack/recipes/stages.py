@@ -70,7 +70,7 @@ class Stage:
                 drawn, ledgers = self.recipe.mix(engine, self.rule).history(engine)
                 if self.built:
                     self._check(self.built, ledgers)
-            files = self.recipe.other_inputs.sources
+            files = [*self.recipe.other_inputs]
             self._history = replace(drawn, label=self.label, evaluation_files=files)
         return self._history
 

@@ -1,1 +1,1 @@
-"""Inputs in, records out. This private stage finds sources, plans units and reads them."""
+"""Sources in, records out. This private stage finds sources, plans units and reads them."""

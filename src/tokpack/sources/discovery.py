@@ -146,7 +146,7 @@ class FileFinder:
         }
 
     def _source(self, url: str, name: str, info: Mapping[str, Any]) -> FileSource:
-        # Inputs from several hosts or top-level folders share no root worth the name.
+        # Sources from several hosts or top-level folders share no root worth the name.
         if "://" in name or name == url.removeprefix("/"):
             name = posixpath.basename(name)
         tokens = not self.for_script and token_file(url, name, info, self.settings, self.built_at)

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -65,15 +65,14 @@ def check_split_name(name: str) -> None:
 
 
 @dataclass(frozen=True)
-class Inputs:
-    splits: Mapping[str, Sequence[Source]]
-    hub: dict[str, str | None] | None = None
-    # Where a script names the splits itself, the files that it was given for that.
-    given_files: Mapping[str, Sequence[Source]] | None = None
+class Sources:
+    """Sources by their splits. Iterating gives those of all the splits."""
 
-    @property
-    def sources(self) -> list[Source]:
-        return [source for sources in self.splits.values() for source in sources]
+    splits: Mapping[str, Sequence[Source]]
+    hub: dict[str, str | None] | None = None  # The Hub dataset that they are the files of.
+
+    def __iter__(self) -> Iterator[Source]:
+        return chain.from_iterable(self.splits.values())
 
     def describe(self) -> dict[str, list[dict[str, Any]]]:
         return {
@@ -86,7 +85,7 @@ class Inputs:
 
     def name_lines(self, ledger: Ledger) -> None:
         """Count the lines before each example that is about to be shown."""
-        sources = {(s.name, s.version): s for s in self.sources}
+        sources = {(s.name, s.version): s for s in self}
         for name, case in ledger.examples.items():
             if isinstance(case, dict) and (source := sources.get((case["source"], case["stamp"]))):
                 ledger.examples[name] = f"{source.line_at(case['offset'])} {case['problem']}"
@@ -97,9 +96,22 @@ class Inputs:
         return "; ".join(ledger.losses())
 
     def check_unchanged(self) -> None:
-        for source in self.sources:
+        for source in self:
             if not source.is_unchanged():
                 raise TokpackError(f"{source.label} changed while it was read. Build again.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Input(Sources):
+    """The sources that were found for some options, which also say how to read them."""
+
+    options: "InputOptions"
+    # Where a script names the splits itself, the files that it was given for that.
+    given_files: Mapping[str, Sequence[Source]] | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.splits:
+            check_split_name(name)
 
 
 class Supplier(Protocol):
@@ -187,13 +199,11 @@ class InputOptions(Options):
         return _by_split(self.data_files or {})
 
     @functools.cached_property
-    def inputs(self) -> Inputs:
-        inputs = self._find_inputs()
-        for name in inputs.splits:
-            check_split_name(name)
-        return inputs
+    def inputs(self) -> Input:
+        return self.find()
 
-    def _find_inputs(self) -> Inputs:
+    def find(self) -> Input:
+        """List the files, ask the Hub for those of a dataset, or let a script name its splits."""
         dataset = self.dataset
         is_named = isinstance(dataset, str | os.PathLike)
         if is_named and not Path(dataset).exists():
@@ -224,22 +234,21 @@ class InputOptions(Options):
                 "the stock builder."
             )
         splits = self._chosen(dataset_splits(dataset, takes_streams=True))
-        return Inputs(
-            {
-                name: [DatasetSource(rows, name)]
-                if isinstance(rows, Sized)
-                else stream_sources(rows, name, self.unit_bytes)
-                for name, rows in splits.items()
-            }
-        )
+        sources = {
+            name: [DatasetSource(rows, name)]
+            if isinstance(rows, Sized)
+            else stream_sources(rows, name, self.unit_bytes)
+            for name, rows in splits.items()
+        }
+        return Input(sources, options=self)
 
-    def _of_files(self, files: dict[str, list[FileSource]], hub: Any = None) -> Inputs:
+    def _of_files(self, files: dict[str, list[FileSource]], hub: Any = None) -> Input:
         if not self.supplier:
-            return Inputs(files, hub)
+            return Input(files, hub, options=self)
         sources = self.supplier.sources(self, files)
         if files and not self.supplier.names_splits:
-            return Inputs(sources, hub)
-        return Inputs(self._chosen(sources), hub, files)
+            return Input(sources, hub, options=self)
+        return Input(self._chosen(sources), hub, options=self, given_files=files)
 
     @property
     def _storage(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted, named
 from tokpack.core.ragged import offsets_of
 from tokpack.sources.columns import Columns
-from tokpack.sources.inputs import InputOptions
+from tokpack.sources.inputs import Input
 from tokpack.sources.reading import Extent, InputUnit, reading
 from tokpack.sources.source import SEGMENTS_A_UNIT, Segment, Source
 
@@ -33,7 +33,7 @@ _SMALL_FILE = limits.MIB
 
 
 def plan_units(
-    options: InputOptions,
+    input: Input,
     columns: Columns,
     window_edges: WindowEdges | None = None,
     *,
@@ -44,7 +44,8 @@ def plan_units(
 
     With `by_file` the units are the token cache's, which no other file and no option moves.
     """
-    splits, held_out, most = options.inputs.splits, options.validation_docs, options.max_docs
+    options = input.options
+    splits, held_out, most = input.splits, options.validation_docs, options.max_docs
     if held_out and ("train" not in splits or "validation" in splits):
         raise TokpackError(
             f"{named('validation_docs')} needs an input with a train split and no validation split. "

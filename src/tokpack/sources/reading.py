@@ -15,7 +15,7 @@ from tokpack.engines.unit import Unit
 from tokpack.identity.hashing import digest
 from tokpack.sources.columns import Columns
 from tokpack.sources.filters import Condition
-from tokpack.sources.inputs import InputOptions
+from tokpack.sources.inputs import Input
 from tokpack.sources.records import Records, example
 from tokpack.sources.source import Block, Place, Source
 from tokpack.storage.threads import read_ahead
@@ -61,15 +61,15 @@ def reading(source: Source) -> Iterator[Source]:
         ) from error
 
 
-def checksum_unit(options: InputOptions, unit: InputUnit, columns: Columns) -> str | None:
+def checksum_unit(input: Input, unit: InputUnit, columns: Columns) -> str | None:
     """A hash of what `read_unit` reads, if every source can give one at little cost."""
     # The unit may read very little of a large file, and opening tiny files is most of their cost.
-    if options.max_docs is not None or len(unit.extents) > _MOST_CHECKSUMS:
+    if input.options.max_docs is not None or len(unit.extents) > _MOST_CHECKSUMS:
         return None
-    columns = _with_filters(columns, options)
+    columns = _with_filters(columns, input)
     checksums = []
     for extent in unit.extents:
-        with reading(options.inputs.splits[unit.origin][extent.source]) as source:
+        with reading(input.splits[unit.origin][extent.source]) as source:
             checksums.append(source.checksum(extent.start, extent.stop, columns))
     if None in checksums:
         return None
@@ -77,49 +77,50 @@ def checksum_unit(options: InputOptions, unit: InputUnit, columns: Columns) -> s
 
 
 def read_unit(
-    options: InputOptions,
+    input: Input,
     unit: InputUnit,
     columns: Columns,
     ledger: Ledger,
     checks_filters: bool = True,
 ) -> Iterator[Records]:
     if checks_filters and unit.index == 0:
-        check_filter_columns(options, unit.origin, columns, ledger)
-    columns = _with_filters(columns, options)
-    split, skip_bad = options.inputs.splits[unit.origin], options.on_bad_record == "skip"
-    for blocks in _batches(_blocks(options, unit, columns)):
+        check_filter_columns(input, unit.origin, columns, ledger)
+    columns = _with_filters(columns, input)
+    split, skip_bad = input.splits[unit.origin], input.options.on_bad_record == "skip"
+    for blocks in _batches(_blocks(input, unit, columns)):
         records = Records(blocks, columns, ledger, skip_bad, split)
-        if options.filters:
-            records.filter(options.filters)
+        if input.options.filters:
+            records.filter(input.options.filters)
         yield records
 
 
-def check_filter_columns(
-    options: InputOptions, split: str, columns: Columns, ledger: Ledger
-) -> None:
+def check_filter_columns(input: Input, split: str, columns: Columns, ledger: Ledger) -> None:
     """Any JSON record may lack a column, but if a split's whole start does, it is likely mistyped.
 
     It reads on its own, so the answer is the same however the split is cut into units.
     """
-    unseen, start = [condition for group in options.filters for condition in group], None
-    columns = _with_filters(columns, options)
-    for block in _first_blocks(options, split, columns) if unseen else ():
+    unseen, start = [condition for group in input.options.filters for condition in group], None
+    columns = _with_filters(columns, input)
+    for block in _first_blocks(input, split, columns) if unseen else ():
         records = Records([block], columns, Ledger(), skip_bad=True)
         start = start or (records.place(0) if records.live.any() else None)
         if not (unseen := [c for c in unseen if not records.has(c.column)]):
             return
     if start:
-        _doubt_names(unseen, start, ledger, options.on_bad_record == "skip")
+        _doubt_names(unseen, start, ledger, input.options.on_bad_record == "skip")
 
 
-def _with_filters(columns: Columns, options: InputOptions) -> Columns:
-    return columns.with_paths([c.column for group in options.filters for c in group])
+def _with_filters(columns: Columns, input: Input) -> Columns:
+    return columns.with_paths([c.column for group in input.options.filters for c in group])
 
 
-def _first_blocks(options: InputOptions, split: str, columns: Columns) -> Iterator[Block]:
+def _first_blocks(input: Input, split: str, columns: Columns) -> Iterator[Block]:
     """They hold at least the first unit, and the first entry of the token cache."""
-    weight, records = 2 * max(options.unit_bytes, _SEARCHED_BYTES), options.max_docs or 2**63
-    for source in options.inputs.splits[split]:
+    weight, records = (
+        2 * max(input.options.unit_bytes, _SEARCHED_BYTES),
+        input.options.max_docs or 2**63,
+    )
+    for source in input.splits[split]:
         with reading(source):
             for segment in source.segments(_SEARCHED_BYTES):
                 for block in source.read(segment.start, segment.stop, columns):
@@ -141,10 +142,10 @@ def _doubt_names(unseen: list[Condition], start: Place, ledger: Ledger, is_lenie
     ledger.examples["filter_columns_not_found"] = example(start, problem)
 
 
-def _blocks(options: InputOptions, unit: InputUnit, columns: Columns) -> Iterator[Block]:
+def _blocks(input: Input, unit: InputUnit, columns: Columns) -> Iterator[Block]:
     start, stop = unit.skip, 2**63 if unit.records is None else unit.skip + unit.records
     for extent in unit.extents:
-        with reading(options.inputs.splits[unit.origin][extent.source]) as source:
+        with reading(input.splits[unit.origin][extent.source]) as source:
             first, blocks = extent.first, source.read(extent.start, extent.stop, columns)
             is_whole = (extent.start, extent.stop) == (0, source.size) and source.is_slow_to_read
             for block in read_ahead(blocks) if is_whole else blocks:

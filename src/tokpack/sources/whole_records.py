@@ -18,8 +18,9 @@ def records_in(path: str | None, given: InputOptions) -> Iterator[dict[str, Any]
     how = {field.name: getattr(given, field.name) for field in dataclasses.fields(FileSettings)}
     options = InputOptions(data_files=path and [path], token=given.token, **how)
     try:
-        for unit in plan_units(options, ALL_COLUMNS)["train"]:
-            for records in read_unit(options, unit, ALL_COLUMNS, Ledger()):
+        input = options.find()
+        for unit in plan_units(input, ALL_COLUMNS)["train"]:
+            for records in read_unit(input, unit, ALL_COLUMNS, Ledger()):
                 columns = {name: records.values(name) for name in sorted(records.columns)}
                 yield from ({k: v[n] for k, v in columns.items()} for n in range(len(records)))
     except TokpackError as error:

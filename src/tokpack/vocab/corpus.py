@@ -19,6 +19,7 @@ from tokpack.formats.provenance import reduced_columns
 from tokpack.packing.layout import LAYOUT_COLUMNS, read_layout
 from tokpack.sources.built import files_by_split
 from tokpack.sources.columns import Columns, spellings
+from tokpack.sources.inputs import Input
 from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import InputUnit, read_unit
 from tokpack.sources.records import Records
@@ -33,16 +34,17 @@ _ANY = replace(_TEXT_OR_ROWS, takes_all=True)
 
 def count(options: VocabOptions, width: int) -> tuple[Tally, Tally]:
     """The tallies of all documents, and of the held-out ones."""
-    if "train" not in options.inputs.splits:
+    input = options.find()
+    if "train" not in input.splits:
         raise TokpackError(
-            f"Only train is counted, and the input has {listing(options.inputs.splits)}. Choose one "
+            f"Only train is counted, and the input has {listing(input.splits)}. Choose one "
             f"with {named('splits', {'train': 'NAME'})}."
         )
-    units, columns = plan(options)
+    units, columns = plan(options, input)
     options.loaded_tokenizer.suggest_extra(units)
     options.loaded_tokenizer.load_backend()
     whole, held, ledgers = Tally(width), Tally(width), {}
-    work = functools.partial(_count_unit, options, columns, width)
+    work = functools.partial(_count_unit, options, input, columns, width)
     engine = Engine(workers=options.workers)
     with engine.run(
         work, units, "Counting", lambda _, done: int(done[0].counts.outputs.sum())
@@ -51,10 +53,10 @@ def count(options: VocabOptions, width: int) -> tuple[Tally, Tally]:
             whole.merge(tally)
             held.merge(held_tally)
             ledgers[unit] = unit_ledger
-    options.inputs.check_unchanged()
+    input.check_unchanged()
     # In the input's order, so that a warning's first case is the first.
     ledger = Ledger.total(ledgers[unit] for unit in units)
-    losses = options.inputs.losses(ledger)
+    losses = input.losses(ledger)
     if not whole.counts.documents:
         why = losses or ("no label is supervised" if ledger.documents else "it holds no documents")
         raise TokpackError(f"The input gave no tokens to count: {why}. Check it and its column.")
@@ -67,31 +69,31 @@ def count(options: VocabOptions, width: int) -> tuple[Tally, Tally]:
     return whole, held
 
 
-def plan(options: VocabOptions) -> tuple[list[InputUnit], Columns | None]:
+def plan(options: VocabOptions, input: Input) -> tuple[list[InputUnit], Columns | None]:
     """The units, and the columns of text or ids to count, which are None for chats."""
     if options.output_column and options.input_column:
         pair = Columns((options.output_column,), named("output_column"), (options.input_column,))
-        return plan_units(options, pair)["train"], pair
-    if options.method != "frequency" and not (options.chat_option or _holds_chats(options)):
+        return plan_units(input, pair)["train"], pair
+    if options.method != "frequency" and not (options.chat_option or _holds_chats(options, input)):
         raise TokpackError(
             f"{named('method', options.method)} needs pairs, and the input has no column of chats. "
             f"Set {named('input_column')} and {named('output_column')}."
         )
     if options.method == "frequency" and not options.chat_option:
         try:
-            if plain := _plan_text(options):
+            if plain := _plan_text(options, input):
                 return plain
         except TokpackError:
-            if options.text_column or not _holds_chats(options):
+            if options.text_column or not _holds_chats(options, input):
                 raise
     counted = "prompts and answers" if _counts_prompts(options) else "answers"
     log.info(
         "Counting the %s of chats, with the template of %r.", counted, options.loaded_tokenizer.name
     )
-    return plan_units(options, options.chat.columns)["train"], None
+    return plan_units(input, options.chat.columns)["train"], None
 
 
-def _plan_text(options: VocabOptions) -> tuple[list[InputUnit], Columns] | None:
+def _plan_text(options: VocabOptions, input: Input) -> tuple[list[InputUnit], Columns] | None:
     """None if every record was skipped for being a chat."""
     name = options.text_column
     either = replace(
@@ -99,10 +101,10 @@ def _plan_text(options: VocabOptions) -> tuple[list[InputUnit], Columns] | None:
     )
     if name:
         either = replace(_TEXT_OR_ROWS, content=(name,))
-    units = plan_units(options, either)["train"]
+    units = plan_units(input, either)["train"]
     if name is None:
-        first = _first_columns(options, units, either)
-        if not any(name in first for name in either.content) and _holds_chats(options):
+        first = _first_columns(input, units, either)
+        if not any(name in first for name in either.content) and _holds_chats(options, input):
             return None
         name = "input_ids" if "input_ids" in first else "text"
     if name != "input_ids":
@@ -113,16 +115,14 @@ def _plan_text(options: VocabOptions) -> tuple[list[InputUnit], Columns] | None:
     return units, Columns((name,), named("text_column"), optional=tuple(layout), takes_rows=True)
 
 
-def _holds_chats(options: VocabOptions) -> bool:
-    found = list(_first_columns(options, plan_units(options, _ANY)["train"], _ANY))
+def _holds_chats(options: VocabOptions, input: Input) -> bool:
+    found = list(_first_columns(input, plan_units(input, _ANY)["train"], _ANY))
     return any(spellings(name, found) for name in options.chat.columns.content)
 
 
-def _first_columns(
-    options: VocabOptions, units: list[InputUnit], columns: Columns
-) -> Collection[str]:
+def _first_columns(input: Input, units: list[InputUnit], columns: Columns) -> Collection[str]:
     """The first records tell what all are, so that no record's meaning depends on its batch."""
-    batches = (batch for unit in units for batch in read_unit(options, unit, columns, Ledger()))
+    batches = (batch for unit in units for batch in read_unit(input, unit, columns, Ledger()))
     return next((batch.columns for batch in batches if batch.columns), {})
 
 
@@ -132,10 +132,10 @@ def _counts_prompts(options: VocabOptions) -> bool:
 
 
 def _count_unit(
-    options: VocabOptions, columns: Columns | None, width: int, unit: InputUnit
+    options: VocabOptions, input: Input, columns: Columns | None, width: int, unit: InputUnit
 ) -> tuple[Tally, Tally, Ledger]:
     ledger = Ledger()
-    batches = read_unit(options, unit, columns or options.chat.columns, ledger)
+    batches = read_unit(input, unit, columns or options.chat.columns, ledger)
     if columns:
         return *tally_up(_text_pairs(options, columns, batches, ledger), width), ledger
     return *tally_up(_chat_pairs(options, batches, ledger), width), ledger

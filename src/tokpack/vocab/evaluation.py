@@ -42,12 +42,13 @@ def read_scored(files: Any, tokenizers: Sequence[Tokenizer], token: Any) -> list
     keywords = {"data_files": {"train": files}, "tokenizer": tokenizers[0], "token": token}
     try:
         options = VocabOptions.from_keywords(keywords | {"size": 1})  # No map is chosen.
-        units, columns = plan(options)
+        input = options.find()
+        units, columns = plan(options, input)
         text_column = columns.content[0] if columns else None
         # Each reads on its own, since records count in their ledger whenever they are encoded.
         for documents, tokenizer, ledger in zip(found, tokenizers, ledgers, strict=True):
             for unit in units:
-                for records in read_unit(options, unit, columns or options.chat.columns, ledger):
+                for records in read_unit(input, unit, columns or options.chat.columns, ledger):
                     documents += _scored(records, text_column, options, tokenizer)
         if not all(found):
             raise TokpackError("These hold no text and no answer.")
@@ -55,7 +56,7 @@ def read_scored(files: Any, tokenizers: Sequence[Tokenizer], token: Any) -> list
         raise TokpackError(
             f"{named('evaluate')} takes files of chats, or of texts in the column 'text'. {error}"
         ) from error
-    for losses in dict.fromkeys(filter(None, map(options.inputs.losses, ledgers))):
+    for losses in dict.fromkeys(filter(None, map(input.losses, ledgers))):
         warn(f"{named('evaluate')}: {losses}.")
     return found
 

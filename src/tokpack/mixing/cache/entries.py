@@ -21,7 +21,7 @@ from tokpack.documents.encoding import Encoding
 from tokpack.documents.part import Part
 from tokpack.mixing.cache.store import CacheFile, TokenCache, write_tail
 from tokpack.packing.documents import Documents
-from tokpack.sources.inputs import Inputs
+from tokpack.sources.inputs import Sources
 from tokpack.sources.reading import InputUnit
 from tokpack.sources.records import Records
 from tokpack.sources.source import Source
@@ -71,7 +71,7 @@ class EntryUnit(InputUnit):
                 records.numbers,
             )
             yield records, places
-        Inputs({self.origin: part.sources(self)}).check_unchanged()
+        Sources({self.origin: part.sources(self)}).check_unchanged()
 
 
 class TokenLayout(NamedTuple):

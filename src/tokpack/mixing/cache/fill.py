@@ -125,7 +125,7 @@ def _filter_doubts(part: Part, unit: EntryUnit) -> Ledger:
     ledger = Ledger()
     if unit.index == 0:
         with part.in_errors():
-            check_filter_columns(part.input, unit.origin, part.columns, ledger)
+            check_filter_columns(part.input.inputs, unit.origin, part.columns, ledger)
     return ledger
 
 
@@ -134,7 +134,7 @@ def entry_units(parts: Sequence[Part]) -> list[EntryUnit]:
     for number, part in enumerate(parts):
         settings = _settings(part)
         with part.in_errors():
-            plan = plan_units(part.input, part.columns, by_file=True)
+            plan = plan_units(part.input.inputs, part.columns, by_file=True)
             for unit in (unit for split in plan.values() for unit in split):
                 extents = zip(part.sources(unit), unit.extents, strict=True)
                 read = [
@@ -164,5 +164,5 @@ def _settings(part: Part) -> str:
 
 def _note(parts: Sequence[Part]) -> str:
     """It spares a build that has no entries the work of naming them."""
-    sources = [[s.local_version, s.version] for part in parts for s in part.input.inputs.sources]
+    sources = [[s.local_version, s.version] for part in parts for s in part.input.inputs]
     return f"{digest([list(map(_settings, parts)), sources])[:32]}.used"

@@ -14,7 +14,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.mixing.decontamination.built_folders import decoded_texts, held_out_files
 from tokpack.sources.columns import ALL_COLUMNS, spellings
 from tokpack.sources.files import NOT_UTF8, UNDECODED, FileSource
-from tokpack.sources.inputs import InputOptions
+from tokpack.sources.inputs import Input, InputOptions
 from tokpack.sources.json_files import JsonFile
 from tokpack.sources.reading import reading
 from tokpack.sources.records import Records, bad_record
@@ -39,22 +39,17 @@ class EvaluationFile:
         return sum(len(text) for record in self.records for text in record)
 
 
-def find_files(patterns: tuple[str, ...], given: InputOptions) -> InputOptions:
+def find_files(patterns: tuple[str, ...], given: InputOptions) -> Input:
     """The corpus's options need not fit these files, so they are used only where the defaults fail."""
     access = {"token": given.token, "storage_options": given.storage_options}
     patterns = tuple(url for pattern in patterns for url in held_out_files(pattern, given))
     with suppress(TokpackError):
-        if (files := InputOptions(data_files=patterns, **access)).inputs:
-            return files
-    files = InputOptions(data_files=patterns, input_format=given.input_format, **access)
-    _ = files.inputs
-    return files
+        return InputOptions(data_files=patterns, **access).find()
+    return InputOptions(data_files=patterns, input_format=given.input_format, **access).find()
 
 
-def read_files(
-    files: InputOptions, given: InputOptions, columns: Collection[str]
-) -> list[EvaluationFile]:
-    sources = [source for source in files.inputs.sources if isinstance(source, FileSource)]
+def read_files(files: Input, given: InputOptions, columns: Collection[str]) -> list[EvaluationFile]:
+    sources = [source for source in files if isinstance(source, FileSource)]
     _check_size(sum(source.size for source in sources))
     advised = {name: value for name, value in given.changed().items() if name in READING}
     found, room, seen = [], limits.EVALUATION_BYTES, set[str]()
@@ -64,8 +59,8 @@ def read_files(
         except TokpackError:
             if not advised:
                 raise
-            again = dataclasses.replace(files, data_files=source.url, **advised)
-            (other,) = again.inputs.sources
+            again = dataclasses.replace(files.options, data_files=source.url, **advised)
+            (other,) = again.find()
             file = _read(other, columns, seen, room, again.on_bad_record == "skip")
         found.append(dataclasses.replace(file, source=source))
         room -= file.size

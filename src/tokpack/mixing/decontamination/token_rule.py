@@ -15,13 +15,13 @@ from tokpack.mixing.decontamination.ngram_index import NgramIndex, count_distinc
 from tokpack.mixing.options import MixOptions
 from tokpack.mixing.selection import Selection
 from tokpack.sources.columns import ALL_COLUMNS
-from tokpack.sources.inputs import InputOptions
+from tokpack.sources.inputs import Input
 from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import read_unit
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 
-def token_runs(files: InputOptions, tokenizer: Tokenizer, ngram: int) -> tuple[np.ndarray, ...]:
+def token_runs(files: Input, tokenizer: Tokenizer, ngram: int) -> tuple[np.ndarray, ...]:
     """The ids of every string, and the runs in them of which at least half are distinct."""
     units = plan_units(files, ALL_COLUMNS)["train"]
     batches = (batch for unit in units for batch in read_unit(files, unit, ALL_COLUMNS, Ledger()))
