@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, listing, named, shorten
 from tokpack.core.options import number
-from tokpack.packing.layout import LAYOUT_COLUMNS, Grid, Layout, places_in_runs, read_layout
+from tokpack.packing.layout import LAYOUT_COLUMNS, Grid, Layout, positions_in_runs, read_layout
 from tokpack.processors.processor import Processor, require_columns
 
 
@@ -82,5 +82,5 @@ class Blocks(Processor):
             starts, is_text = layout.run_starts(), is_supervised | layout.starts_document
             is_supervised[starts] |= np.logical_and.reduceat(is_text, starts)
         restarts = layout.starts_document | np.diff(is_supervised, prepend=~is_supervised[:1])
-        places = places_in_runs(np.flatnonzero(restarts), len(restarts))
+        places = positions_in_runs(np.flatnonzero(restarts), len(restarts))
         return is_supervised, is_supervised & (places % self.block_size == 0)

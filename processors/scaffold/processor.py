@@ -22,7 +22,7 @@ from tokpack.formats.built_folder import read_stored, stored_tokenizer
 from tokpack.formats.locating import open_dataset
 from tokpack.formats.provenance import listed_files, read_provenance, reduced_columns
 from tokpack.identity.hashing import sha256
-from tokpack.packing.layout import LAYOUT_COLUMNS, places_in_runs, read_layout
+from tokpack.packing.layout import LAYOUT_COLUMNS, positions_in_runs, read_layout
 from tokpack.processors.processor import Context, Processor, require_columns
 from tokpack.processors.reduce_vocab import input_reducer
 from tokpack.processors.scaffold.normalizer import Normalizer, parse, unpadded
@@ -209,7 +209,7 @@ class Scaffold(Processor):
         starts, stops, first_blocks, names = sections.blocks(self._options.block_size)
         row_blocks = first_blocks[answer_rows.searchsorted(np.arange(len(rows) + 1))]
         shifts = np.repeat(places - edges[:-1], np.diff(first_blocks))
-        numbers = places_in_runs(row_blocks[:-1], len(starts)).astype(np.int32)
+        numbers = positions_in_runs(row_blocks[:-1], len(starts)).astype(np.int32)
         block_idx = paint(len(is_answer), starts + shifts, stops + shifts, numbers, -1)
         scaffold_mask = np.zeros(len(block_idx), bool)
         scaffold_mask[is_answer] = ~sections.is_value

@@ -49,7 +49,7 @@ class Layout:
         return starts, np.flatnonzero(is_supervised & ~goes_on[1:]) + 1
 
     def position_ids(self) -> np.ndarray:
-        return places_in_runs(self.run_starts(), len(self.is_real))
+        return positions_in_runs(self.run_starts(), len(self.is_real))
 
     def opens_grid_block(self, block_size: int) -> np.ndarray:
         """Whether each real token's position in its document is a multiple of `block_size`."""
@@ -68,7 +68,7 @@ class Layout:
         # A row is a run of 0, and then a run from each mark on.
         before = places.searchsorted(self.ids.offsets[:-1])
         edges = np.insert(places, before, self.ids.offsets[:-1])
-        counts = places_in_runs(before + np.arange(len(before)), len(edges)).astype(np.int32)
+        counts = positions_in_runs(before + np.arange(len(before)), len(edges)).astype(np.int32)
         return np.repeat(counts, np.diff(edges, append=len(marks)))
 
     def turn_idx(self, block_idx: np.ndarray) -> np.ndarray:
@@ -82,7 +82,7 @@ class Layout:
         return self.ids.with_values(values).to_arrow()
 
 
-def places_in_runs(starts: np.ndarray, size: int) -> np.ndarray:
+def positions_in_runs(starts: np.ndarray, size: int) -> np.ndarray:
     """0, 1, 2, ... from each of `starts`, the first of which is 0."""
     return np.arange(size) - np.repeat(starts, np.diff(starts, append=size))
 

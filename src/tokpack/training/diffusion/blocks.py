@@ -12,7 +12,7 @@ import numpy as np
 
 from tokpack.core.errors import TokpackError
 from tokpack.packing.documents import IGNORED
-from tokpack.packing.layout import Layout, places_in_runs
+from tokpack.packing.layout import Layout, positions_in_runs
 
 
 def find_targets(layout: Layout, has_positions: bool) -> np.ndarray:
@@ -50,7 +50,7 @@ def find_blocks(
     opens = _changes(is_loose) if stored is None else _changes(is_loose) | _changes(stored)
     opens[layout.run_starts()] = True
     if block_size is not None:
-        places = places_in_runs(np.flatnonzero(opens), len(opens))
+        places = positions_in_runs(np.flatnonzero(opens), len(opens))
         opens |= (is_loose | is_added) & (places % block_size == 0)
     return np.flatnonzero(opens)
 
