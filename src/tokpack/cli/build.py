@@ -84,7 +84,6 @@ def _with_builder(
     from tokpack.mixing.options import MixOptions
     from tokpack.processors.flags import ProcessorFlags
     from tokpack.recipes.files import RecipeFile, is_recipe_file
-    from tokpack.sources.arrow_values import go_without_pandas
     from tokpack.sources.inputs import InputOptions
 
     file = RecipeFile(builder) if is_recipe_file(builder) else None
@@ -96,8 +95,6 @@ def _with_builder(
     def with_flags(inputs: list[str], options: dict[str, Any]) -> Result | None:
         keywords = with_inputs(inputs, options, found.names_splits)
         with with_recipe_file(builder, keywords, run) as (name, merged):
-            if not merged.get("keep_columns"):
-                go_without_pandas()
             return action(name, merged)
 
     inputs = InputOptions.among(declared) | ({"sources": _SOURCES} if reads else {})
