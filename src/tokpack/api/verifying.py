@@ -14,9 +14,9 @@ from tokpack.formats.locating import open_dataset
 from tokpack.formats.provenance import Provenance
 from tokpack.hf.recipes import opened
 from tokpack.output.verification import verify_folder
+from tokpack.planning.comparison import compare_units
 from tokpack.processors.reduce_vocab import ReduceVocab
 from tokpack.processors.scaffold.schema import SCHEMA_FILE
-from tokpack.recipes.comparison import compare_units
 from tokpack.recipes.export import Export
 from tokpack.recipes.files import RECIPE_FILE, is_recipe_file
 from tokpack.recipes.keywords import hub_keywords, keywords_of, needs_file

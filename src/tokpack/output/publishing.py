@@ -18,11 +18,11 @@ from tokpack.formats.provenance import (
 from tokpack.identity.fingerprint import ROWS_VERSION, version_of
 from tokpack.identity.hashing import sha256
 from tokpack.output.card import CARD, make_card, read_card
+from tokpack.output.command import command
 from tokpack.output.options import OutputOptions
 from tokpack.output.overwrite_check import check_room, check_sizes
 from tokpack.output.recipe_file import recipe_text
 from tokpack.output.staging import Receipt, Staging
-from tokpack.recipes.command import command
 from tokpack.recipes.files import RECIPE_FILE
 from tokpack.recipes.recipe import Recipe
 from tokpack.storage.folder import Folder

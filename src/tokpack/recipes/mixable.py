@@ -30,9 +30,9 @@ from tokpack.mixing.options import MixOptions
 from tokpack.mixing.parts import MixPart, check_splits, parts_of, split_names, warn_of_idle
 from tokpack.mixing.replay import Replay
 from tokpack.mixing.shared_plan import SharedMix
-from tokpack.recipes.composed import ComposedRecipe
+from tokpack.planning.stages import DECONTAMINATED_BY, Stage, open_stages
+from tokpack.recipes.documents import ComposedRecipe
 from tokpack.recipes.keywords import part_keywords
-from tokpack.recipes.stages import DECONTAMINATED_BY, Stage, open_stages
 from tokpack.sources.inputs import Input, Sources
 from tokpack.sources.source import Source
 

@@ -9,7 +9,7 @@ from tokpack.documents.text import PlainEncoding, TextEncoding
 from tokpack.formats.format import WriterSpec
 from tokpack.packing.text import FramedPacking, TextPacking
 from tokpack.processors.flags import flag_values
-from tokpack.recipes.composed import ComposedRecipe
+from tokpack.recipes.documents import ComposedRecipe
 from tokpack.recipes.mixable import MixableRecipe
 from tokpack.sources.inputs import InputOptions
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from mixing.mixed import pieces, write_part
-from recipes.staged import WHOLE, documents_in
+from planning.staged import WHOLE, documents_in
 
 import tokpack
 from tokpack import TokpackError

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mixing.mixed import document, write_part
 from mixing.test_splits import is_held_out
-from recipes.staged import WHOLE, documents_in
+from planning.staged import WHOLE, documents_in
 
 import tokpack
 from tokpack import TokpackError

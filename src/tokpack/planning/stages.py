@@ -19,8 +19,8 @@ from tokpack.identity.hashing import digest
 from tokpack.mixing.decontamination.glued_rule import GLUED_RULE
 from tokpack.mixing.decontamination.rule import RULE, Rule
 from tokpack.mixing.history import Drawn
+from tokpack.planning.comparison import compare_units
 from tokpack.processors.flags import ProcessorFlags
-from tokpack.recipes.comparison import compare_units
 from tokpack.recipes.recipe import Recipe
 from tokpack.storage.folder import Folder
 from tokpack.storage.urls import shown

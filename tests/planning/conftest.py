@@ -1,5 +1,5 @@
 import pytest
-from recipes.staged import WHOLE
+from planning.staged import WHOLE
 
 import tokpack
 
