@@ -25,6 +25,9 @@ from measure import median, print_table, run_process
 
 import tokpack
 from tokpack.engines.engine import Engine
+from tokpack.hf.recipes import open_recipe
+from tokpack.planning.plan import make_plan
+from tokpack.planning.resolving import resolve
 from tokpack.recipes.recipe import Recipe
 from tokpack.recipes.text import PackedTextRecipe
 
@@ -117,10 +120,11 @@ def write_ids(path: Path, documents: int, length: int) -> None:
 
 def planning_cost(recipe: Recipe, documents: int) -> tuple[float, float]:
     """The peak in bytes and the CPU microseconds, for each document, from a full cache."""
-    recipe.tokenize(Engine())
+    resolved = resolve(recipe, open_recipe)
+    resolved.content.fill_cache(Engine())
     tracemalloc.start()
     start = time.process_time()
-    _ = recipe.plan
+    make_plan(resolved, Engine(workers=1))
     seconds, peak = time.process_time() - start, tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak / documents, seconds * 1e6 / documents

@@ -35,9 +35,9 @@ def main(corpus: Path, work: Path) -> None:
     print_table(take_turns(commands, work / "out", 3), BASELINE)
 
     unit_bytes = (work / "one.jsonl").stat().st_size // 100_000
-    recipe = PackedText(data_files=work / "one.jsonl", unit_bytes=unit_bytes).recipe
-    planning = run_call(lambda: recipe.plan)
-    print(f"\nPlanning {len(recipe.plan['train']):,} units takes {planning.seconds:.1f} s.")
+    builder = PackedText(data_files=work / "one.jsonl", unit_bytes=unit_bytes)
+    planning = run_call(builder._planned)
+    print(f"\nPlanning {len(builder._planned().all_units):,} units takes {planning.seconds:.1f} s.")
 
 
 if __name__ == "__main__":

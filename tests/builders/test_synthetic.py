@@ -94,7 +94,7 @@ def test_a_row_depends_on_the_seed_and_its_number_alone(monkeypatch):
     expected = list(stream(num_rows=2100))
     assert list(stream(num_rows=7)) == expected[:7] != list(stream(num_rows=7, seed=1))
     assert (random.getstate(), np.random.get_state()[1].tolist()) == state
-    monkeypatch.setattr("tokpack.recipes.synthetic._UNIT_CHUNKS", 1)
+    monkeypatch.setattr("tokpack.planning.synthetic._UNIT_CHUNKS", 1)
     provenance = tokpack.build("synthetic", num_rows=2100, out="out", workers=2)
     assert len(provenance["splits"]["train"]["shards"]) == 3
     assert (

@@ -26,8 +26,10 @@ STEPS = [(Folder, "move"), (Folder, "remove"), (CountedFile, "write_all"), (os, 
 @pytest.fixture
 def built(monkeypatch):
     """The units that were built."""
-    found, build_unit = [], writing._build_unit
-    monkeypatch.setattr(writing, "_build_unit", lambda *a: found.append(a[-1]) or build_unit(*a))
+    found, build_unit = [], writing._UnitWriter.__call__
+    monkeypatch.setattr(
+        writing._UnitWriter, "__call__", lambda *a: found.append(a[-1]) or build_unit(*a)
+    )
     return found
 
 

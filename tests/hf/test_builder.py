@@ -72,7 +72,7 @@ def test_a_dataloader_with_two_workers_gives_every_row_once(recipe):
 
 @pytest.mark.parametrize("form", [None, "arrow"])
 def test_state_dict_resumes_exactly(recipe, form, monkeypatch):
-    monkeypatch.setattr("tokpack.recipes.recipe._TABLE_TOKENS", 32 * 50)
+    monkeypatch.setattr("tokpack.planning.plan._TABLE_TOKENS", 32 * 50)
 
     def stream():
         return tokpack.load_dataset(

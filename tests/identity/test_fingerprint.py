@@ -147,7 +147,7 @@ def outcome(builder, options):
     """The identity and the rows, or None for options that contradict each other."""
     try:
         made = BY_NAME[builder](**options)
-        return made.recipe.identity.key, {
+        return made._resolved.identity.key, {
             split: list(rows) for split, rows in made.as_streaming_dataset().items()
         }
     except TokpackError:

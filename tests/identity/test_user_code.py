@@ -48,7 +48,7 @@ def test_subclasses_that_differ_in_an_attribute_get_their_own_rows(tiny):
     assert [load(Base, **options), load(ByClass, **options)] == [[[1, 99]], [[2, 99]]]
     assert [load(ByInit, word=word, **options) for word in "34"] == [[[3, 99]], [[4, 99]]]
     again = ByInit("3", **options)
-    again.settle()
+    again._resolve()
     assert Path(again.cache_dir).is_dir() and again.info.splits["train"].num_examples == 1
 
 
@@ -121,7 +121,7 @@ def test_edited_code_never_gets_its_old_rows(edit, tiny, monkeypatch):
 def test_the_same_code_has_the_same_identity_in_another_process_and_folder(tiny):
     code = (
         "import edited, tokpack; edited.Sum.s = set('abcd');"
-        f"print(edited.Mine(tokenizer={tiny!r}, processors=[edited.Sum(), edited.plain]).settle().identity.key)"
+        f"print(edited.Mine(tokenizer={tiny!r}, processors=[edited.Sum(), edited.plain])._resolve().identity.key)"
     )
     keys = set()
     for seed in "12":

@@ -14,7 +14,10 @@ from mixing.mixed import pieces, write_part
 import tokpack
 from tokpack import TokpackError
 from tokpack.engines.engine import Engine
+from tokpack.hf.recipes import open_recipe
 from tokpack.mixing import mix, shared_plan
+from tokpack.planning.plan import make_plan
+from tokpack.planning.resolving import resolve
 from tokpack.recipes.text import PackedTextRecipe
 
 from support import EOS, folder_files, folder_rows, write_jsonl
@@ -23,7 +26,7 @@ from support import EOS, folder_files, folder_rows, write_jsonl
 @pytest.fixture
 def plans(monkeypatch):
     """It returns how many plans were made since it was last called, in any process."""
-    select, made = mix.select, Path("plans.log")
+    select, made = mix.Mix._select, Path("plans.log")
 
     def noted(*given):
         with made.open("a") as log:
@@ -36,7 +39,7 @@ def plans(monkeypatch):
         made.write_text("")
         return found
 
-    monkeypatch.setattr(mix, "select", noted)
+    monkeypatch.setattr(mix.Mix, "_select", noted)
     return count
 
 
@@ -152,11 +155,10 @@ def test_what_a_worker_is_given_does_not_grow_with_the_documents(tiny, engine):
     def sizes(documents):
         options = {"data_files": write_part(0, [0] * documents), "tokenizer": tiny}
         options |= {"shuffle": True, "token_cache": "cache", "unit_bytes": 1600}
-        recipe = PackedTextRecipe.from_keywords(options)
-        recipe.tokenize(Engine(workers=1))
-        recipe = recipe.on(engine, shares_plan=True)
-        recipe.warm_up()
-        return len(pickle.dumps([recipe.for_workers(), recipe.units[1]]))
+        resolved = resolve(PackedTextRecipe.from_keywords(options), open_recipe)
+        resolved.content.fill_cache(Engine(workers=1))
+        plan = make_plan(resolved, engine, for_ranks=True)
+        return len(pickle.dumps([plan.maker, plan.all_units[1]]))
 
     assert sizes(8000) - sizes(500) < 500
 

@@ -196,7 +196,7 @@ def test_files_of_another_format_that_are_read_as_text_are_named(read, caplog):
     caplog.clear()
     read("code/notes.jsonl", input_format="text")
     script = type("Paths", (PackedText,), {"documents": lambda self, path: [path]})
-    assert [*script(data_files="code").make_recipe().inputs]
+    assert script(data_files="code").make_recipe().input.find().splits["train"]
     assert not caplog.text
 
 

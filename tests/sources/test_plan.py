@@ -26,6 +26,7 @@ def test_one_large_file_gives_even_units_even_as_one_row_group(name):
     texts = [f"{i} {text}" for i, text in enumerate(prose(20_000))]
     path = write_jsonl(name, texts) if name == "one.jsonl" else write_parquet(name, texts)
     weights = [
-        unit.weight for unit in PackedText(data_files=path, unit_bytes=500_000).recipe.plan["train"]
+        unit.weight
+        for unit in PackedText(data_files=path, unit_bytes=500_000)._planned().units["train"]
     ]
     assert len(weights) >= 6 and max(weights) <= 2.1 * min(weights)

@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from tokpack.hf.recipes import Builder, opened, separate_options
+from tokpack.hf.recipes import Builder, open_recipe, opened, separate_options
 from tokpack.output.options import OutputOptions
 from tokpack.output.writing import write_folder
+from tokpack.planning.export import resolve_export
+from tokpack.planning.resolving import resolve
 from tokpack.recipes.export import Export
 
 
@@ -22,7 +24,7 @@ def build(builder: Builder, data_files: Any = None, **options: Any) -> dict[str,
     'data/train-00000-of-00001.parquet'
     """
     with opened(builder, data_files, options, OutputOptions) as (recipe, output):
-        return dict(write_folder(recipe, output) or {})
+        return dict(write_folder(resolve(recipe, open_recipe), output) or {})
 
 
 def export(cache: Any, **options: Any) -> dict[str, Any]:
@@ -37,4 +39,4 @@ def export(cache: Any, **options: Any) -> dict[str, Any]:
     1
     """
     output, own = separate_options(options, OutputOptions, Export)
-    return dict(write_folder(Export(cache=cache, **own), output) or {})
+    return dict(write_folder(resolve_export(Export(cache=cache, **own)), output) or {})

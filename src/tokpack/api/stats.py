@@ -1,18 +1,19 @@
 """`stats` and `tokenize`: the work that comes before a build."""
 
 import functools
-from collections import Counter
-from typing import Any
+from collections import Counter, deque
+from typing import Any, cast
 
 import numpy as np
-import pyarrow.compute as pc
 
 from tokpack.core.errors import TokpackError
 from tokpack.core.ledger import Ledger
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
-from tokpack.hf.recipes import Builder, opened
-from tokpack.recipes.recipe import Recipe
+from tokpack.hf.recipes import Builder, open_recipe, opened
+from tokpack.planning.corpus import Corpus
+from tokpack.planning.plan import RowMaker, make_plan
+from tokpack.planning.resolving import resolve
 
 
 def stats(builder: Builder, data_files: Any = None, **options: Any) -> dict[str, dict[str, Any]]:
@@ -46,32 +47,29 @@ def measure(builder: Builder, data_files: Any, options: dict[str, Any]) -> dict[
             raise TokpackError(
                 "stats sees the whole corpus. Run `tokpack tokenize` as ranks first."
             )
-        recipe = recipe.on(engine, fills_cache=True)
-        units = recipe.units
-        work = functools.partial(_measure_unit, recipe.for_workers())
-        with engine.run(
-            work, units, "Counting", lambda _, ledger: ledger.document_tokens
-        ) as finished:
-            ledgers = dict(finished)
-        recipe.inputs.check_unchanged()
-    totals = {split: Ledger(exact_lengths=Counter()) for split in recipe.plan}
-    for unit in units:
+        plan = make_plan(resolve(recipe, open_recipe), engine, fills_cache=True)
+        work = functools.partial(_measure_unit, plan.maker)
+        with engine.run(work, plan.all_units, "Counting", lambda _, n: n.document_tokens) as done:
+            ledgers = dict(done)
+        plan.resolved.content.sources.check_unchanged()
+    totals = {split: Ledger(exact_lengths=Counter()) for split in plan.units}
+    for unit in plan.all_units:
         totals[unit.split].add(ledgers[unit])
     for split, total in totals.items():
-        Recipe.review(recipe, split, total)  # It only warns: choosing seq_len is what this is for.
+        # No split is refused, since choosing seq_len is what this is for.
+        plan.resolved.warn_of_losses(split, total)
     return totals
 
 
-def _measure_unit(recipe: Recipe, unit: Unit) -> Ledger:
+def _measure_unit(maker: RowMaker, unit: Unit) -> Ledger:
     ledger = Ledger(exact_lengths=Counter())
-    for table in recipe.pack(unit, ledger):
-        ledger.rows += len(table)
-        ledger.row_tokens += pc.sum(pc.list_value_length(table["input_ids"]), min_count=0).as_py()
-    ledger.check_balance(f"unit {unit.index} of {unit.split}")
+    deque(maker.packed_rows(unit, ledger), maxlen=0)
     return ledger
 
 
 def tokenize(builder: Builder, data_files: Any, options: dict[str, Any]) -> None:
     """Fill the token cache, or one rank's share of it."""
     with opened(builder, data_files, options, Engine) as (recipe, engine):
-        recipe.tokenize(engine)
+        if "token_cache" not in recipe.declared():
+            raise TokpackError(f"{recipe.BUILDER} uses no token cache. Build it directly.")
+        cast(Corpus, resolve(recipe, open_recipe).content).fill_cache(engine)

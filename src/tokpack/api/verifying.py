@@ -12,9 +12,10 @@ from tokpack.core.options import Options, number
 from tokpack.formats.built_folder import Built, stored_tokenizer
 from tokpack.formats.locating import open_dataset
 from tokpack.formats.provenance import Provenance
-from tokpack.hf.recipes import opened
+from tokpack.hf.recipes import open_recipe, opened
 from tokpack.output.verification import verify_folder
 from tokpack.planning.comparison import compare_units
+from tokpack.planning.resolving import resolve
 from tokpack.processors.reduce_vocab import ReduceVocab
 from tokpack.processors.scaffold.schema import SCHEMA_FILE
 from tokpack.recipes.export import Export
@@ -54,7 +55,7 @@ def verify(
     if against is not None:
         access = {"token": token, "storage_options": storage_options}
         recipe = _recipe_again(folder, provenance, against, access)
-        compare_units(recipe, Built(folder, provenance), sample)
+        compare_units(resolve(recipe, open_recipe), Built(folder, provenance), sample)
     return dict(provenance)
 
 
@@ -66,7 +67,7 @@ def _recipe_again(
     if not recipe_class.IS_BUILDER:
         return Export(cache=against, **keywords_of(provenance, declared, {}))
     tokenizer = stored_tokenizer(folder, provenance)
-    stand_ins = {"tokenizer": tokenizer and tokenizer.on_reference(), **access}
+    unrecorded = {"tokenizer": tokenizer and tokenizer.on_reference(), **access}
     # Where files could name the input, a .json file is taken for one of them.
     is_yaml = _names_recipe(against) and not os.fspath(against).lower().endswith(".json")
     if needs_file(provenance, declared) or (is_yaml and provenance.get("tokenizer")):
@@ -75,7 +76,7 @@ def _recipe_again(
                 f"{folder.label} has several inputs. For {named('against')}, give its recipe file, "
                 f"such as {folder.label}/{RECIPE_FILE}."
             )
-        with opened(against, None, stand_ins, Options) as (recipe, _):
+        with opened(against, None, unrecorded, Options) as (recipe, _):
             return recipe
     reducers = _reducers(folder, provenance)
     is_reshaped = "input_ids" in provenance["processed_columns"] and not reducers
@@ -84,20 +85,20 @@ def _recipe_again(
             f"{folder.label} cannot be rebuilt from an input alone: it is synthetic, or a script or "
             f"a processor made its ids. Verify it without {named('against')}."
         )
-    stand_ins |= {"processors": reducers} | _chat_stand_ins(folder, provenance)
-    stand_ins |= _input(provenance, against, access)
-    return recipe_class.from_keywords(keywords_of(provenance, declared, stand_ins))
+    unrecorded |= {"processors": reducers} | _chat_options(folder, provenance)
+    unrecorded |= _input(provenance, against, access)
+    return recipe_class.from_keywords(keywords_of(provenance, declared, unrecorded))
 
 
-def _chat_stand_ins(folder: Folder, provenance: Provenance) -> dict[str, Any]:
-    """The stored tokenizer has the template, if there was one."""
+def _chat_options(folder: Folder, provenance: Provenance) -> dict[str, Any]:
+    """The options of chats that the record lacks. Any template is in the stored tokenizer."""
     has_none = provenance.get("chat_template_sha256") == NO_TEMPLATE
-    stand_ins = {"chat_template": NO_TEMPLATE} if has_none else {}
+    unrecorded = {"chat_template": NO_TEMPLATE} if has_none else {}
     steps = [step["name"] for step in provenance["recipe"]["processors"]]
     # One that the user did not give as a processor came from `schema`.
     if steps.count("Scaffold") > provenance["python_only"].count("Scaffold"):
-        stand_ins["schema"] = json.loads(folder.read(SCHEMA_FILE))
-    return stand_ins
+        unrecorded["schema"] = json.loads(folder.read(SCHEMA_FILE))
+    return unrecorded
 
 
 def _input(provenance: Provenance, against: Any, access: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,17 +1,15 @@
 """An arrangement says which documents each unit has, and in what order. These two follow the input."""
 
-from abc import ABC, abstractmethod
+import functools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, ClassVar, NamedTuple
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import Options, option
 from tokpack.documents.part import Part
-from tokpack.engines.engine import Engine
 from tokpack.packing.documents import Documents, in_windows
 from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import InputUnit
@@ -20,31 +18,11 @@ from tokpack.sources.reading import InputUnit
 Runs = Iterable[Iterator[Documents]]
 
 
-class Plan(NamedTuple):
-    units: dict[str, list[Any]]  # By split.
-    read: Callable[[Any, Ledger], Runs]  # It takes one of those, and needs none of the others.
-    # A hash of all the input that decides a unit's rows, where that costs little.
+class Arrangement(NamedTuple):
+    units: dict[str, list[Any]]  # The units of each split.
+    read: Callable[[Any, Ledger], Runs]  # Reads one unit, and needs none of the others.
+    # Hashes all the input that decides a unit's rows, where that costs little.
     checksum: Callable[[Any], str | None] | None = None
-
-
-class Arrangement(ABC):
-    IS_TOKENIZED_AHEAD: ClassVar[bool] = False  # Or else while each unit is read.
-
-    @abstractmethod
-    def plan(self, engine: Engine) -> Plan: ...
-
-
-@dataclass(frozen=True)
-class InputOrder(Arrangement):
-    part: Part
-    origins: bool
-
-    def plan(self, engine: Engine) -> Plan:
-        units = plan_units(self.part.input.inputs, self.part.columns, with_firsts=self.origins)
-        return Plan(units, self._read, self.part.checksum)
-
-    def _read(self, unit: InputUnit, ledger: Ledger) -> Runs:
-        return [self.part.documents(unit, ledger, self.origins)]
 
 
 class WindowOptions(Options):
@@ -54,23 +32,40 @@ class WindowOptions(Options):
     window_docs: int = option(1000, "Documents joined before cutting.", minimum=1, maximum=2**40)
 
 
-@dataclass(frozen=True)
-class Windows(Arrangement):
-    """The input's order in windows, which restart at each shard of the reference's processes."""
+def arrange_in_order(part: Part, origins: bool) -> Arrangement:
+    units = plan_units(part.input, part.columns, with_firsts=origins)
+    _load_backend(part, units)
+    return Arrangement(units, functools.partial(_read_in_order, part, origins), part.checksum)
 
-    part: Part
-    options: WindowOptions
 
-    def plan(self, engine: Engine) -> Plan:
-        units = plan_units(self.part.input.inputs, self.part.columns, self._edges)
-        return Plan(units, self._read, self.part.checksum)
+def arrange_in_windows(part: Part, options: WindowOptions) -> Arrangement:
+    """Cut the input into windows, which restart at each shard of the reference's processes."""
+    units = plan_units(part.input, part.columns, functools.partial(_window_edges, options))
+    _load_backend(part, units)
+    return Arrangement(units, functools.partial(_read_windows, part), part.checksum)
 
-    def _read(self, unit: InputUnit, ledger: Ledger) -> Runs:
-        return in_windows(self.part.documents(unit, ledger), unit.windows)
 
-    def _edges(self, documents: int) -> np.ndarray:
-        count, step = self.options.map_shards, self.options.window_docs
-        size, longer = divmod(documents, count)
-        shards = [size * shard + min(shard, longer) for shard in range(count + 1)]
-        starts = [np.arange(start, stop, step) for start, stop in pairwise(shards)]
-        return np.concatenate([*starts, [documents]])
+def _load_backend(part: Part, units: dict[str, list[InputUnit]]) -> None:
+    """Load the tokenizer's backend once, before any worker is forked.
+
+    A thread must not do this while the units are planned. A backend reads the environment without the
+    GIL, and can crash if a download by `datasets` rewrites it meanwhile.
+    """
+    part.encoding.loaded_tokenizer.load_backend()
+    part.encoding.loaded_tokenizer.suggest_extra(list(chain(*units.values())))
+
+
+def _read_in_order(part: Part, origins: bool, unit: InputUnit, ledger: Ledger) -> Runs:
+    return [part.documents(unit, ledger, origins)]
+
+
+def _read_windows(part: Part, unit: InputUnit, ledger: Ledger) -> Runs:
+    return in_windows(part.documents(unit, ledger), unit.windows)
+
+
+def _window_edges(options: WindowOptions, documents: int) -> np.ndarray:
+    count, step = options.map_shards, options.window_docs
+    size, longer = divmod(documents, count)
+    shards = [size * shard + min(shard, longer) for shard in range(count + 1)]
+    starts = [np.arange(start, stop, step) for start, stop in pairwise(shards)]
+    return np.concatenate([*starts, [documents]])

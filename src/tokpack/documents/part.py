@@ -18,7 +18,7 @@ from tokpack.documents.text_bytes import with_text_bytes
 from tokpack.identity.user_code import keeps_state
 from tokpack.packing.documents import Documents, origin_columns
 from tokpack.sources.columns import Columns
-from tokpack.sources.inputs import InputOptions
+from tokpack.sources.inputs import Input
 from tokpack.sources.reading import InputUnit, checksum_unit, read_unit
 from tokpack.sources.records import Records, is_null
 from tokpack.sources.source import Source
@@ -38,10 +38,10 @@ def in_part(name: str | None) -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    input: InputOptions
+    input: Input
     encoding: Encoding
-    name: str | None = None  # In a mix.
-    split_by: str | None = None  # What keeps records together in one split.
+    name: str | None = None  # Only the parts of a mix have names.
+    split_by: str | None = None  # The value of `validation_by`, where it is in effect.
 
     @functools.cached_property
     def columns(self) -> Columns:
@@ -52,16 +52,16 @@ class Part:
 
     @property
     def splits(self) -> list[str]:
-        held_out = {"train": ["validation"]} if self.input.validation_docs else {}
-        return [n for name in self.input.inputs.splits for n in (name, *held_out.get(name, []))]
+        held_out = {"train": ["validation"]} if self.input.options.validation_docs else {}
+        return [n for name in self.input.splits for n in (name, *held_out.get(name, []))]
 
     def sources(self, unit: InputUnit) -> list[Source]:
-        """That of each extent."""
-        sources = self.input.inputs.splits[unit.origin]
+        """The source of each of the unit's extents."""
+        sources = self.input.splits[unit.origin]
         return [sources[extent.source] for extent in unit.extents]
 
     def checksum(self, unit: InputUnit) -> str | None:
-        return checksum_unit(self.input.inputs, unit, self.columns)
+        return checksum_unit(self.input, unit, self.columns)
 
     def in_errors(self) -> AbstractContextManager[None]:
         return in_part(self.name)
@@ -69,7 +69,7 @@ class Part:
     def records(
         self, unit: InputUnit, ledger: Ledger, checks_filters: bool = True
     ) -> Iterator[Records]:
-        yield from read_unit(self.input.inputs, unit, self.columns, ledger, checks_filters)
+        yield from read_unit(self.input, unit, self.columns, ledger, checks_filters)
         for code in {source.stateful_code for source in self.sources(unit)} - {None}:
             ledger.examples["the script's state"] = keeps_state(str(code))
 
@@ -112,7 +112,7 @@ class Part:
     def documents(
         self, unit: InputUnit, ledger: Ledger, origins: bool = False
     ) -> Iterator[Documents]:
-        sources = self.input.inputs.splits[unit.origin] if origins else []
+        sources = self.input.splits[unit.origin] if origins else []
         names = pa.array([source.name for source in sources], pa.string())
         for records in self.records(unit, ledger):
             found = self.encode(records, ledger)

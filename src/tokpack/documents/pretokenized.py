@@ -21,8 +21,8 @@ from tokpack.tokenizing.token_bytes import byte_level_table
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 
-def settle_tokenizer(options: TokenizerOptions, is_named: bool, inputs: Sources) -> Tokenizer:
-    """A built folder brings its own."""
+def choose_tokenizer(options: TokenizerOptions, is_named: bool, inputs: Sources) -> Tokenizer:
+    """Load the tokenizer that the options name, or else the one that a built input folder holds."""
     files = [source for source in inputs if isinstance(source, TokenFile)]
     folders = {file.built.folder.url: file.built for file in files if file.built}
     changes = options.tokenizer_changes()
@@ -40,7 +40,7 @@ def settle_tokenizer(options: TokenizerOptions, is_named: bool, inputs: Sources)
         raise TokpackError(
             f"packed_chat needs the model's own tokenizer. Set {named('tokenizer')}."
         )
-    tokenizer = options.loaded_tokenizer if is_named or not owns else next(iter(owns.values()))
+    tokenizer = options.load_tokenizer() if is_named or not owns else next(iter(owns.values()))
     for label, own in owns.items():
         if own.reference().get_vocab() != tokenizer.reference().get_vocab():
             raise TokpackError(
@@ -55,7 +55,7 @@ def settle_tokenizer(options: TokenizerOptions, is_named: bool, inputs: Sources)
 
 
 def _refuse_joined_splits(inputs: Sources) -> None:
-    """A shard's name starts with its split's."""
+    """Refuse a split whose files, as their names show, are from several splits of a built folder."""
     for split, sources in inputs.splits.items():
         stored_splits: dict[str, str] = {}
         for file in sources:
@@ -106,7 +106,7 @@ def decoded(tokenizer: Tokenizer, ids: Ragged) -> list[list[str]]:
 
 
 def are_below(ids: np.ndarray, size: int) -> bool:
-    """Whether all are from 0 to `size` - 1. A null id comes as NaN, and is not."""
+    """Whether all ids are from 0 to `size` - 1. A null id comes as NaN, and is not."""
     if ids.dtype in (np.int32, np.int64):
         # Without its sign a negative id is huge, so one pass does.
         return bool(ids.view(f"u{ids.itemsize}").max(initial=0) < size)
@@ -116,7 +116,7 @@ def are_below(ids: np.ndarray, size: int) -> bool:
 def token_documents(
     records: Records, tokenizer: Tokenizer, has_labels: bool, ledger: Ledger
 ) -> Documents:
-    """They get no BOS or EOS. With `has_labels`, plain tokens are all supervised."""
+    """Stored tokens as documents, with no BOS or EOS added. Those with no mask are all supervised."""
     ids = Ragged.from_arrow(records.columns[IDS])
     if not are_below(ids.values, tokenizer.size):
         is_unknown = ids.with_values((ids.values < 0) | (ids.values >= tokenizer.size))

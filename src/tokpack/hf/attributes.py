@@ -12,12 +12,19 @@ from tokpack.core.options import Option
 from tokpack.identity.user_code import CodeHash, hash_code
 from tokpack.processors.flags import ProcessorFlags, with_processors
 from tokpack.processors.pipeline import as_processors
+from tokpack.recipes.recipe import Recipe
 from tokpack.storage.urls import files_under
 
 HOOKS = ("documents", "_generate_examples", "_generate_tables", "_split_generators")
+STOCK_ARGUMENTS = {*inspect.signature(datasets.DatasetBuilder.__init__).parameters} - {"self"}
 _STOCK_CONFIG = vars(datasets.BuilderConfig())
-_WORKING_ATTRIBUTES = ("recipe", "config", "info", "hash", "dl_manager", "_stock")
+_WORKING_ATTRIBUTES = ("_resolved", "_plan", "config", "info", "hash", "dl_manager", "_stock")
 _SOURCE = ("data_files", "dataset", "mix")
+
+
+def has_recipe(builder: type) -> bool:
+    """Whether the class extends one of tokpack's builders."""
+    return Recipe in getattr(getattr(builder, "RECIPE", None), "__mro__", ())
 
 
 def own_classes(builder: type) -> list[type]:

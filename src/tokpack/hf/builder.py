@@ -21,6 +21,7 @@ from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
 from tokpack.hf.attributes import (
     HOOKS,
+    STOCK_ARGUMENTS,
     attribute_options,
     check_config_name,
     config_fields,
@@ -33,13 +34,15 @@ from tokpack.hf.downloads import Downloads
 from tokpack.hf.examples import script_fields
 from tokpack.hf.recipes import open_recipe
 from tokpack.hf.tables import TableBuilder, cache_key, move_cache
+from tokpack.planning.plan import Plan, RowMaker, make_plan
+from tokpack.planning.resolved import Resolved
+from tokpack.planning.resolving import resolve
 from tokpack.processors.pipeline import warn_of_counts
 from tokpack.recipes.recipe import Recipe, about_in
 from tokpack.sources.inputs import InputOptions
 from tokpack.sources.whole_records import records_in
 from tokpack.storage.urls import join_location
 
-STOCK_ARGUMENTS = {*inspect.signature(datasets.DatasetBuilder.__init__).parameters} - {"self"}
 # Of the fields that `datasets` carries along with a dataset, only the version's description is free.
 _LEDGERS_PREFIX = "Built with tokpack. Ledgers: "
 
@@ -55,7 +58,8 @@ class RowBuilder(TableBuilder):
     """The hooks of a loading script describe its examples here, and the builder packs those into rows."""
 
     RECIPE: ClassVar[type[Recipe]]
-    recipe: Recipe
+    _resolved: Resolved | None = None
+    _plan: Plan | None = None
     config: datasets.BuilderConfig
     info: datasets.DatasetInfo
 
@@ -68,6 +72,25 @@ class RowBuilder(TableBuilder):
             )
 
     def __init__(self, **arguments: Any) -> None:
+        self._configure(arguments)
+        if self._is_only_options():
+            self._resolve()
+
+    @classmethod
+    def unresolved(cls, **arguments: Any) -> Self:
+        """A builder that has not looked for its input, for a caller that wants only its recipe."""
+        if not cls._is_only_options():
+            return cls(**arguments)
+        made = cls.__new__(cls)
+        made._configure(arguments)
+        return made
+
+    @classmethod
+    def _is_only_options(cls) -> bool:
+        """Whether the class has neither hooks, which may download, nor an `__init__` of its own."""
+        return not own_hooks(cls) and cls.__init__ is RowBuilder.__init__
+
+    def _configure(self, arguments: dict[str, Any]) -> None:
         set_earlier, cls, declared = set(vars(self)), type(self), self.RECIPE.declared()
         # `datasets.load_dataset` passes all of its own arguments, most of them as None.
         stock = {name: arguments.pop(name, None) for name in STOCK_ARGUMENTS}
@@ -98,12 +121,7 @@ class RowBuilder(TableBuilder):
         self._examples_info, self._input_options = self.info, InputOptions()
         self.info = self._rows_info(None)
         self._streamed: dict[str, tuple[set[int], Ledger]] = {}
-        self._is_settled = False
         self._stock = {name: value for name, value in vars(self).items() if name not in set_earlier}
-        # Any other may yet set attributes, or would download its input.
-        if not own_hooks(cls) and cls.__init__ is RowBuilder.__init__:
-            self.settle()
-            self._is_settled = True
 
     def documents(self, path: str | None) -> Iterable[Any]:
         """Override this to read files in your own way. By default it gives a file's records.
@@ -128,16 +146,14 @@ class RowBuilder(TableBuilder):
         return enumerate(chain.from_iterable(map(self.documents, paths)))
 
     def make_recipe(self, streaming: bool = False, **preparing: Any) -> Recipe:
-        """From the attributes as they are now. `preparing` is what `download_and_prepare` got."""
-        if self._is_settled:
-            return self.recipe
+        """The recipe of the attributes as they are now. `preparing` is what `download_and_prepare` got."""
         options = options_of(self, self._given_options)
         fields: dict[str, Any] = {"about": about_in(self._examples_info)}
         if own_hooks(type(self)):
             fields |= script_fields(self, options, Downloads.of(self, **preparing), streaming)
         also_known = ["split", "streaming", "num_proc", "cache_dir", *config_fields(type(self))]
         try:
-            return self.RECIPE.from_keywords(options, also_known, open_recipe=open_recipe, **fields)
+            return self.RECIPE.from_keywords(options, also_known, **fields)
         except TokpackError as error:
             key = next(iter(error._keys), None)
             if key in self._given_options or key not in attribute_options(self):
@@ -147,45 +163,52 @@ class RowBuilder(TableBuilder):
                 "config. If it is not meant as this option, rename it."
             ) from None
 
-    def settle(self, streaming: bool = False, **preparing: Any) -> Recipe:
-        """Make the recipe, and go to its cache."""
-        if not self._is_settled:
-            self.recipe = recipe = self.make_recipe(streaming, **preparing)
-            key = cache_key(recipe.identity, recipe.places, recipe.about)
-            self.info = self._rows_info(datasets.Features.from_arrow_schema(recipe.shape.schema))
-            move_cache(self, key)
-        return self.recipe
+    def _resolve(self, streaming: bool = False, **preparing: Any) -> Resolved:
+        """Find what the recipe names, and point the builder at the cache of that."""
+        if self._resolved and self._is_only_options():
+            return self._resolved
+        resolved = resolve(self.make_recipe(streaming, **preparing), open_recipe)
+        self._resolved, self._plan = resolved, None
+        schema = resolved.schema or self._planned().maker.spec.schema
+        self.info = self._rows_info(datasets.Features.from_arrow_schema(schema))
+        move_cache(
+            self, cache_key(resolved.identity, resolved.local_version, resolved.recipe.about)
+        )
+        return resolved
+
+    def _planned(self, workers: int = 1) -> Plan:
+        """The plan, which is made only once no finished cache has been found."""
+        assert self._resolved
+        self._plan = self._plan or make_plan(self._resolved, Engine(workers=workers))
+        return self._plan
 
     def download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
         stock = inspect.signature(datasets.DatasetBuilder.download_and_prepare)
         given = stock.bind(self, *args, **kwargs).arguments
-        preparing: dict[str, Any] = {
-            name: given.get(name) for name in ("download_config", "download_mode")
-        }
-        self.recipe = self.settle(**preparing).on(Engine(workers=given.get("num_proc") or 1))
+        self._resolve(False, **{k: given.get(k) for k in ("download_config", "download_mode")})
         super().download_and_prepare(*args, **kwargs)
 
     def as_dataset(self, *args: Any, **kwargs: Any) -> Any:
-        if "recipe" not in vars(self):
-            self.settle()
+        if not self._resolved:
+            self._resolve()
         return super().as_dataset(*args, **kwargs)
 
     def as_streaming_dataset(self, split: Any = None, base_path: str | None = None) -> Any:
-        for name, units in self.settle(streaming=True).plan.items():
-            if not units and split in (None, name):
-                self.recipe.review(name, Ledger())
+        resolved = self._resolve(streaming=True)
+        units = self._planned().units
+        for name in units:
+            if not units[name] and split in (None, name):
+                resolved.review(name, Ledger())
         rows = self._for_datasets()
         try:
             return datasets.DatasetBuilder.as_streaming_dataset(rows, split, base_path)
         except ValueError:
-            hint = (
-                "Slice it with .take and .skip."
-                if "[" in str(split)
-                else suggestion(str(split), self.recipe.plan)
-            )
+            is_slice = "[" in str(split)
+            hint = "Slice it with .take and .skip." if is_slice else suggestion(str(split), units)
             raise TokpackError(f"A stream has no split {str(split)!r}. {hint}") from None
 
     def _download_and_prepare(self, dl_manager: Any, verification_mode: Any, **kwargs: Any) -> None:
+        self._planned(kwargs.get("num_proc") or 1)
         TableBuilder._download_and_prepare(
             self._for_datasets(), dl_manager, verification_mode, **kwargs
         )
@@ -204,24 +227,25 @@ class RowBuilder(TableBuilder):
         # `datasets` hands out the items of a list in gen_kwargs as shards.
         return [
             datasets.SplitGenerator(name, {"split": name, "shards": list(range(len(units)))})
-            for name, units in self.recipe.plan.items()
+            for name, units in self._planned().units.items()
         ]
 
     def _as_streaming_dataset_single(self, *args: Any, **kwargs: Any) -> Stream:
         return Stream.of(super()._as_streaming_dataset_single(*args, **kwargs))
 
     def _get_examples_iterable_for_split(self, split: datasets.SplitGenerator) -> MarkedShards:
-        digests = self.recipe.identity.digests | {"split": str(split.name)}
+        digests = self._planned().resolved.identity.digests | {"split": str(split.name)}
         return MarkedShards(self._row_tables, split.gen_kwargs, digests)
 
     def _row_tables(self, split: str, shards: list[int]) -> Iterator[tuple[str, pa.Table]]:
-        for unit in (self.recipe.plan[split][number] for number in shards):
+        plan = self._planned()
+        for unit in (plan.units[split][number] for number in shards):
             ledger = Ledger()
-            for index, table in enumerate(self.recipe.rows(unit, ledger)):
+            for index, table in enumerate(plan.maker.rows(unit, ledger)):
                 yield f"{unit.index}_{index}", table.combine_chunks()
-            self._report_streamed(unit, ledger)
+            self._report_streamed(plan, unit, ledger)
 
-    def _report_streamed(self, unit: Unit, ledger: Ledger) -> None:
+    def _report_streamed(self, plan: Plan, unit: Unit, ledger: Ledger) -> None:
         """Log a stream's first loss, then its losses ever more rarely, then its total."""
         seen, before = self._streamed.get(unit.split, (set(), Ledger()))
         if unit.index in seen:
@@ -229,34 +253,36 @@ class RowBuilder(TableBuilder):
         total = Ledger.total([before, ledger])
         seen.add(unit.index)
         self._streamed[unit.split] = seen, total
-        if len(seen) == len(self.recipe.plan[unit.split]):
+        if len(seen) == len(plan.units[unit.split]):
             del self._streamed[unit.split]
-            self.recipe.review(unit.split, total)
+            plan.resolved.review(unit.split, total)
             return
         subject, is_due = f"The {unit.split} stream so far", str(len(seen)).strip("0") == "1"
         if total.losses() and (is_due or not before.losses()):
-            warn(f"{subject}: {self.recipe.inputs.losses(total)}.")
-        steps = [step for step in self.recipe.steps if is_due or not step._warning(before.counts)]
+            warn(f"{subject}: {plan.resolved.content.sources.losses(total)}.")
+        steps = [step for step in plan.maker.steps if is_due or not step._warning(before.counts)]
         warn_of_counts(steps, subject, total.counts)
 
     def _prepare_split(
         self, split_generator: Any, file_format: str = "arrow", num_proc: Any = None, **_: Any
     ) -> None:
         split = str(split_generator.name)
-        units = self.recipe.plan[split]
-        self.recipe.warm_up()
-        work = functools.partial(self._cache_unit, file_format)
+        plan = self._planned()
+        units = plan.units[split]
+        work = functools.partial(self._cache_unit, plan.maker, file_format)
         engine, title = Engine(workers=num_proc or 1), f"Generating {split}"
         with engine.run(work, units, title, lambda _, done: done[1].document_tokens) as finished:
             results = dict(finished)
-        self.recipe.inputs.check_unchanged()
+        plan.resolved.content.sources.check_unchanged()
         total = Ledger.total(results[unit][1] for unit in units)
-        self.recipe.review(split, total)
+        plan.resolved.review(split, total)
         self.gather_shards(split_generator, {unit: results[unit][0] for unit in units}, file_format)
         ledgers = json.dumps(stored_ledgers(self.info) | {split: total.as_dict()})
         self.info.version = datasets.Version(str(self.info.version), _LEDGERS_PREFIX + ledgers)
 
-    def _cache_unit(self, file_format: str, unit: Unit) -> tuple[tuple[int, int], Ledger]:
+    def _cache_unit(
+        self, maker: RowMaker, file_format: str, unit: Unit
+    ) -> tuple[tuple[int, int], Ledger]:
         ledger = Ledger()
-        tables = regroup(self.recipe.rows(unit, ledger), self.recipe.shape.group_rows)
+        tables = regroup(maker.rows(unit, ledger), maker.spec.group_rows)
         return self.write_shard(unit, tables, file_format), ledger

@@ -26,6 +26,7 @@ from tokpack.hf.attributes import (
 from tokpack.hf.downloads import Downloads
 from tokpack.identity.hashing import sha256
 from tokpack.identity.user_code import CodeHash, hash_code, mentioned_by
+from tokpack.recipes.recipe import Script
 from tokpack.sources.files import FileSource
 from tokpack.sources.generated import FileOfScript, GeneratedSource, Generator
 from tokpack.sources.inputs import InputOptions
@@ -43,20 +44,22 @@ def script_fields(
     attributes = class_attributes(cls) | own_attributes(builder)
     # The hooks see the `info` of their examples, and the options that are in force.
     for_hooks = copy.copy(builder)
-    vars(for_hooks).pop("recipe", None)
+    for_hooks._resolved = for_hooks._plan = None
     vars(for_hooks).update({name: options[name] for name in attributes.keys() & options.keys()})
     for_hooks.info = builder._examples_info.copy()
     file = Path(inspect.getfile(inspect.unwrap(getattr(cls, own_hooks(cls)[0]))))
     content = sha256(file.read_bytes()) if file.is_file() else None  # A notebook has no file.
     values = [v for k, v in (attributes | config_values(builder)).items() if k not in declared]
+    values.append(builder.config.data_dir if names_splits(cls) else None)
     return {
-        "supplier": Script(for_hooks, downloads, is_streaming),
-        "script": {"name": cls.__name__, "sha256": content, "code": code_of(builder).digest},
-        "script_values": [*values, builder.config.data_dir if names_splits(cls) else None],
+        "supplier": Hooks(for_hooks, downloads, is_streaming),
+        "script": Script(cls.__name__, content, code_of(builder).digest, values),
     }
 
 
-class Script:
+class Hooks:
+    """Runs a script's hooks to find its sources."""
+
     def __init__(self, builder: Any, downloads: Downloads, is_streaming: bool) -> None:
         self._builder, self._downloads, self._is_streaming = builder, downloads, is_streaming
         self.names_splits = names_splits(type(builder))

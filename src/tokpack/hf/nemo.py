@@ -9,10 +9,11 @@ import numpy as np
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError
 from tokpack.core.options import number
-from tokpack.recipes.synthetic import EOS, FIRST_WORD, SyntheticRecipe
+from tokpack.planning.synthetic import EOS, FIRST_WORD, length_shares, sentence_table
+from tokpack.recipes.synthetic import SyntheticRecipe
 
-# In a row longer than this, sentences of varied sizes are as likely to end at one place as at another.
-_SETTLED_LENGTH = 2**15
+# In a row longer than this, sentences of varied sizes are as likely to end at any position.
+_MIXING_LENGTH = 2**15
 
 
 def make_vocab(vocab_size: int = 100) -> dict[str, int]:
@@ -72,12 +73,12 @@ def build_packed_dataset(
             row = []
         row += [*rng.choices(words, k=length), EOS]
     flat = np.array(ids, np.int64)
-    return datasets.Dataset(recipe.table(flat, np.flatnonzero(flat == EOS) + 1))
+    return datasets.Dataset(sentence_table(flat, np.flatnonzero(flat == EOS) + 1, block_size))
 
 
 def _tries_to_allow(recipe: SyntheticRecipe) -> int:
     """Far more rows than the drop-in should discard in a run, or 0 if an exact fit is too rare."""
-    shares = recipe.length_shares(min(recipe.max_sentence_len, recipe.seq_len), 1)
+    shares = length_shares(recipe, 1)
     # With its EOS, a sentence has 2 tokens or more.
     chance_of_size = np.diff([0, 0, 0, *shares, 1])
     exact = _chance_of_exact_fit(chance_of_size, recipe.seq_len)
@@ -89,11 +90,11 @@ def _chance_of_exact_fit(chance_of_size: np.ndarray, row_length: int) -> float:
     if len(sizes) == 1:
         return float(row_length % sizes[0] == 0)
     chances = chance_of_size[sizes]
-    if row_length > _SETTLED_LENGTH:
+    if row_length > _MIXING_LENGTH:
         return 1 / float(chances @ sizes)
-    # The chance that a sentence ends at each place. The zeros in front are places before the row.
+    # The chance that a sentence ends at each position. The zeros in front are positions before the row.
     ends = np.zeros(sizes[-1] + row_length + 1)
     ends[sizes[-1]] = 1
-    for place in range(sizes[-1] + 1, len(ends)):
-        ends[place] = chances @ ends[place - sizes]
+    for position in range(sizes[-1] + 1, len(ends)):
+        ends[position] = chances @ ends[position - sizes]
     return float(ends[-1])

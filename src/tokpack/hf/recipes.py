@@ -25,7 +25,7 @@ class Found(NamedTuple):
     """What a builder's name or script stands for."""
 
     recipe_class: type[Recipe]
-    make: Callable[[dict[str, Any]], Recipe]  # From keywords.
+    make: Callable[[dict[str, Any]], Recipe]  # Makes the recipe from keywords.
     summary: str
     script_options: dict[str, Option]
     preset: frozenset[str] = frozenset()  # The options that its class or a config has values for.
@@ -48,11 +48,11 @@ def with_recipe_file(
         found = find_recipe(file.builder)
         declared = found.recipe_class.declared() | found.script_options
         of_rows = {*declared, *ProcessorFlags.declared()} - _OF_ACCESS
-        idle = OutputOptions.declared().keys() - {*run.declared(), *declared, *keywords}
+        unused = OutputOptions.declared().keys() - {*run.declared(), *declared, *keywords}
         declared |= ProcessorFlags.declared() | OutputOptions.declared()
         # What the caller gave keeps the caller's name. So does advice on how to run.
         with as_keys({*of_rows, *file.names} - {*keywords}):
-            yield file.builder, file.overridden(keywords, declared, of_rows, idle)
+            yield file.builder, file.overridden(keywords, declared, of_rows, unused)
 
 
 @contextmanager
@@ -71,7 +71,7 @@ def opened(
 
 
 def open_recipe(path: Path, keywords: Mapping[str, Any]) -> Recipe:
-    """That of an earlier stage. Of `keywords`, it takes those that its builder has."""
+    """The recipe of an earlier stage, with those of `keywords` that its builder has."""
     if not is_recipe_file(path):
         raise TokpackError("It is neither a built folder nor a YAML or JSON recipe file.")
     known = {
@@ -100,15 +100,14 @@ def find_recipe(builder: Builder) -> Found:
     if isinstance(builder, str | os.PathLike) and (known := RECIPES.get(os.fspath(builder))):
         return Found(known, functools.partial(_from_keywords, known), _summary(known), {})
     # Only a script needs `datasets`, which takes a second to import.
-    from tokpack.hf.attributes import names_splits, preset_names
-    from tokpack.hf.builder import RowBuilder
+    from tokpack.hf.attributes import has_recipe, names_splits, preset_names
     from tokpack.hf.scripts import find_script, recipe_of, script_options
 
-    found = find_script(builder)
+    found: Any = find_script(builder)
     if found is None:
         refuse(f"There is no builder {builder!r}. {suggestion(str(builder), RECIPES)}", "builder")
-    title = found.__name__ if builder is found else builder
-    if not issubclass(found, RowBuilder):
+    title = builder.__name__ if isinstance(builder, type) else builder
+    if not has_recipe(found):
         raise TokpackError(
             f"{title} does not extend a tokpack builder, so it has no ledger to build with. "
             "Load it with tokpack.load_dataset, or subclass tokpack.builders.PackedText."
@@ -126,7 +125,7 @@ def find_recipe(builder: Builder) -> Found:
 
 
 def _from_keywords(recipe_class: type[Recipe], keywords: dict[str, Any]) -> Recipe:
-    return recipe_class.from_keywords(with_processors(keywords), open_recipe=open_recipe)
+    return recipe_class.from_keywords(with_processors(keywords))
 
 
 def _summary(cls: type) -> str:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from types import GenericAlias
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
@@ -17,15 +18,15 @@ from huggingface_hub import cached_assets_path
 from tokpack.core.errors import TokpackError, listing, plain_flag, shorten
 from tokpack.core.options import Option
 from tokpack.hf.attributes import (
+    STOCK_ARGUMENTS,
     attribute_options,
     class_attributes,
     config_annotations,
     config_fields,
     names_splits,
+    own_classes,
     preset_names,
 )
-from tokpack.hf.builder import STOCK_ARGUMENTS, RowBuilder
-from tokpack.hf.recipes import Builder
 from tokpack.hf.tables import UNSETTLED, as_if_in_a_file, cache_key, move_cache
 from tokpack.identity.fingerprint import Identity
 from tokpack.identity.hashing import digest, sha256
@@ -40,7 +41,7 @@ _CONFIG_HELP = "The name of the config."
 _PLAIN = (int, float, str, Path)
 
 
-def find_script(path: Builder) -> type[datasets.DatasetBuilder] | None:
+def find_script(path: object) -> type[datasets.DatasetBuilder] | None:
     """None where `path` is no local script. A class stands for itself."""
     if isinstance(path, type) and issubclass(path, datasets.DatasetBuilder):
         return path
@@ -142,7 +143,7 @@ def plain_builder(builder: Any, keywords: dict[str, Any]) -> datasets.DatasetBui
 
 
 def recipe_of(
-    builder: type[RowBuilder],
+    builder: Any,
     own: Mapping[str, Option],
     keywords: Mapping[str, Any],
     is_loaded: bool,
@@ -151,7 +152,7 @@ def recipe_of(
     file, arguments = script_file(builder), dict(keywords)
     if "name" in arguments and own["name"].help == _CONFIG_HELP:
         arguments["config_name"] = arguments.pop("name")
-    made = builder(**arguments)
+    made = builder.unresolved(**arguments)
     if is_loaded and file:
         made.base_path = made._stock["base_path"] = str(file.parent)
     recipe = made.make_recipe()
@@ -166,17 +167,17 @@ def recipe_of(
         k for k, v in ProcessorFlags.among(keywords).items() if v in (None, declared[k].default)
     }
     given += [(k, declared[k], declared[k].default) for k in keywords if k in preset & at_default]
-    script = recipe.script | ({"name": file.name} if file else {})
+    script = replace(recipe.script, options=tuple(given))
     return replace(
-        recipe, script=script, script_path=str(file) if file else None, script_options=tuple(given)
+        recipe, script=replace(script, name=file.name, path=str(file)) if file else script
     )
 
 
-def script_options(builder: type[RowBuilder]) -> tuple[dict[str, Option], list[str]]:
+def script_options(builder: Any) -> tuple[dict[str, Option], list[str]]:
     """The options by name, and the names of those that have no default."""
     options: dict[str, Option] = {}
     required = []
-    for cls in builder.__mro__[: builder.__mro__.index(RowBuilder)]:
+    for cls in takewhile(own_classes(builder).__contains__, builder.__mro__):
         if not (init := vars(cls).get("__init__")):
             continue
         hints = {}
@@ -195,7 +196,7 @@ def script_options(builder: type[RowBuilder]) -> tuple[dict[str, Option], list[s
     return _config_options(builder) | options, required
 
 
-def _config_options(builder: type[RowBuilder]) -> dict[str, Option]:
+def _config_options(builder: Any) -> dict[str, Option]:
     options, hints = {}, config_annotations(builder)
     if names := tuple(config.name for config in builder.BUILDER_CONFIGS):
         options["name"] = _option("name", Annotated[Literal[names], _CONFIG_HELP], None)

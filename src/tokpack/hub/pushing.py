@@ -26,6 +26,7 @@ from tokpack.output.card import CARD, make_card, read_card, split_card
 from tokpack.output.options import OutputOptions
 from tokpack.output.verification import verify_folder
 from tokpack.output.writing import write_folder
+from tokpack.planning.export import resolve_export
 from tokpack.recipes.export import Export
 from tokpack.storage.folder import Folder
 from tokpack.storage.retries import explained, status_of, with_retries
@@ -59,7 +60,7 @@ def push(
     config_prefix(config)
     if not isinstance(folder, str | os.PathLike):
         with tempfile.TemporaryDirectory() as exported:
-            write_folder(Export(cache=folder), OutputOptions(out=exported))
+            write_folder(resolve_export(Export(cache=folder)), OutputOptions(out=exported))
             return push(
                 exported, repo_id, config=config, private=private, revision=revision, token=token
             )

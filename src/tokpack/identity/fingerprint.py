@@ -1,9 +1,9 @@
 """What made a result. The cache, staging, checkpoints and the card's command all go by it.
 
-    recipe        the builder, options, user code, tokenizer, and the sources' names and sizes
-    fingerprint   its hash: the same on every machine, and in every release
-    stamp         the sources' modification times or ETags
-    key           all of those, and the code that made the rows
+    recipe          the builder, options, user code, tokenizer, and the sources' names and sizes
+    fingerprint     its hash: the same on every machine, and in every release
+    input_version   the sources' modification times or ETags
+    key             all of those, and the code that made the rows
 
 Nothing is reused where we cannot tell whether something changed.
 """
@@ -22,6 +22,8 @@ from tokpack.identity.hashing import digest
 
 # Raise it when a wrong result is corrected, so that no row from before is reused.
 ROWS_VERSION = 4
+# The key of a record that names its rule of decontamination. Without it, the rule went by tokens.
+DECONTAMINATED_BY = "decontaminated_by"
 TIMES = "the input's modification times"
 NAMED_FILES = "the files that its code's arguments name"
 
@@ -29,29 +31,34 @@ NAMED_FILES = "the files that its code's arguments name"
 @dataclass(frozen=True)
 class Identity:
     fingerprint: str
-    stamp: str
+    input_version: str
     # A short hash of each component, by which a checkpoint can say what differs.
     digests: dict[str, str]
 
     @classmethod
-    def of(cls, recipe: Any, stamp: str, doubts: Sequence[str] = (), named_files: str = "") -> Self:
-        """Each of `doubts` names something in which a change would not show.
-
-        `named_files` is the stamp of the files that the arguments of a user's code name.
-        """
-        for doubt in doubts:
-            warn(f"No earlier rows, ranks or checkpoints are reused, since {doubt}")
-            stamp = uuid.uuid4().hex
-        components = {**recipe, TIMES: stamp} if isinstance(recipe, Mapping) else {}
+    def of(
+        cls,
+        recipe: Any,
+        input_version: str,
+        uncacheable_reasons: Sequence[str] = (),
+        named_files: str = "",
+    ) -> Self:
+        """`named_files` is the version of the files that the arguments of a user's code name."""
+        for reason in uncacheable_reasons:
+            warn(f"No earlier rows, ranks or checkpoints are reused, since {reason}")
+            input_version = uuid.uuid4().hex
+        components = {**recipe, TIMES: input_version} if isinstance(recipe, Mapping) else {}
         components |= components.pop("options", {})
         if named_files:
-            components[NAMED_FILES], stamp = named_files, digest([stamp, named_files])
-        return cls(digest(recipe), stamp, {name: digest(v)[:12] for name, v in components.items()})
+            components[NAMED_FILES] = named_files
+            input_version = digest([input_version, named_files])
+        digests = {name: digest(value)[:12] for name, value in components.items()}
+        return cls(digest(recipe), input_version, digests)
 
     @property
     def job(self) -> str:
-        """Names the work that was asked for, whichever release does it."""
-        return digest([self.fingerprint, self.stamp])[:16]
+        """A name for the work that was asked for, whichever release does it."""
+        return digest([self.fingerprint, self.input_version])[:16]
 
     @property
     def key(self) -> str:
@@ -76,6 +83,7 @@ def components_of(record: Mapping[str, Any], declared: Mapping[str, Option]) -> 
         "tokenizer": tokenizer and tokenizer["sha256"],
         "chat_template": record.get("chat_template_sha256"),
         "sources": sources,
+        DECONTAMINATED_BY: record.get(DECONTAMINATED_BY),
     }
     return {
         "builder": record["builder"],

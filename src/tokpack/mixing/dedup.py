@@ -1,7 +1,7 @@
 """Deduplication. Documents with equal ids stay in one split, and there once for each set of labels.
 
 That split is the first one's, where a document of another split comes before all of train's.
-In a stable sample no place may matter, so the smallest part comes first, and then the least hash.
+In a stable sample no position may matter, so the smallest part comes first, and then the least hash.
 """
 
 from collections import Counter
@@ -9,9 +9,7 @@ from collections import Counter
 import numpy as np
 
 from tokpack.core.ledger import Ledger
-from tokpack.engines.engine import Engine
 from tokpack.mixing.index import Index
-from tokpack.mixing.options import MixOptions
 from tokpack.mixing.order import smallest_first
 from tokpack.mixing.selection import Selection
 
@@ -20,8 +18,8 @@ _BUCKETS = 16
 _ONLY_AS_IDS = "duplicates_only_as_ids"
 
 
-def skip_duplicates(selection: Selection, options: MixOptions, engine: Engine) -> Selection:
-    if not (options.dedup and len(pairs := _copy_pairs(selection, options.is_stable))):
+def skip_duplicates(selection: Selection, is_stable: bool) -> Selection:
+    if not len(pairs := _copy_pairs(selection, is_stable)):
         return selection
     labels = selection.index.column("labels_hash")[pairs]
     may_stay = np.flatnonzero((np.ptp(labels, 1) > 0) & (np.ptp(selection.splits[pairs], 1) == 0))

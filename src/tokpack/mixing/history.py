@@ -7,14 +7,12 @@ reads both text and tokens, documents are known by their ids too.
 import functools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
+from tokpack.mixing.index import Index
 from tokpack.sources.source import Source
-
-if TYPE_CHECKING:
-    from tokpack.mixing.index import Index
 
 _STEP = 2**18  # Hashes that are looked up at a time.
 
@@ -71,7 +69,7 @@ class Tally:
 class Drawn:
     """How often one stage put each of its documents into rows. Their hashes stay in the token cache."""
 
-    index: "Index"
+    index: Index
     trained: np.ndarray
     held_out: np.ndarray
     _: KW_ONLY
@@ -95,12 +93,12 @@ class History:
             held_out = held_out.plus(_tally(stage.index, stage.held_out, of_ids))
         return cls(stages, of_ids, trained, held_out)
 
-    def views(self, index: "Index") -> list["History"]:
+    def views(self, index: Index) -> list["History"]:
         """Those that may know the documents of a later stage."""
         forms = index.forms.union(*(stage.index.forms for stage in self.stages))
         return [self, self._by_ids] if len(forms) > 1 else [self]
 
-    def seen(self, index: "Index", is_used: np.ndarray) -> np.ndarray:
+    def seen(self, index: Index, is_used: np.ndarray) -> np.ndarray:
         """How often each used document of a later stage was trained on."""
         seen = np.zeros(len(index), np.uint16)
         for view in self.views(index):
@@ -114,7 +112,7 @@ class History:
         return self.total(self.stages, of_ids=True)
 
 
-def _tally(index: "Index", counts: np.ndarray, of_ids: bool) -> Tally:
+def _tally(index: Index, counts: np.ndarray, of_ids: bool) -> Tally:
     is_drawn = counts > 0
     hashes, counts = index.hashes(of_ids)[is_drawn], counts[is_drawn]
     if not (of_ids or (is_first := index.first_samples(is_drawn)).all()):

@@ -2,12 +2,10 @@
 
 import numpy as np
 
-from tokpack.engines.engine import Engine
-from tokpack.mixing.options import MixOptions
 from tokpack.mixing.selection import Selection
 
 
-def skip_by_length(selection: Selection, options: MixOptions, engine: Engine) -> Selection:
+def skip_by_length(selection: Selection) -> Selection:
     index = selection.index
     if not any(part.options.min_tokens or part.options.max_tokens for part in index.parts):
         return selection

@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from tokpack.documents.arrangement import Arrangement, Plan
+from tokpack.documents.arrangement import Arrangement
 from tokpack.engines.engine import Engine
 from tokpack.mixing.cache.fill import fill
 from tokpack.mixing.cache.store import TokenCache
 from tokpack.mixing.decontamination.contaminated import find_matches, skip_contaminated
-from tokpack.mixing.decontamination.token_rule import find_quotes, skip_by_token_rule
+from tokpack.mixing.decontamination.evaluation import Evaluation
+from tokpack.mixing.decontamination.token_rule import TokenRuns, find_quotes, skip_by_token_rule
 from tokpack.mixing.dedup import skip_duplicates
 from tokpack.mixing.earlier_stages import skip_across_stages
 from tokpack.mixing.fetch import LocatedUnit, fetch_unit, locate
 from tokpack.mixing.figures import Sizes
-from tokpack.mixing.history import Drawn
+from tokpack.mixing.history import Drawn, History
 from tokpack.mixing.index import Index
 from tokpack.mixing.lengths import skip_by_length
 from tokpack.mixing.options import MixOptions
@@ -27,42 +28,54 @@ from tokpack.mixing.selection import Selection
 from tokpack.mixing.splits import assign_splits
 from tokpack.packing.packing import Packing
 
-# In this order. A document is skipped for the first reason that it meets.
-_SKIPS = (
-    skip_by_length,
-    skip_across_stages,
-    skip_duplicates,
-    skip_contaminated,
-    skip_by_token_rule,
-)
-
 
 @dataclass(frozen=True)
-class Mix(Arrangement):
-    IS_TOKENIZED_AHEAD = True
-
+class Mix:
     parts: list[MixPart]
     options: MixOptions
     packing: Packing
     cache: TokenCache
     unit_bytes: int
+    evaluation: Evaluation | TokenRuns | None
+    history: History | None
 
-    def plan(self, engine: Engine) -> Plan:
+    def arrange(self, engine: Engine) -> Arrangement:
         index, units = self.located(engine)
-        return Plan(units, functools.partial(fetch_unit, index, self.packing.has_labels))
+        return Arrangement(units, functools.partial(fetch_unit, index, self.packing.has_labels))
 
     def located(self, engine: Engine) -> tuple[Index, dict[str, list[LocatedUnit]]]:
         index, units = self._draw(engine)
         return index, locate(index, units, self.options.origins)
 
-    def _draw(self, engine: Engine) -> tuple[Index, dict[str, list[SampledUnit]]]:
-        entries = fill(self.parts, self.cache, engine)
-        index = Index(self.parts, entries)
-        selection = select(index, self.options, engine)
-        return index, sample(selection, self.options, self.packing, self.unit_bytes)
+    def fill_cache(self, engine: Engine) -> None:
+        """Put into the token cache all that planning needs, or one rank's share of it."""
+        alone = dataclasses.replace(engine, rank=None, world_size=None)
+        entries = fill(self.parts, self.cache, alone, engine.share)
+        if isinstance(self.evaluation, Evaluation):
+            find_matches(entries, self.evaluation, alone)
+        elif self.evaluation:
+            find_quotes(entries, self.evaluation, alone)
 
-    def history(self, engine: Engine) -> tuple[Drawn, dict[str, dict[str, Any]]]:
-        """What it puts into rows, for later stages, and the figures that its ledgers must show."""
+    def _draw(self, engine: Engine) -> tuple[Index, dict[str, list[SampledUnit]]]:
+        index = Index(self.parts, fill(self.parts, self.cache, engine))
+        selection = self._select(index, engine)
+        return index, sample(selection, self.options, self.history, self.packing, self.unit_bytes)
+
+    def _select(self, index: Index, engine: Engine) -> Selection:
+        """Give each document its split. It is skipped for the first reason that it meets here."""
+        selection = skip_by_length(assign_splits(index))
+        if self.history:
+            selection = skip_across_stages(selection, self.history, self.evaluation)
+        if self.options.dedup:
+            selection = skip_duplicates(selection, self.options.is_stable)
+        if isinstance(self.evaluation, Evaluation):
+            selection = skip_contaminated(selection, self.evaluation, engine)
+        elif self.evaluation:
+            selection = skip_by_token_rule(selection, self.evaluation, engine)
+        return selection
+
+    def drawn(self, engine: Engine) -> tuple[Drawn, dict[str, dict[str, Any]]]:
+        """What the mix puts into rows, for later stages, and the figures that its ledgers must show."""
         index, plan = self._draw(engine)
         trained, held_out = np.zeros((2, len(index)), np.uint32)
         text_tokens, ledgers = index.column("length") - index.column("added"), {}
@@ -78,18 +91,3 @@ class Mix(Arrangement):
             (n * is_kept).astype(np.min_scalar_type(n.max(initial=0))) for n in (trained, held_out)
         )
         return Drawn(index, *counts), ledgers
-
-
-def prepare(parts: list[MixPart], options: MixOptions, cache: TokenCache, engine: Engine) -> None:
-    """Put into the cache all that a plan needs, or one rank's share of it."""
-    alone = dataclasses.replace(engine, rank=None, world_size=None)
-    entries = fill(parts, cache, alone, engine.share)
-    find_matches(entries, options, alone)
-    find_quotes(entries, options, alone)
-
-
-def select(index: Index, options: MixOptions, engine: Engine) -> Selection:
-    selection = assign_splits(index)
-    for skip in _SKIPS:
-        selection = skip(selection, options, engine)
-    return selection

@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from tokpack.core import limits
@@ -17,8 +16,6 @@ from tokpack.core.errors import (
     shorten,
 )
 from tokpack.core.options import Options, count_of, option, strings
-from tokpack.mixing.decontamination.evaluation import Evaluation
-from tokpack.mixing.history import History
 from tokpack.packing.documents import ORIGINS
 
 
@@ -61,7 +58,7 @@ class MixOptions(Options):
     )
     repeats: float | None = option(
         None,
-        "Go through the input exactly this often, in place of a share.",
+        "Go through the input exactly this often, instead of a share.",
         minimum=0,
         maximum=limits.REPEATS,
     )
@@ -76,7 +73,7 @@ class MixOptions(Options):
     )
     seed: int = option(0, "The seed of that order.", minimum=0)
     stable_sample: bool = option(
-        False, "Draw by each document's content, not its place. `after` turns it on."
+        False, "Draw by each document's content, not its position. `after` turns it on."
     )
     after: tuple[str, ...] = option(
         (),
@@ -122,10 +119,6 @@ class MixOptions(Options):
         holds="paths",
         recorded=False,
     )
-    # A recipe sets these, once it has read the files of `decontaminate` and planned those of `after`.
-    evaluation: Evaluation | None = None
-    token_runs: tuple[np.ndarray, ...] = ()
-    history: History | None = None
 
     def check(self) -> None:
         for name in ("share", "max_repeats", "repeats"):

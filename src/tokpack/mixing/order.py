@@ -1,4 +1,4 @@
-"""The random numbers that put a split's documents in order: by their places, or by their content."""
+"""The random numbers that put a split's documents in order: by their positions, or by their content."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ Pools = list[tuple[MixPart, np.ndarray]]
 
 
 @dataclass(frozen=True)
-class ByPlace:
+class ByPosition:
     seed: int
     split: str
 
@@ -51,7 +51,7 @@ class ByContent:
         return scramble(keys, self.seed, self.split, "unit", number)
 
 
-Order = ByPlace | ByContent
+Order = ByPosition | ByContent
 
 
 def smallest_first(pools: Pools, hashes: np.ndarray) -> list[int]:
@@ -64,7 +64,7 @@ def smallest_first(pools: Pools, hashes: np.ndarray) -> list[int]:
 
 
 def later_copies(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The places of the values that came before, and how often each did."""
+    """The positions of the values that came before, and how often each did."""
     order = np.argsort(values, kind="stable")
     values = values[order]
     later = np.flatnonzero(values[1:] == values[:-1]) + 1

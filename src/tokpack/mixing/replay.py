@@ -10,7 +10,7 @@ import numpy as np
 
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import batch_edges, offsets_of
-from tokpack.documents.arrangement import Arrangement, Plan, Runs
+from tokpack.documents.arrangement import Arrangement, Runs
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
 from tokpack.mixing.cache.entries import EVENT, record_keys
@@ -33,45 +33,41 @@ class ReplayedUnit(Unit):
     ledger: Ledger = field(compare=False)  # What was skipped and counted as they were read.
 
 
-@dataclass(frozen=True)
-class Replay(Arrangement):
-    IS_TOKENIZED_AHEAD = True
+def replay(part: MixPart, origins: bool, cache: TokenCache, engine: Engine) -> Arrangement:
+    plan = plan_units(part.input, part.columns, with_firsts=True)
+    index = Index([part], fill([part], cache, engine))
+    units = {split: _replayed(index, split, plan[split]) for split in plan}
+    # A cache that only happens to be there must not change what a build says.
+    if not cache.is_read_only:
+        for split, found in leaks(index, *_by_split(index)).items():
+            # It is kept out of the figures, which are the same without the cache.
+            units[split][0].ledger.examples |= zip(found.counts, found.losses(), strict=True)
+    return Arrangement(units, functools.partial(_read, index, origins))
 
-    part: MixPart
-    origins: bool
-    cache: TokenCache
 
-    def plan(self, engine: Engine) -> Plan:
-        plan = plan_units(self.part.input.inputs, self.part.columns, with_firsts=True)
-        index = Index([self.part], fill([self.part], self.cache, engine))
-        units = {split: _replayed(index, split, plan[split]) for split in plan}
-        # A cache that only happens to be there must not change what a build says.
-        if not self.cache.is_read_only:
-            for split, found in leaks(index, *_by_split(index)).items():
-                # It is kept out of the figures, which are the same without the cache.
-                units[split][0].ledger.examples |= zip(found.counts, found.losses(), strict=True)
-        return Plan(units, functools.partial(self._read, index))
+def _read(index: Index, origins: bool, unit: ReplayedUnit, ledger: Ledger) -> Runs:
+    ledger.add(unit.ledger)
+    return [_batches(index, origins, unit, ledger)]
 
-    def _read(self, index: Index, unit: ReplayedUnit, ledger: Ledger) -> Runs:
-        ledger.add(unit.ledger)
-        return [self._batches(index, unit, ledger)]
 
-    def _batches(self, index: Index, unit: ReplayedUnit, ledger: Ledger) -> Iterator[Documents]:
-        """A file that cannot be cut is one unit, so its documents may be too many to hold."""
-        documents, needed = unit.documents, needed_columns(unit.split, self.origins)
-        lowest, highest = index.entry_of(np.array([documents.start, documents.stop - 1])).tolist()
-        for number in range(lowest, highest + 1) if documents else ():
-            own = index.in_entry(number)
-            start, stop = max(documents.start, own.start), min(documents.stop, own.stop)
-            rows = index.entries[number].checked_rows()[start - own.start : stop - own.start]
-            for first, last in pairwise(batch_edges(rows["length"], _CHUNK_TOKENS)):
-                located = {name: rows[name][first:last] for name in needed}
-                located["number"] = np.arange(start + first, start + last)
-                yield from fetch(index, self.part.encoding.HAS_LABELS, located, ledger)
+def _batches(
+    index: Index, origins: bool, unit: ReplayedUnit, ledger: Ledger
+) -> Iterator[Documents]:
+    """Fetch a chunk at a time, since a file that cannot be cut is one unit, however large."""
+    documents, needed = unit.documents, needed_columns(unit.split, origins)
+    lowest, highest = index.entry_of(np.array([documents.start, documents.stop - 1])).tolist()
+    for number in range(lowest, highest + 1) if documents else ():
+        own = index.in_entry(number)
+        start, stop = max(documents.start, own.start), min(documents.stop, own.stop)
+        rows = index.entries[number].checked_rows()[start - own.start : stop - own.start]
+        for first, last in pairwise(batch_edges(rows["length"], _CHUNK_TOKENS)):
+            located = {name: rows[name][first:last] for name in needed}
+            located["number"] = np.arange(start + first, start + last)
+            yield from fetch(index, index.parts[0].encoding.HAS_LABELS, located, ledger)
 
 
 def _replayed(index: Index, split: str, units: list[InputUnit]) -> list[ReplayedUnit]:
-    """Entries and units are cut at other places, so each record is given to its unit by number."""
+    """Entries and units are cut at other records, so each record is given to its unit by number."""
     entries = {n: entry for n, entry in enumerate(index.entries) if entry.unit.split == split}
     firsts = [(unit.extents[0].source, unit.extents[0].first + unit.skip) for unit in units]
     starts = record_keys(*np.array(firsts, np.int64).reshape(-1, 2).T)

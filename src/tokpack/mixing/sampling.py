@@ -16,9 +16,10 @@ import numpy as np
 from tokpack.core.ledger import Ledger
 from tokpack.engines.unit import Unit
 from tokpack.mixing.figures import Sizes, split_ledger
+from tokpack.mixing.history import History
 from tokpack.mixing.index import check_count
 from tokpack.mixing.options import MixOptions
-from tokpack.mixing.order import ByContent, ByPlace, Order, later_copies
+from tokpack.mixing.order import ByContent, ByPosition, Order, later_copies
 from tokpack.mixing.parts import parts_by_split
 from tokpack.mixing.quotas import BYTES_A_DRAW, Pool, documents_drawn, misses, quotas_of
 from tokpack.mixing.selection import Selection
@@ -37,7 +38,11 @@ class SampledUnit(Unit):
 
 
 def sample(
-    selection: Selection, options: MixOptions, packing: Packing, unit_bytes: int
+    selection: Selection,
+    options: MixOptions,
+    history: History | None,
+    packing: Packing,
+    unit_bytes: int,
 ) -> dict[str, list[SampledUnit]]:
     index, units, held_out = selection.index, dict[str, list[SampledUnit]](), {}
     sizes, is_trained = Sizes.of(index, packing), np.zeros(len(index), bool)
@@ -46,8 +51,8 @@ def sample(
         # With a split for each part, a look at every part for each would take quadratic time.
         is_own = options.validation_per_part and split != "train"
         parts = givers[split] if is_own else range(len(index.parts))
-        pools = _pools(selection, split, parts, sizes, options)
-        order: Order = ByPlace(options.seed, split)
+        pools = _pools(selection, split, parts, sizes, history)
+        order: Order = ByPosition(options.seed, split)
         if options.is_stable:
             # Read once, and only now, since finding what earlier stages saw needs the room.
             keys = index.column("content_hash") if keys is None else keys
@@ -94,11 +99,11 @@ def _draw_split(
 
 
 def _pools(
-    selection: Selection, split: str, parts: Iterable[int], sizes: Sizes, options: MixOptions
+    selection: Selection, split: str, parts: Iterable[int], sizes: Sizes, history: History | None
 ) -> list[Pool]:
     index, seen, pools = selection.index, None, []
-    if options.history and split == "train":
-        seen = options.history.seen(index, selection.is_used_in(split))
+    if history and split == "train":
+        seen = history.seen(index, selection.is_used_in(split))
     for number in parts:
         documents, ledger = selection.pool(split, number)
         elsewhere = int((~selection.is_in(split, index.in_part(number))).sum())

@@ -14,7 +14,7 @@ import xxhash
 
 from tokpack.core.errors import TokpackError, log, warn
 from tokpack.core.ledger import Ledger
-from tokpack.documents.arrangement import Arrangement, Plan, Runs
+from tokpack.documents.arrangement import Arrangement, Runs
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
 from tokpack.identity.hashing import digest
@@ -36,9 +36,7 @@ class StoredUnit(Unit):
 
 
 @dataclass(frozen=True)
-class SharedMix(Arrangement):
-    IS_TOKENIZED_AHEAD = True
-
+class SharedMix:
     mix: Callable[[], Mix]  # Making it reads the evaluation data and plans the earlier stages.
     key: str
     parts: list[MixPart]
@@ -50,15 +48,15 @@ class SharedMix(Arrangement):
     def name(self) -> str:
         return f"{self.key}.plan"
 
-    def plan(self, engine: Engine) -> Plan:
+    def arrange(self, engine: Engine) -> Arrangement:
         if stored := self._stored():
             return stored
         if engine.rank is None:
-            return self.mix().plan(engine)
+            return self.mix().arrange(engine)
         with self.cache.making(self.name, lambda: log.info("Another rank is planning the mix.")):
             return self._stored() or self._made(engine)
 
-    def _made(self, engine: Engine) -> Plan:
+    def _made(self, engine: Engine) -> Arrangement:
         index, units = self.mix().located(engine)
         inputs = self._inputs([entry.unit.name for entry in index.entries])
         try:
@@ -66,9 +64,11 @@ class SharedMix(Arrangement):
         except TokpackError as error:
             warn(f"Each rank plans the mix itself. {error}")
         self.cache.remove_drafts([self.name])
-        return self._stored() or Plan(units, functools.partial(fetch_unit, index, self.has_labels))
+        return self._stored() or Arrangement(
+            units, functools.partial(fetch_unit, index, self.has_labels)
+        )
 
-    def _stored(self) -> Plan | None:
+    def _stored(self) -> Arrangement | None:
         if not (file := self.cache.open(self.name)):
             return None
         wanted = entry_units(self.parts)
@@ -88,7 +88,7 @@ class SharedMix(Arrangement):
         log.info("Found the plan of the mix in the token cache.")
         index = Index(self.parts, entries)
         read = functools.partial(_read, self.cache, index, self.name, kinds, self.has_labels)
-        return Plan(units, read)
+        return Arrangement(units, read)
 
     def _inputs(self, names: list[str]) -> str:
         """The key does not show what a script reads by itself, as the entries' names do."""

@@ -7,14 +7,13 @@ from tokpack.core.errors import TokpackError, named, warn
 from tokpack.formats.provenance import PROVENANCE, Provenance, listed_files, read_provenance
 from tokpack.output.card import CARD
 from tokpack.output.staging import STAGING, Staging, refuse_foreign
+from tokpack.planning.comparison import correction_since
+from tokpack.planning.resolved import Resolved
 from tokpack.recipes.files import RECIPE_FILE
-from tokpack.recipes.recipe import Recipe
 from tokpack.storage.folder import Folder
 
-_REMEDY = f"Choose another folder, or pass {named('overwrite', True)} to replace it."
 
-
-def claim(staging: Staging, recipe: Recipe, overwrite: bool) -> Provenance | None:
+def claim(staging: Staging, resolved: Resolved, overwrite: bool) -> Provenance | None:
     """Return the provenance if the rows are already there."""
     folder = staging.folder
     was_begun = bool(folder.sizes(STAGING))
@@ -22,25 +21,25 @@ def claim(staging: Staging, recipe: Recipe, overwrite: bool) -> Provenance | Non
         staging.rollback()
     if not overwrite and folder.exists(PROVENANCE):
         previous = read_provenance(folder)
-        check_same(folder, previous, recipe)
+        check_same(folder, previous, resolved)
         folder.remove(staging.root)
         staging.discard_if_idle()
         return previous
 
-    check_room(folder, recipe, owns_card=was_begun, is_shared=overwrite)
+    check_room(folder, resolved, owns_card=was_begun, is_shared=overwrite)
     for root in staging.other_builds():
         if not overwrite:
             raise TokpackError(
                 f"{folder.label} holds an unfinished build of another recipe, or of input that "
-                f"has changed since. {_REMEDY}"
+                f"has changed since. {_remedy()}"
             )
         folder.remove(root)
     return None
 
 
-def check_room(folder: Folder, recipe: Recipe, *, owns_card: bool, is_shared: bool) -> None:
+def check_room(folder: Folder, resolved: Resolved, *, owns_card: bool, is_shared: bool) -> None:
     """Refuse others' files. In a folder that `is_shared`, only those where the recipe's own go."""
-    names = [*recipe.file_format.names(recipe.splits), *recipe.folder_files()]
+    names = [*resolved.recipe.file_format.names(resolved.content.splits), *resolved.folder_files()]
     if "" in (sizes := folder.sizes()):
         raise TokpackError(f"{folder.label} is a file. Name a folder as the output.")
     previous = read_provenance(folder) if PROVENANCE in sizes else None
@@ -61,22 +60,24 @@ def check_room(folder: Folder, recipe: Recipe, *, owns_card: bool, is_shared: bo
     )
 
 
-def check_same(folder: Folder, previous: Provenance, recipe: Recipe) -> None:
-    if previous["fingerprint"] != recipe.identity.fingerprint:
-        if correction := recipe.correction_since(previous["fingerprint"]):
+def check_same(folder: Folder, previous: Provenance, resolved: Resolved) -> None:
+    if previous["fingerprint"] != resolved.identity.fingerprint:
+        if correction := correction_since(resolved, previous["fingerprint"]):
             raise TokpackError(
-                f"An earlier release built {folder.label}, and {correction}. {_REMEDY}"
+                f"An earlier release built {folder.label}, and {correction}. {_remedy()}"
             )
-        before, now = previous["recipe"], recipe.record["recipe"]
+        before, now = previous["recipe"], resolved.record["recipe"]
         changed = [name for name in now if name in before and before[name] != now[name]]
         what = ", ".join(map(named, changed)) or "the builder, its code, the tokenizer or the input"
-        raise TokpackError(f"{folder.label} holds another recipe: it differs in {what}. {_REMEDY}")
-    if previous["sources_fingerprint"] != recipe.identity.stamp:
-        raise TokpackError(f"The input has changed since {folder.label} was built. {_REMEDY}")
+        raise TokpackError(
+            f"{folder.label} holds another recipe: it differs in {what}. {_remedy()}"
+        )
+    if previous["sources_fingerprint"] != resolved.identity.input_version:
+        raise TokpackError(f"The input has changed since {folder.label} was built. {_remedy()}")
     check_sizes(folder, previous)
     if folder.is_local:
         built = Path(folder.url, PROVENANCE).stat().st_mtime
-        if later := [source for source in recipe.all_sources if source.changed_at > built]:
+        if later := [source for source in resolved.all_sources if source.changed_at > built]:
             warn(
                 f"{later[0].label} was written or copied after {folder.label} was built, though its "
                 f"size and time are the same. If its content is not, pass {named('overwrite', True)}."
@@ -87,4 +88,8 @@ def check_sizes(folder: Folder, provenance: Provenance) -> None:
     sizes = folder.sizes()
     for path, listed in listed_files(provenance).items():
         if sizes.get(path) != listed["bytes"]:
-            raise TokpackError(f"{folder.label}/{path} is missing or damaged. {_REMEDY}")
+            raise TokpackError(f"{folder.label}/{path} is missing or damaged. {_remedy()}")
+
+
+def _remedy() -> str:
+    return f"Choose another folder, or pass {named('overwrite', True)} to replace it."

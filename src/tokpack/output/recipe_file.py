@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
+from tokpack.output.keywords import IN_MEMORY, all_keywords, locations
+from tokpack.planning.resolved import Resolved
 from tokpack.recipes.files import JSON_EXPONENT, WRITTEN_HEAD
-from tokpack.recipes.keywords import IN_MEMORY, all_keywords
-from tokpack.recipes.recipe import Recipe
 from tokpack.sources.source import Source
 from tokpack.storage.folder import Folder
 from tokpack.storage.urls import as_path, shown
@@ -18,16 +18,17 @@ from tokpack.storage.urls import as_path, shown
 _LACKING = "# Only Python can give {}: pass it to tokpack.build beside this file.\n"
 
 
-def recipe_text(recipe: Recipe, folder: Folder) -> str:
-    """Paths are from `folder`, where it is a local one."""
-    values, lacking = all_keywords(recipe)
-    builder = recipe.script["name"] if recipe.script else recipe.BUILDER
-    builder = Path(recipe.script_path) if recipe.script_path else builder
-    keys = _plain({"builder": builder, **values, **recipe.locations()}, folder)
+def recipe_text(resolved: Resolved, folder: Folder) -> str:
+    """The text of the recipe file, with paths relative to `folder` if that is a local one."""
+    values, lacking = all_keywords(resolved)
+    builder: str | Path = resolved.recipe.BUILDER
+    if script := resolved.recipe.script:
+        builder = Path(script.path) if script.path else script.name
+    keys = _plain({"builder": builder, **values, **locations(resolved)}, folder)
     inputs = [keys, *keys.get("mix", {}).values()]
     lacking += ["dataset"] * any(input.get("dataset") == IN_MEMORY for input in inputs)
     if not lacking:
-        keys["fingerprint"] = recipe.identity.fingerprint[:16]
+        keys["fingerprint"] = resolved.identity.fingerprint[:16]
     # libyaml is ten times as fast on a long list of files, but refuses a name that is not UTF-8.
     is_plain = yaml.__with_libyaml__ and "\\ud" not in repr(keys)
     dumper: Any = type("Dumper", (yaml.CSafeDumper if is_plain else yaml.SafeDumper,), {})
@@ -38,7 +39,7 @@ def recipe_text(recipe: Recipe, folder: Folder) -> str:
 
 
 def _plain(keywords: dict[str, Any], folder: Folder) -> Any:
-    """As lists, dicts and scalars, with the way from `folder` to each `Path` and `Source`."""
+    """The keywords as lists, dicts and scalars, with the path from `folder` to each `Path` and `Source`."""
     way_to = functools.cache(functools.partial(_from, folder))  # Many files share a folder.
 
     def plain(value: Any) -> Any:

@@ -9,7 +9,7 @@
     .tokpack/moves.json                 where the units and the joined files go
 
 Nothing appears under its final name before all is there, because `datasets` opens half a `data/`
-silently. No staged byte is trusted after a stop: a rerun takes back what was half published, keeps
+silently. No staged byte is trusted after a stop: a rerun rolls back what was half published, keeps
 the units that still have their hash, and writes the rest again.
 """
 
@@ -148,10 +148,10 @@ class Staging:
             # This only saves work: a unit that is not found is built again.
             with suppress(FileNotFoundError, ValueError, AttributeError):
                 for unit, name in json.loads(folder.read(_MOVES)).items():
-                    for place in sizes.keys() & {name, self.waiting(name)}:
+                    for found in sizes.keys() & {name, self.waiting(name)}:
                         is_joined = posixpath.dirname(unit) == f"{self.root}/{JOINED}"
                         if is_joined or (unit.startswith(self.root) and unit + ".json" in sizes):
-                            folder.move(place, unit)
+                            folder.move(found, unit)
             for top in tops:
                 folder.remove(top)
         for name in (_MOVES, _MOVING, _MOVING_FILES, self.waiting("")):

@@ -1,17 +1,18 @@
 """Run a recipe into an output folder: build the missing units, then publish them all at once."""
 
-import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
-from tokpack.core.errors import TokpackError, counted, log, named, refuse, worded
+from tokpack.core.errors import TokpackError, counted, log, named, refuse
 from tokpack.core.ledger import Ledger
 from tokpack.engines.local import exit_if_rerunning_script
 from tokpack.engines.unit import Unit
+from tokpack.formats.format import Format
 from tokpack.formats.provenance import PROVENANCE, Provenance, read_provenance
 from tokpack.identity.fingerprint import ROWS_VERSION
 from tokpack.output.card import CARD
@@ -20,128 +21,134 @@ from tokpack.output.options import OutputOptions
 from tokpack.output.overwrite_check import check_same, claim
 from tokpack.output.publishing import card_for, publish
 from tokpack.output.staging import STAGING, Receipt, Staging
-from tokpack.recipes.recipe import Recipe
+from tokpack.planning.comparison import correction_since
+from tokpack.planning.plan import Plan, RowMaker, make_plan
+from tokpack.planning.resolved import Resolved
 from tokpack.storage.folder import Folder
 
 
-def write_folder(recipe: Recipe, options: OutputOptions) -> Provenance | None:
-    """Return the provenance, which one rank of several does not have."""
+def write_folder(resolved: Resolved, options: OutputOptions) -> Provenance | None:
+    """Build the folder, and return its provenance, which one rank of several does not have."""
     exit_if_rerunning_script()
-    recipe = recipe.on(options, shares_plan=True)
-    _ = recipe.shape  # A mistake in the processors is refused before anything is made.
     folder = Folder.at(options.out, options.storage_options)
-    if not recipe.identity.fingerprint.startswith(options.fingerprint or ""):
-        if correction := recipe.correction_since(str(options.fingerprint)):
-            refuse(
-                f"An earlier release built the rows with this fingerprint, and {correction}. Leave "
-                f"out {named('fingerprint')} to build the corrected rows.",
-                "fingerprint",
-            )
-        raise TokpackError(
-            f"This is not the recipe with the fingerprint {options.fingerprint}: a file's name or "
-            "size, the tokenizer, the script or an option differs. Compare them with that "
-            f"dataset's {PROVENANCE}, or leave out {named('fingerprint')} to build other rows."
-        )
-    if folder.is_local and Path(folder.url).resolve() in recipe.stage_folders:
+    _check_fingerprint(resolved, options.fingerprint or "")
+    if folder.is_local and Path(folder.url).resolve() in resolved.content.stage_folders:
         problem = f"{folder.label} holds an earlier stage. Set {named('out')} to another folder."
         refuse(problem, "out")
     with folder.writing("Fix that and run the same command again: finished units are kept."):
         # A finished folder needs no lock, so it may be read-only.
         if not options.overwrite and folder.exists(PROVENANCE) and not folder.exists(STAGING):
             provenance = read_provenance(folder)
-            check_same(folder, provenance, recipe)
+            check_same(folder, provenance, resolved)
             return _keep(folder, provenance, options)
         with locked(folder, options.rank is not None) as let_ranks_in:
-            return _write(recipe, Staging(folder, recipe.identity), options, let_ranks_in)
+            return _write(resolved, Staging(folder, resolved.identity), options, let_ranks_in)
+
+
+def _check_fingerprint(resolved: Resolved, wanted: str) -> None:
+    if resolved.identity.fingerprint.startswith(wanted):
+        return
+    if correction := correction_since(resolved, wanted):
+        refuse(
+            f"An earlier release built the rows with this fingerprint, and {correction}. Leave "
+            f"out {named('fingerprint')} to build the corrected rows.",
+            "fingerprint",
+        )
+    raise TokpackError(
+        f"This is not the recipe with the fingerprint {wanted}: a file's name or size, the "
+        "tokenizer, the script or an option differs. Compare them with that dataset's "
+        f"{PROVENANCE}, or leave out {named('fingerprint')} to build other rows."
+    )
 
 
 def _write(
-    recipe: Recipe, staging: Staging, options: OutputOptions, let_ranks_in: Callable[[], None]
+    resolved: Resolved, staging: Staging, options: OutputOptions, let_ranks_in: Callable[[], None]
 ) -> Provenance | None:
-    if provenance := claim(staging, recipe, options.overwrite):
+    if provenance := claim(staging, resolved, options.overwrite):
         return _keep(staging.folder, provenance, options)
     let_ranks_in()
-    if options.rank is not None:
-        with _finished_units(recipe, staging, options) as units:
-            built = len(list(units))
-        log.info(
-            "This rank has built its %s. When all ranks have, run without a rank.",
-            counted(built, "unit"),
-        )
-        return None
     try:
-        with _finished_units(recipe, staging, options) as units:
-            return publish(recipe, staging, units, options)
+        plan = make_plan(resolved, options, for_ranks=True)
+        with _finished_units(plan, staging, options) as units:
+            if options.rank is None:
+                return publish(plan, staging, units, options)
+            built = counted(len(list(units)), "unit")
     except TokpackError:
-        staging.discard_if_idle()
+        if options.rank is None:  # Other ranks may be about to write there.
+            staging.discard_if_idle()
         raise
+    log.info("This rank has built its %s. When all ranks have, run without a rank.", built)
+    return None
 
 
 def _keep(folder: Folder, provenance: Provenance, options: OutputOptions) -> Provenance:
     log.info("%s already holds these rows.", folder.label)
     if provenance.get("rows_version", 1) < ROWS_VERSION:
-        remedy = worded(named("overwrite", True))
+        remedy = named("overwrite", True)
         log.info("An earlier release built them. %s applies the corrections made since.", remedy)
     if options.license or options.description or not folder.exists(CARD):
         folder.write(CARD, card_for(folder, provenance, options))
     return provenance
 
 
+@dataclass(frozen=True)
+class _UnitWriter:
+    """Builds one unit into the staging folder. It is all that a worker gets beside its unit."""
+
+    maker: RowMaker
+    format: Format
+    staging: Staging
+    local_version: str
+    has_checksums: bool  # They cannot cover the files that a user's code reads by itself.
+
+    def __call__(self, unit: Unit) -> Receipt:
+        ledger, format, staging = Ledger(), self.format, self.staging
+        # Taken first, so that a file which is replaced meanwhile shows as changed.
+        read = {"local_version": self.local_version, "input_checksum": self._checksum(unit)}
+
+        def footer() -> dict[str, Any]:
+            origin = {"split": unit.split, "unit": unit.index, "ledger": ledger.as_dict()}
+            return {"fingerprint": staging.identity.fingerprint} | origin
+
+        # Other formats have no processors, and their units are hashed once they are joined.
+        rows = self.maker.rows if format.holds_rows else self.maker.packed_rows
+        with staging.folder.create(staging.path(unit), hashed=format.holds_rows) as file:
+            hashes = format.write_unit(rows(unit, ledger), self.maker.spec, footer, file)
+        self.maker.reader.check_written(unit, staging.folder, staging.path(unit))
+        receipt = {**file.describe(), **hashes, **ledger.as_receipt()}
+        staging.mark_done(unit, receipt | read)
+        return receipt
+
+    def is_current(self, unit: Unit, receipt: Receipt) -> bool:
+        """Whether the unit's input is as it was. A replaced file may have the same size and time."""
+        if receipt.get("local_version") == self.local_version:
+            return True
+        checksum = receipt["input_checksum"]
+        return checksum is not None and checksum == self._checksum(unit)
+
+    def _checksum(self, unit: Unit) -> str | None:
+        return self.maker.reader.checksum(unit) if self.has_checksums else None
+
+
 @contextmanager
 def _finished_units(
-    recipe: Recipe, staging: Staging, options: OutputOptions
+    plan: Plan, staging: Staging, options: OutputOptions
 ) -> Iterator[Iterator[tuple[Unit, Receipt]]]:
-    """Those of earlier runs, and then the missing ones as they are built."""
-    recipe.warm_up()
-    _ = recipe.places  # Once, for all the workers.
-    units = recipe.units[options.share]
-    receipts = _of_this_input(recipe, staging.receipts(units))
+    """Give the units that earlier runs finished, and then the missing ones as they are built."""
+    resolved, units = plan.resolved, plan.all_units[options.share]
+    format, has_checksums = resolved.recipe.file_format, not resolved.names_files
+    writer = _UnitWriter(plan.maker, format, staging, resolved.local_version, has_checksums)
+    found = staging.receipts(units)
+    with ThreadPoolExecutor(8) as pool:
+        receipts = dict(compress(found.items(), pool.map(writer.is_current, found, found.values())))
+    if lost := len(found) - len(receipts):
+        log.info("The input has been written or copied: building %s again.", counted(lost, "unit"))
     if receipts:
         log.info("Resuming: %d of %s finished.", len(receipts), counted(len(units), "unit"))
     missing = [unit for unit in units if unit not in receipts]
-    work = functools.partial(_build_unit, recipe.for_workers(), staging)
-    with options.run(work, missing, "Building", _tokens_in) as built:
+    with options.run(writer, missing, "Building", _tokens_in) as built:
         yield chain(receipts.items(), built)
-
-
-def _of_this_input(recipe: Recipe, receipts: dict[Unit, Receipt]) -> dict[Unit, Receipt]:
-    """A file can be replaced by one of the same size and time, which the stamp does not show."""
-
-    def is_current(unit: Unit) -> bool:
-        if receipts[unit].get("places") == recipe.places:
-            return True
-        checksum = receipts[unit].get("input_checksum")
-        return checksum is not None and checksum == recipe.input_checksum(unit)
-
-    with ThreadPoolExecutor(8) as pool:
-        kept = {unit: receipts[unit] for unit in compress(receipts, pool.map(is_current, receipts))}
-    if lost := len(receipts) - len(kept):
-        log.info("The input has been written or copied: building %s again.", counted(lost, "unit"))
-    return kept
 
 
 def _tokens_in(unit: Unit, receipt: Receipt) -> int:
     return Ledger.from_dict(receipt["ledger"]).document_tokens
-
-
-def _build_unit(recipe: Recipe, staging: Staging, unit: Unit) -> Receipt:
-    ledger, format = Ledger(), recipe.file_format
-    # Taken first, so that it never vouches for rows of a file that was replaced meanwhile.
-    read = {"places": recipe.places, "input_checksum": recipe.input_checksum(unit)}
-
-    def footer() -> dict[str, Any]:
-        origin = {
-            "fingerprint": recipe.identity.fingerprint,
-            "split": unit.split,
-            "unit": unit.index,
-        }
-        return origin | {"ledger": ledger.as_dict()}
-
-    # The units of other formats are hashed once they are joined.
-    with staging.folder.create(staging.path(unit), hashed=format.holds_rows) as file:
-        rows = recipe.rows(unit, ledger, as_packed=not format.holds_rows)
-        hashes = format.write_unit(rows, recipe.shape, footer, file)
-    recipe.check_written(unit, staging.folder, staging.path(unit))
-    receipt = {**file.describe(), **hashes, **ledger.as_receipt()}
-    staging.mark_done(unit, receipt | read)
-    return receipt

@@ -31,7 +31,7 @@ from tokpack.core.errors import (
     warn,
 )
 from tokpack.core.options import SWITCH_WORDS, Option, from_text, kinds_of
-from tokpack.recipes.mixable import ENCODINGS
+from tokpack.recipes.parts import ENCODINGS
 from tokpack.recipes.registry import RECIPES
 from tokpack.sources.filters import Filters, is_condition
 from tokpack.storage.urls import join_location

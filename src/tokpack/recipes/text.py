@@ -1,26 +1,24 @@
 """The recipes of `packed_text` and `openwebtext`."""
 
-import functools
-
 from tokpack.core.errors import TokpackError, named, refuse, unsetting
 from tokpack.core.options import count_of, option
-from tokpack.documents.arrangement import Arrangement, WindowOptions, Windows
+from tokpack.documents.arrangement import WindowOptions
 from tokpack.documents.text import PlainEncoding, TextEncoding
-from tokpack.formats.format import WriterSpec
+from tokpack.mixing.options import MixOptions
 from tokpack.packing.text import FramedPacking, TextPacking
 from tokpack.processors.flags import flag_values
-from tokpack.recipes.documents import ComposedRecipe
-from tokpack.recipes.mixable import MixableRecipe
+from tokpack.recipes.documents import DocumentRecipe
 from tokpack.sources.inputs import InputOptions
 
 
-class PackedTextRecipe(MixableRecipe):
+class PackedTextRecipe(DocumentRecipe):
     """Any corpus with any tokenizer, packed without silent loss."""
 
     BUILDER = "packed_text"
     HAS_DOCUMENTS = True
 
     encoding: PlainEncoding
+    ordering: MixOptions
     packing: TextPacking
     shard_tokens: int = option(
         100_000_000,
@@ -55,17 +53,17 @@ class PackedTextRecipe(MixableRecipe):
     def _check_unpacked(self) -> None:
         """Refuse what is only for rows, and say at once how to unset all of it."""
         # No length and no packing are just what the format means.
-        idle = {k: v for k, v in self.packing.changed().items() if v not in (None, "none")}
+        unused = {k: v for k, v in self.packing.changed().items() if v not in (None, "none")}
         self.set("packing", TextPacking())
         columns = flag_values(self.processors) or {}
         columns |= {"origins": True} if self.ordering.origins else {}
-        remedy = unsetting({k: False if v is True else None for k, v in (idle | columns).items()})
+        remedy = unsetting({k: False if v is True else None for k, v in (unused | columns).items()})
         if self.processors:
             raise TokpackError(
                 f"The format {self.format} holds plain documents. Build it with no processors.{remedy}"
             )
-        if idle:
-            names = " and ".join(map(named, sorted(idle)))
+        if unused:
+            names = " and ".join(map(named, sorted(unused)))
             raise TokpackError(
                 f"The format {self.format} is not packed, so leave out {names}.{remedy}"
             )
@@ -74,10 +72,6 @@ class PackedTextRecipe(MixableRecipe):
                 f"The format {self.format} has no columns for {named('origins')}. Use parquet.{remedy}",
                 "origins",
             )
-
-    @functools.cached_property
-    def shape(self) -> WriterSpec:
-        return super().shape._replace(shard_tokens=self.shard_tokens)
 
 
 class OpenWebTextInput(InputOptions):
@@ -91,7 +85,7 @@ class OpenWebTextInput(InputOptions):
         super().check()
 
 
-class OpenWebTextRecipe(ComposedRecipe):
+class OpenWebTextRecipe(DocumentRecipe):
     """MDLM's OpenWebText recipe: framed 1024-token rows, from any text.
 
     documents  a a E | b E | c c c E | ...        each followed by EOS
@@ -105,7 +99,3 @@ class OpenWebTextRecipe(ComposedRecipe):
     encoding: TextEncoding
     ordering: WindowOptions
     packing: FramedPacking
-
-    def arrange(self) -> Arrangement:
-        (part,) = self.settled(self.given_parts)
-        return Windows(part, self.ordering)

@@ -1,6 +1,5 @@
 """The input options of every builder that reads, and the sources that they name."""
 
-import functools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -197,10 +196,6 @@ class InputOptions(Options):
     def patterns(self) -> Mapping[str, Sequence[str]]:
         """`data_files` by the splits that it is given for."""
         return _by_split(self.data_files or {})
-
-    @functools.cached_property
-    def inputs(self) -> Input:
-        return self.find()
 
     def find(self) -> Input:
         """List the files, ask the Hub for those of a dataset, or let a script name its splits."""

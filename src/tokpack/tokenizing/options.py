@@ -25,10 +25,12 @@ class TokenizerOptions(Options):
     pad_token: str | None = option(None, "The padding token. Default: the tokenizer's, or EOS.")
     token: Any = option(None, "A Hub token.", cli="none", recorded=False)
 
+    def load_tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.tokenizer, self.token, **self.tokenizer_changes())
+
     @functools.cached_property
     def loaded_tokenizer(self) -> Tokenizer:
-        """The tokenizer that these options name, loaded."""
-        return load_tokenizer(self.tokenizer, self.token, **self.tokenizer_changes())
+        return self.load_tokenizer()
 
     @property
     def pad_id(self) -> int:

@@ -119,8 +119,8 @@ class Entry:
     documents: int
     tokens: int
     last_records: int
-    # What was found out about its split, and is not stored.
-    doubts: Ledger = dataclasses.field(default_factory=Ledger)
+    # They are about the entry's whole split, so they are not stored with it.
+    filter_warnings: Ledger = dataclasses.field(default_factory=Ledger)
 
     @property
     def summary(self) -> Summary:
@@ -131,7 +131,7 @@ class Entry:
         return self.part.sources(self.unit)
 
     def source(self, number: int) -> Source:
-        return self.part.input.inputs.splits[self.unit.origin][self.unit.extents[number].source]
+        return self.part.input.splits[self.unit.origin][self.unit.extents[number].source]
 
     def open(self) -> CacheFile:
         """For planning, which has just checked it."""
@@ -168,7 +168,7 @@ class Entry:
             examples=examples,
             unread=about["unread"],
         )
-        return Ledger.total([own, self.doubts])
+        return Ledger.total([own, self.filter_warnings])
 
     def rebuilt(self) -> CacheFile:
         source = self.sources[0].label

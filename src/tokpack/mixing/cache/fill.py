@@ -28,7 +28,7 @@ def fill(
 ) -> list[Entry]:
     """The entries, in the order of the parts and of their input. A rank fills only its `share`."""
     units = entry_units(parts)[share]
-    doubts = {unit: _filter_doubts(parts[unit.part], unit) for unit in units}
+    warnings = {unit: _filter_warnings(parts[unit.part], unit) for unit in units}
     files = ((unit, cache.open(unit.name)) for unit in units)
     found = {unit: summary_of(file) for unit, file in files if file}
     missing = _missing(units, found, engine)
@@ -48,7 +48,7 @@ def fill(
     cache.leave_note(_note(parts))
     cache.mark_used(unit.name for unit in found)
     found |= made
-    return [Entry(cache, parts[unit.part], unit, *found[unit], doubts[unit]) for unit in units]
+    return [Entry(cache, parts[unit.part], unit, *found[unit], warnings[unit]) for unit in units]
 
 
 def filled_cache(part: Part) -> TokenCache | None:
@@ -120,12 +120,12 @@ def _found_in(file: CacheFile) -> np.ndarray:
     return file.array("found", np.uint8).copy()  # A map would keep its file open.
 
 
-def _filter_doubts(part: Part, unit: EntryUnit) -> Ledger:
+def _filter_warnings(part: Part, unit: EntryUnit) -> Ledger:
     """An entry depends on no other file, so its split's filters are checked apart from it."""
     ledger = Ledger()
     if unit.index == 0:
         with part.in_errors():
-            check_filter_columns(part.input.inputs, unit.origin, part.columns, ledger)
+            check_filter_columns(part.input, unit.origin, part.columns, ledger)
     return ledger
 
 
@@ -134,7 +134,7 @@ def entry_units(parts: Sequence[Part]) -> list[EntryUnit]:
     for number, part in enumerate(parts):
         settings = _settings(part)
         with part.in_errors():
-            plan = plan_units(part.input.inputs, part.columns, by_file=True)
+            plan = plan_units(part.input, part.columns, by_file=True)
             for unit in (unit for split in plan.values() for unit in split):
                 extents = zip(part.sources(unit), unit.extents, strict=True)
                 read = [
@@ -149,7 +149,7 @@ def entry_units(parts: Sequence[Part]) -> list[EntryUnit]:
 
 def _settings(part: Part) -> str:
     """A hash of all that makes a part's documents of its files."""
-    reading = {k: v for k, v in part.input.recorded().items() if k not in _NOT_IN_KEYS}
+    reading = {k: v for k, v in part.input.options.recorded().items() if k not in _NOT_IN_KEYS}
     return digest(
         [
             LAYOUT,
@@ -164,5 +164,5 @@ def _settings(part: Part) -> str:
 
 def _note(parts: Sequence[Part]) -> str:
     """It spares a build that has no entries the work of naming them."""
-    sources = [[s.local_version, s.version] for part in parts for s in part.input.inputs]
+    sources = [[s.local_version, s.version] for part in parts for s in part.input]
     return f"{digest([list(map(_settings, parts)), sources])[:32]}.used"

@@ -15,7 +15,6 @@ from tokpack.mixing.decontamination.ngram_index import NgramIndex
 from tokpack.mixing.decontamination.rule import Rule
 from tokpack.mixing.decontamination.words import BREAK
 from tokpack.mixing.index import Index
-from tokpack.mixing.options import MixOptions
 from tokpack.mixing.selection import Selection
 
 # A record, with the first run that it holds.
@@ -24,11 +23,9 @@ _MOST_LISTED = 1000
 _MOST_QUOTED = 3
 
 
-def skip_contaminated(selection: Selection, options: MixOptions, engine: Engine) -> Selection:
-    if not (evaluation := options.evaluation):
-        return selection
+def skip_contaminated(selection: Selection, evaluation: Evaluation, engine: Engine) -> Selection:
     index, runs = selection.index, [np.empty((2, 0), np.int64)]
-    for number, matches in find_matches(index.entries, options, engine).items():
+    for number, matches in find_matches(index.entries, evaluation, engine).items():
         ours, theirs = _keys(index.entries[number].rows()), _keys(matches)
         which = np.flatnonzero(np.isin(ours, theirs))
         runs.append(
@@ -55,11 +52,9 @@ def skip_contaminated(selection: Selection, options: MixOptions, engine: Engine)
 
 
 def find_matches(
-    entries: list[Entry], options: MixOptions, engine: Engine
+    entries: list[Entry], evaluation: Evaluation, engine: Engine
 ) -> dict[int, np.ndarray]:
-    """By the numbers of train's entries."""
-    if not (evaluation := options.evaluation):
-        return {}
+    """The records of each entry of train that hold a run, under the entry's number."""
     own = {number: entry for number, entry in enumerate(entries) if entry.unit.split == "train"}
     found = scan(
         list(own.values()),

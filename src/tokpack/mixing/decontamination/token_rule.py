@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from tokpack.identity.hashing import sha256
 from tokpack.mixing.cache.entries import Entry
 from tokpack.mixing.cache.fill import scan
 from tokpack.mixing.decontamination.ngram_index import NgramIndex, count_distinct
-from tokpack.mixing.options import MixOptions
 from tokpack.mixing.selection import Selection
 from tokpack.sources.columns import ALL_COLUMNS
 from tokpack.sources.inputs import Input
@@ -21,7 +20,13 @@ from tokpack.sources.reading import read_unit
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 
-def token_runs(files: Input, tokenizer: Tokenizer, ngram: int) -> tuple[np.ndarray, ...]:
+class TokenRuns(NamedTuple):
+    ids: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+
+
+def token_runs(files: Input, tokenizer: Tokenizer, ngram: int) -> TokenRuns:
     """The ids of every string, and the runs in them of which at least half are distinct."""
     units = plan_units(files, ALL_COLUMNS)["train"]
     batches = (batch for unit in units for batch in read_unit(files, unit, ALL_COLUMNS, Ledger()))
@@ -31,23 +36,23 @@ def token_runs(files: Input, tokenizer: Tokenizer, ngram: int) -> tuple[np.ndarr
     starts = starts[starts + ngram <= np.repeat(ids.offsets[1:], ids.lengths)]
     values, lengths = ids.values.astype(np.uint64), np.full(len(starts), ngram)
     is_run = count_distinct(values, np.ones(len(values), bool), starts, lengths) >= ngram / 2
-    return values, starts[is_run], lengths[is_run]
+    return TokenRuns(values, starts[is_run], lengths[is_run])
 
 
-def skip_by_token_rule(selection: Selection, options: MixOptions, engine: Engine) -> Selection:
-    if not (found := find_quotes(selection.index.entries, options, engine)):
+def skip_by_token_rule(selection: Selection, runs: TokenRuns, engine: Engine) -> Selection:
+    if not (found := find_quotes(selection.index.entries, runs, engine)):
         return selection
     quotes = np.concatenate(found).view(bool)
     return selection.skipping(quotes & selection.is_in("train"), "contaminated")
 
 
-def find_quotes(entries: list[Entry], options: MixOptions, engine: Engine) -> list[np.ndarray]:
-    if not ((runs := options.token_runs) and len(runs[1])):
+def find_quotes(entries: list[Entry], runs: TokenRuns, engine: Engine) -> list[np.ndarray]:
+    if not len(runs.starts):
         return []
     return scan(
         entries,
         [sha256(array.data) for array in runs],
-        lambda: functools.partial(_quotes, NgramIndex(*runs), options.decontaminate_ngram),
+        lambda: functools.partial(_quotes, NgramIndex(*runs), int(runs.lengths[0])),
         engine,
         "Decontaminating",
     )
@@ -59,9 +64,9 @@ def _quotes(index: NgramIndex, ngram: int, entry: Entry) -> np.ndarray:
     quotes = np.zeros(len(rows), bool)
     for some, documents in entry.batches(rows):
         ids = documents.ids
-        places, _ = index.find(ids.values.astype(np.uint64))
-        owners = ids.offsets.searchsorted(places, "right") - 1
-        quotes[some.start + owners[places + ngram <= ids.offsets[owners + 1]]] = True
+        starts, _ = index.find(ids.values.astype(np.uint64))
+        owners = ids.offsets.searchsorted(starts, "right") - 1
+        quotes[some.start + owners[starts + ngram <= ids.offsets[owners + 1]]] = True
     return quotes
 
 
