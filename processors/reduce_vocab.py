@@ -1,6 +1,7 @@
 """Rewrite rows in the ids of a reduced vocabulary."""
 
 import functools
+import json
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -30,11 +31,6 @@ from tokpack.tokenizing.vocab_map import VocabMap
 
 Missing = Literal["error", "unk", "ignore"]
 COLUMNS = ("input_ids", "labels")
-_COLUMNS = named("reduce_columns", python="columns")
-_ONLY_LABELS = named("reduce_columns", ["labels"], python='columns=["labels"]')
-_MISSING_IGNORE = named("reduce_missing", "ignore", python='missing="ignore"')
-_MISSING_UNK = named("reduce_missing", "unk", python='missing="unk"')
-_UNK_ID = named("reduce_unk_id", python="unk_id")
 # The table starts just below -100 and ends just past the last kept id. So with indices clipped to
 # it, every number finds its answer.
 _TABLE_START = IGNORED - 1
@@ -71,7 +67,9 @@ class ReduceVocab(Processor):
                 f"missing is {shorten(missing)}. Choose from {listing(get_args(Missing))}."
             )
         if unk_id is not None and missing != "unk":
-            raise TokpackError(f"{_UNK_ID} is given but would not be used. Set {_MISSING_UNK}.")
+            raise TokpackError(
+                f"{_option('unk_id')} is given but would not be used. Set {_option('missing', 'unk')}."
+            )
         self.vocab = vocab if isinstance(vocab, VocabMap) else VocabMap.load(vocab)
         self.columns = self.reads = tuple(dict.fromkeys(strings(columns)))
         if not self.columns:
@@ -102,14 +100,14 @@ class ReduceVocab(Processor):
             )
             raise TokpackError(
                 f"ReduceVocab finds none of the columns {listing(self.columns)} in these rows. "
-                f"{hint}, or set {_COLUMNS}."
+                f"{hint}, or set {_option('columns')}."
             )
         if self.columns != COLUMNS and len(names) < len(self.columns):
             _warn_once(f"ReduceVocab finds only {listing(names)} of {listing(self.columns)}.")
         if self.missing == "ignore" and names != ["labels"]:
             raise TokpackError(
-                f"{_MISSING_IGNORE} is for labels alone, as -100 is no input. Set {_ONLY_LABELS}, "
-                f"or {_MISSING_UNK}."
+                f"{_option('missing', 'ignore')} is for labels alone, as -100 is no input. Set "
+                f"{_option('columns', ['labels'])}, or {_option('missing', 'unk')}."
             )
         return {name: _reduced_type(name, schema.field(name).type) for name in names}
 
@@ -149,7 +147,7 @@ class ReduceVocab(Processor):
             raise TokpackError(
                 f"Row {row} of the batch has {self._named(int(ids.values[absent[0]]))} in {name!r}, "
                 f"which the map lacks. Choose a map with it ({named('keep')}, or a larger "
-                f'{named("size")}), or set {_MISSING_UNK}, or "ignore" for labels.'
+                f'{named("size")}), or set {_option("missing", "unk")}, or "ignore" for labels.'
             )
         return ids.with_values(reduced).to_arrow()
 
@@ -160,22 +158,20 @@ class ReduceVocab(Processor):
         return f"the id {token_id}" if token is None else f"the token {token!r} (id {token_id})"
 
     def _unknown(self, given: int | None) -> int:
-        made_for = self.vocab._info.get("tokenizer", {})
+        made_for, option = self.vocab._info.get("tokenizer", {}), _option("unk_id")
         found = made_for.get("unk_id") if given is None else given
         if found is None:
             raise TokpackError(
-                f"{_MISSING_UNK} needs an unknown token, and this map records none. Set {_UNK_ID} "
-                "to the original id of a token that it keeps."
+                f"{_option('missing', 'unk')} needs an unknown token, and this map records none. Set "
+                f"{option} to the original id of a token that it keeps."
             )
-        unk_id = number(_UNK_ID, found, int, 0, int(self.vocab.ids[-1]))
+        unk_id = number(option, found, int, 0, int(self.vocab.ids[-1]))
         if self._table[unk_id - _TABLE_START] == _ABSENT:
-            raise TokpackError(
-                f"{_UNK_ID} {unk_id} is not in the map. Give an original id that is."
-            )
+            raise TokpackError(f"{option} {unk_id} is not in the map. Give an original id that is.")
         if given is None and unk_id == made_for.get("eos_id"):
             warn(
                 f"The unknown token of {made_for['name']} is also its EOS, so every missing token "
-                f"will look like the end of a document. Set {_UNK_ID} to avoid that."
+                f"will look like the end of a document. Set {option} to avoid that."
             )
         return unk_id
 
@@ -226,6 +222,11 @@ def input_reducer(processors: Sequence[Processor]) -> ReduceVocab | None:
     return next((step for step in reducers if "input_ids" in step.columns), None)
 
 
+def _option(name: str, *value: Any) -> str:
+    """An argument of `ReduceVocab` for a message. Its flag has a prefix."""
+    return named(f"reduce_{name}", *value, python="=".join([name, *map(json.dumps, value)]))
+
+
 def _follows_answers(step: Processor) -> bool:
     return step.grid == "answer" if isinstance(step, Blocks) else name_of(step) == "Scaffold"
 
@@ -235,7 +236,7 @@ def _reduced_type(name: str, kind: pa.DataType) -> pa.DataType:
     if item is None or not (pa.types.is_integer(item) or pa.types.is_null(item)):
         raise TokpackError(
             f"ReduceVocab needs a list of ids a row in {name!r}, which has {kind}. Leave it out of "
-            f"{_COLUMNS}, and under .map pass batched=True."
+            f"{_option('columns')}, and under .map pass batched=True."
         )
     # A reduced id is never above its original, so it fits the same type. -100 needs a sign.
     needs_sign = name == "labels" and pa.types.is_unsigned_integer(item)

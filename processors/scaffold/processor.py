@@ -41,15 +41,12 @@ from tokpack.storage.urls import Location
 from tokpack.tokenizing.loading import load_tokenizer
 from tokpack.tokenizing.token_bytes import adds_space, token_table
 
-INVALID_REMEDY = (
-    f"Fix it, or set {named('on_invalid', 'blocks')} to give such answers plain blocks."
-)
-_WARNINGS = {
-    "invalid_answers": "have no complete JSON object or have prose for numbers, and got plain blocks",
-    "answers_with_more_objects": "hold further objects, which are in no block",
-    "merged_values": f"values share a token with the structure (see {named('straddle')})",
-    "answers_off_template": "lack the template's layout",
-}
+
+def invalid_remedy() -> str:
+    return f"Fix it, or set {named('on_invalid', 'blocks')} to give such answers plain blocks."
+
+
+INVALID_REMEDY = invalid_remedy()
 
 
 class Scaffold(Processor):
@@ -151,7 +148,7 @@ class Scaffold(Processor):
             return self._normalize(text, self._say_once)
         except InvalidAnswer as error:
             raise TokpackError(
-                f"The answer {shorten(text, 40)} {error}. {INVALID_REMEDY}"
+                f"The answer {shorten(text, 40)} {error}. {invalid_remedy()}"
             ) from None
 
     def template(self) -> dict[str, Any]:
@@ -222,9 +219,13 @@ class Scaffold(Processor):
         }
 
     def _warning(self, counts: Counter[str]) -> str | None:
-        found = "; ".join(
-            f"{n:,} {what}" for name, what in _WARNINGS.items() if (n := counts[name])
-        )
+        phrases = {
+            "invalid_answers": "have no complete JSON object or have prose for numbers, and got plain blocks",
+            "answers_with_more_objects": "hold further objects, which are in no block",
+            "merged_values": f"values share a token with the structure (see {named('straddle')})",
+            "answers_off_template": "lack the template's layout",
+        }
+        found = "; ".join(f"{n:,} {what}" for name, what in phrases.items() if (n := counts[name]))
         return f"has {counted(counts['answers'], 'answer')}: {found}" if found else None
 
     def settings(self) -> dict[str, Any]:
@@ -341,7 +342,7 @@ class Scaffold(Processor):
                     shown = shorten(text[start:stop].decode(errors="replace"), 40)
                     raise TokpackError(
                         f"Row {rows[index]} of the batch has the answer {shown}, which {error}. "
-                        f"{INVALID_REMEDY}"
+                        f"{invalid_remedy()}"
                     ) from None
                 outlines.append(Outline.plain(start, stop))
                 invalid += 1

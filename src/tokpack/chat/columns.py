@@ -31,16 +31,7 @@ _OPTIONAL = (
     *(*ALWAYS_READ, *VERDICTS, *TRAIN_FLAGS, *REQUESTS, *chain(*INSTRUCTIONS.values())),
     *("input", "history", "functions", "toolConfig", "chosen", "rejected"),
 )
-PREFERENCE = (
-    "holds a preference pair, 'chosen' and 'rejected'. To train on the better answer, set "
-    f"{named('completion_column', 'chosen')}, or {named('messages_column')} if one column holds the "
-    "whole conversation."
-)
-_OPENAI_PREFERENCE = (
-    "holds a preference pair. To train on the better answer, set "
-    f"{named('prompt_column', 'input.messages')} and {named('completion_column', 'preferred_output')}."
-)
-SCRIPT = "make them messages in a builder script, as docs/chat.md shows"
+_USE_A_SCRIPT = "make them messages in a builder script, as docs/chat.md shows"
 _TREE_COLUMNS = ("message_tree_id", "parent_id", "replies", "mapping")
 
 
@@ -99,14 +90,18 @@ class ChatColumns(Columns):
         answers = (answer for name in present for answer in self.completions.get(name, [name]))
         if not any(self.is_among(answer, keys) for answer in answers):
             if spellings("preferred_output", keys) and spellings("input", keys):
-                raise MissingColumn(_OPENAI_PREFERENCE)
+                raise MissingColumn(
+                    "holds a preference pair. To train on the better answer, set "
+                    f"{named('prompt_column', 'input.messages')} and "
+                    f"{named('completion_column', 'preferred_output')}."
+                )
             if not self.named and any(spellings(name, keys) for name in _TREE_COLUMNS):
                 raise MissingColumn(
                     "belongs to a tree of replies, and no option can choose its threads. To train on "
-                    f"those, {SCRIPT}."
+                    f"those, {_USE_A_SCRIPT}."
                 )
             if not self.named and spellings("chosen", keys) and spellings("rejected", keys):
-                raise MissingColumn(PREFERENCE)
+                raise MissingColumn(preference_problem())
             if present:
                 raise MissingColumn(
                     f"has {present[0]!r} but no completion: it "
@@ -130,7 +125,7 @@ def chat_columns(
 ) -> ChatColumns:
     remedy = (
         f"{named('messages_column')}, or {named('prompt_column')} and {named('completion_column')}. "
-        f"Those take dots, as in input.messages. If no columns hold the turns, {SCRIPT}"
+        f"Those take dots, as in input.messages. If no columns hold the turns, {_USE_A_SCRIPT}"
     )
     completions: dict[str, tuple[str, ...]] = {
         "prompt": ("completion",),
@@ -156,6 +151,14 @@ def chat_columns(
         named=tuple(filter(None, [messages, *prompts, completion])),
         system=system or "system",
         prompt_format=prompt_format,
+    )
+
+
+def preference_problem() -> str:
+    return (
+        "holds a preference pair, 'chosen' and 'rejected'. To train on the better answer, set "
+        f"{named('completion_column', 'chosen')}, or {named('messages_column')} if one column holds the "
+        "whole conversation."
     )
 
 

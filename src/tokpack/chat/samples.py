@@ -26,7 +26,6 @@ _LEFT_OUT = {
     "tools": ("tool_definitions_left_out", "defines tools"),
     "documents": ("documents_left_out", "has documents"),
 }
-_SEE_TEMPLATE = f"see {named('chat_template')}"
 
 
 def supervised_turns(conversation: Conversation, supervise: Supervise) -> list[int]:
@@ -160,7 +159,7 @@ def _note_left_out(
             continue
         counted.add((piece.kind, piece.turn))
         name, does = _LEFT_OUT[piece.kind]
-        remedy = _SEE_TEMPLATE
+        remedy = f"see {named('chat_template')}"
         if (
             piece.kind == "reasoning"
             and rendering.shows_reasoning

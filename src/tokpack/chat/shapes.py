@@ -7,13 +7,13 @@ from tokpack.chat.columns import (
     ALWAYS_READ,
     INSTRUCTIONS,
     LISTS,
-    PREFERENCE,
     REQUESTS,
     RESPONSES_INPUT,
     VERDICTS,
     WEIGHTS,
     ChatColumns,
     folded_column,
+    preference_problem,
 )
 from tokpack.chat.conversations import Note, Unread, joined
 from tokpack.chat.events import Event, Transcript
@@ -55,7 +55,7 @@ def read_transcript(record: dict[str, Any], columns: ChatColumns) -> Transcript 
     # Each step takes out the columns that it reads.
     others = _other_columns(record, name, completion, columns)
     if not columns.named and others.get("chosen") and others.get("rejected"):
-        raise BadRecord(PREFERENCE)
+        raise BadRecord(preference_problem())
     unread: Unread = set()
     if name == RESPONSES_INPUT:
         events = _request_and_response(record[name], others.pop("output", None), unread)

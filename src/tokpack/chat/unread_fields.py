@@ -8,10 +8,7 @@ from tokpack.chat.conversations import REASONING, RESULT_ROLES, Conversation, Me
 from tokpack.core.errors import named
 from tokpack.sources.records import Records, is_null
 
-COLUMNS = (
-    f"did not read these columns (see {named('prompt_format')}, {named('system_column')} and "
-    f"{named('keep_columns')})"
-)
+COLUMNS = "did not read these columns"
 KEYS = "did not read these keys of turns"
 ROLES = "took no turn of these unknown roles for an answer"
 
@@ -61,5 +58,6 @@ def count_unread(records: Records, found: dict[int, Unread]) -> None:
         for phrase, name in unread:
             if phrase != COLUMNS or name not in records.paths:
                 names[phrase][name] += 1
+    see = f" (see {named('prompt_format')}, {named('system_column')} and {named('keep_columns')})"
     for phrase, counts in names.items():
-        records.count_unread(phrase, counts)
+        records.count_unread(phrase + see if phrase == COLUMNS else phrase, counts)
