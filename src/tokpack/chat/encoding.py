@@ -209,7 +209,10 @@ class ChatEncoding(Encoding):
 
     @functools.cached_property
     def finders(self) -> dict[str, AnswerFinder]:
-        """By the names of the tokenizer's templates. One that is missing or broken is refused."""
+        return self.check_template()
+
+    def check_template(self) -> dict[str, AnswerFinder]:
+        """Refuse a missing or broken template, or return a finder for each template's name."""
         tokenizer = self.loaded_tokenizer
         if not self.has_template:
             self.role_id("eos", f"set {named('chat_template')}")
@@ -225,7 +228,7 @@ class ChatEncoding(Encoding):
         }
         if not finders:
             raise self._no_template()
-        # Records with no tools never meet the second, so its faults can wait.
+        # Beside a default, the template for tools is checked only once a record needs it.
         name, finder = next(iter(finders.items()))
         finder.check(self.chat_template_kwargs or {}, with_tools=name == "tool_use")
         return finders

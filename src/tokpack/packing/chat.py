@@ -56,9 +56,8 @@ class ChatPacking(Packing):
     def sorts_by_length(self) -> bool:
         return self.packing == "best_fit"
 
-    def check_ids(self, ids: SpecialIds) -> None:
-        if self.short_rows == "pad" or self.align:
-            _ = ids.pad_id
+    def check_ids(self, ids: SpecialIds) -> list[int]:
+        return [ids.pad_id] if self.short_rows == "pad" or self.align else []
 
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:
         samples = (self._fitted(batch, ids, ledger) for batch in batches)

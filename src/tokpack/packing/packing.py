@@ -34,8 +34,9 @@ class Packing(Options, ABC):
         """Whether a document's repeats would meet in a row, without `has_repeats`."""
         return False
 
-    def check_ids(self, ids: SpecialIds) -> None:
-        """Refuse a tokenizer that lacks a token which any row would need, before any is made."""
+    def check_ids(self, ids: SpecialIds) -> list[int]:
+        """Return the special ids that the rows need, or refuse a tokenizer that lacks one."""
+        return []
 
     @abstractmethod
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:

@@ -52,9 +52,8 @@ class TextPacking(Packing):
     def sorts_by_length(self) -> bool:
         return self.packing == "best_fit"
 
-    def check_ids(self, ids: SpecialIds) -> None:
-        if self.short_rows == "pad":
-            _ = ids.pad_id
+    def check_ids(self, ids: SpecialIds) -> list[int]:
+        return [ids.pad_id] if self.short_rows == "pad" else []
 
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:
         assert self.seq_len
@@ -88,14 +87,14 @@ class FramedPacking(Packing):
     short_rows: Literal["drop", "pad"] = option("drop", "What becomes of a window's remainder.")
     frame: bool = option(True, "Start each row with BOS and end it with EOS.")
 
-    def check_ids(self, ids: SpecialIds) -> None:
-        if self.frame:  # Its EOS can pad too.
-            _frame_ids(ids)
-        elif self.short_rows == "pad":
-            try:
-                _ = ids.pad_id
-            except TokpackError as error:  # Documents that fill their windows' rows need none.
-                warn(f"The first window with a remainder will stop the build. {error}")
+    def check_ids(self, ids: SpecialIds) -> list[int]:
+        if self.frame:  # The frame's EOS can pad too.
+            return _frame_ids(ids)
+        try:
+            return [ids.pad_id] if self.short_rows == "pad" else []
+        except TokpackError as error:  # Documents that fill their windows' rows need no padding.
+            warn(f"The first window with a remainder will stop the build. {error}")
+            return []
 
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:
         width, drops = self.seq_len - 2 * self.frame, self.short_rows == "drop"
