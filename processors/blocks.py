@@ -82,5 +82,5 @@ class Blocks(Processor):
             starts, is_text = layout.run_starts(), is_supervised | layout.starts_document
             is_supervised[starts] |= np.logical_and.reduceat(is_text, starts)
         restarts = layout.starts_document | np.diff(is_supervised, prepend=~is_supervised[:1])
-        places = positions_in_runs(np.flatnonzero(restarts), len(restarts))
-        return is_supervised, is_supervised & (places % self.block_size == 0)
+        positions = positions_in_runs(np.flatnonzero(restarts), len(restarts))
+        return is_supervised, is_supervised & (positions % self.block_size == 0)

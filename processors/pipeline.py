@@ -65,7 +65,7 @@ class MapFunction(Processor):
         # One that goes through a row's ids may go through a batch's rows and raise nothing.
         alone = self._on_one_row(sample)
         for column in alone.keys() & columns.keys():
-            if _is_other_value(alone[column], columns[column][0].as_py()):
+            if _differs(alone[column], columns[column][0].as_py()):
                 raise TokpackError(f"{name} makes {column!r} for one row. {_FOR_A_BATCH}")
         self._types = {column: values.type for column, values in columns.items()}
 
@@ -96,7 +96,7 @@ class MapFunction(Processor):
             if kind is None:
                 return column
             if name not in self._types and not _PER_TOKEN.fullmatch(name):
-                return _like(column, kind)
+                return _cast_if_lossless(column, kind)
             # Unlike `pa.array(values, kind)`, a cast refuses to cut 0.5 down to 0.
             return column.cast(kind)
         except (pa.ArrowException, TypeError) as error:
@@ -106,7 +106,7 @@ class MapFunction(Processor):
             ) from error
 
 
-def _is_other_value(alone: Any, in_batch: Any) -> bool:
+def _differs(alone: Any, in_batch: Any) -> bool:
     """Whether what a function made of one row is like what it made of it in a batch, but differs."""
     if isinstance(in_batch, str):
         return isinstance(alone, str) and alone != in_batch
@@ -116,7 +116,7 @@ def _is_other_value(alone: Any, in_batch: Any) -> bool:
     return not any(isinstance(item, list) for item in alone) and alone != in_batch
 
 
-def _like(column: pa.Array, kind: pa.DataType) -> pa.Array:
+def _cast_if_lossless(column: pa.Array, kind: pa.DataType) -> pa.Array:
     """As under `.map`, a column that is changed keeps its type if the new values have it too."""
     with suppress(pa.ArrowException):
         if (cast := column.cast(kind)).to_pylist() == column.to_pylist():
@@ -191,8 +191,8 @@ def process(
     first_row, before = 0, list(map(code_of, steps))
     first: tuple[pa.Table, pa.Table] | None = None
     for packed in tables:
-        place = f"the batch from row {first_row} of unit {unit.index} of {unit.split}"
-        table = _run_steps(steps, packed, ledger.counts, place)
+        where = f"the batch from row {first_row} of unit {unit.index} of {unit.split}"
+        table = _run_steps(steps, packed, ledger.counts, where)
         if "supervised_tokens" in ledger.counts and steps:
             change = _supervised(table) - _supervised(packed)
             ledger.counts.update({"supervised_tokens": change, LABELS_CHANGED: abs(change)})
@@ -222,7 +222,7 @@ def _supervised(rows: pa.Table) -> int:
 
 
 def _run_steps(
-    steps: Sequence[Processor], table: pa.Table, totals: Counter[str], place: str
+    steps: Sequence[Processor], table: pa.Table, totals: Counter[str], where: str
 ) -> pa.Table:
     counts: Counter[str] = Counter()
     try:
@@ -230,7 +230,7 @@ def _run_steps(
             table = apply_processor(step, before := table, counts)
             _check_per_token(step, column_types(step, before.schema), table)
     except TokpackError as error:
-        raise TokpackError(f"{error} (This is in {place}.)") from error
+        raise TokpackError(f"{error} (This is in {where}.)") from error
     if reserved := counts.keys() & _LEDGER_KEYS:
         raise TokpackError(f"A processor counts {min(reserved)!r}, a ledger's own. Rename it.")
     totals.update(counts)

@@ -92,7 +92,7 @@ class Processor(ABC):
         convert = pa.ChunkedArray.to_pylist if _holds_lists(batch) else _to_rows
         return {name: convert(changed[name]) for name in column_types(self, rows.schema)}
 
-    def _review(self, rows: pa.Table, counts: Counter[str]) -> None:  # noqa: B027
+    def _check_rows(self, rows: pa.Table, counts: Counter[str]) -> None:  # noqa: B027
         """After `process`, refuse the rows that it was given, or add the counts that `_warning` needs."""
 
     def _mapped(self, rows: pa.Table) -> pa.Table:
@@ -174,7 +174,7 @@ def _arrow_type(processor: Processor, name: str, kind: Any) -> pa.DataType:
 def apply_processor(processor: Processor, rows: pa.Table, counts: Counter[str]) -> pa.Table:
     declared = column_types(processor, rows.schema)
     changed = processor.process(rows, counts)
-    processor._review(rows, counts)
+    processor._check_rows(rows, counts)
     if changed.keys() != declared.keys():
         raise TokpackError(
             f"{name_of(processor)} returned the columns {listing(changed)}, not {listing(declared)}. "

@@ -79,7 +79,7 @@ class ReduceVocab(Processor):
         self._table = np.full(int(self.vocab.ids[-1]) - _TABLE_START + 2, _ABSENT, np.int32)
         self._table[self.vocab.ids - _TABLE_START] = np.arange(len(self.vocab))
         self._table[IGNORED - _TABLE_START] = IGNORED
-        self.unk_id = self._unknown(unk_id) if missing == "unk" else None
+        self.unk_id = self._checked_unk_id(unk_id) if missing == "unk" else None
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -115,7 +115,7 @@ class ReduceVocab(Processor):
         names = self.features(rows.schema)
         return {name: self._reduce(name, rows[name], counts) for name in names}
 
-    def _review(self, rows: pa.Table, counts: Counter[str]) -> None:
+    def _check_rows(self, rows: pa.Table, counts: Counter[str]) -> None:
         for name in self.features(rows.schema) if self.missing != "error" else ():
             ids = Ragged.from_arrow(rows[name]).values
             counts[f"{PRIVATE}read_{name}"] += int(np.count_nonzero(ids != IGNORED))
@@ -145,19 +145,19 @@ class ReduceVocab(Processor):
         elif len(absent):
             row = int(ids.offsets.searchsorted(absent[0], "right")) - 1
             raise TokpackError(
-                f"Row {row} of the batch has {self._named(int(ids.values[absent[0]]))} in {name!r}, "
+                f"Row {row} of the batch has {self._describe_id(int(ids.values[absent[0]]))} in {name!r}, "
                 f"which the map lacks. Choose a map with it ({named('keep')}, or a larger "
                 f'{named("size")}), or set {_option("missing", "unk")}, or "ignore" for labels.'
             )
         return ids.with_values(reduced).to_arrow()
 
-    def _named(self, token_id: int) -> str:
+    def _describe_id(self, token_id: int) -> str:
         token = self.vocab._token(token_id)
         if self._tokenizer and 0 <= token_id < self._tokenizer.size:
             token = tokens_of(self._tokenizer)[token_id]
         return f"the id {token_id}" if token is None else f"the token {token!r} (id {token_id})"
 
-    def _unknown(self, given: int | None) -> int:
+    def _checked_unk_id(self, given: int | None) -> int:
         made_for, option = self.vocab._info.get("tokenizer", {}), _option("unk_id")
         found = made_for.get("unk_id") if given is None else given
         if found is None:

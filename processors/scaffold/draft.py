@@ -19,9 +19,9 @@ _KINDS = {
     int: "number",
     float: "number",
 }
-_LEAST: dict[str, list[Any]] = {"boolean": [True, False], "number": [0]}
+_SAMPLE_VALUES: dict[str, list[Any]] = {"boolean": [True, False], "number": [0]}
 _HEAD_BYTES = 1024  # For what a schema has beside its sections.
-_MOST_KEYS = 1024
+_MAX_KEYS = 1024
 _SHORT_CHARACTERS = 64  # A longer string is free text.
 
 
@@ -95,9 +95,9 @@ class Draft:
 
     def _add_keys(self, keys: list[str]) -> None:
         """Each new key goes after the key that it follows in this answer."""
-        if len(self.fields.keys() | keys) > _MOST_KEYS:
+        if len(self.fields.keys() | keys) > _MAX_KEYS:
             raise TokpackError(
-                f"The answers have over {_MOST_KEYS:,} different keys in {shown(self.path)}, and a "
+                f"The answers have over {_MAX_KEYS:,} different keys in {shown(self.path)}, and a "
                 "template has fixed keys. Write such pairs as an array of objects."
             )
         order = list(self.fields)
@@ -112,7 +112,7 @@ class Draft:
         for item in value:
             self.items.observe(item)
         if value:
-            self.nullable |= _is_hollow(value[-1])  # `decode` would take it for padding.
+            self.nullable |= _is_empty(value[-1])  # `decode` would take it for padding.
             if kind_of(value[0]) == "number":
                 self.items.nullable |= str(value[0]).startswith("-")  # As in the token ` [-`.
 
@@ -158,7 +158,7 @@ class SlotMeter(Normalizer):
         if draft.default is not None:
             self.measure(draft.default, node)
         if "slots" in node:
-            for value in [blank(node), *_LEAST.get(node["kind"], [""]), *draft.choices]:
+            for value in [blank(node), *_SAMPLE_VALUES.get(node["kind"], [""]), *draft.choices]:
                 for space in spaces:
                     self.measure(value, node, space)
 
@@ -206,7 +206,7 @@ def shown(path: str) -> str:
     return shorten(path, 200) if path else "the top level"
 
 
-def _is_hollow(value: Any) -> bool:
+def _is_empty(value: Any) -> bool:
     if isinstance(value, dict | list):
-        return all(map(_is_hollow, value.values() if isinstance(value, dict) else value))
+        return all(map(_is_empty, value.values() if isinstance(value, dict) else value))
     return value is None or (isinstance(value, str) and not value.strip())

@@ -27,10 +27,10 @@ _KINDS = {
     "null": None,
 }
 # Each use of a `$ref` counts anew, since a few lines of them can stand for billions of values.
-_MOST_STEPS = 2**15
+_MAX_STEPS = 2**15
 _STEP_CHARACTERS = 128  # A long key, choice or reference counts as several.
 # A level of an answer may take an `anyOf`, a `$ref` and the object that it names.
-_LONGEST_TRAIL = 4 * MAX_DEPTH
+_MAX_ANCESTORS = 4 * MAX_DEPTH
 # The keys under which a response format or a tool's definition holds its schema.
 _WRAPPERS = (
     *("response_format", "format", "json_schema", "function"),
@@ -38,7 +38,7 @@ _WRAPPERS = (
 )
 _UNIONS = ("anyOf", "oneOf")
 # With one of these, a key that an answer left out may make it invalid by being there.
-_ACROSS_KEYS = {
+_CROSS_KEY_RULES = {
     "oneOf",
     "not",
     "if",
@@ -53,10 +53,10 @@ class _Applied(NamedTuple):
     """One of the schemas that all apply to a value."""
 
     schema: Any
-    trail: tuple[int, ...]  # The ids of those that lead to it.
+    ancestors: tuple[int, ...]  # The ids of those that lead to it.
 
     def below(self, schema: Any) -> "_Applied":
-        return _Applied(schema, (*self.trail, id(self.schema)))
+        return _Applied(schema, (*self.ancestors, id(self.schema)))
 
 
 def read_json_schema(source: Any) -> Draft:
@@ -158,16 +158,16 @@ class _Reader:
         """These, each after all that its `$ref` and `allOf` name, whose keys therefore come first."""
         found = []
         for each in given:
-            self._spend(1 + len(path) // _STEP_CHARACTERS, path)
+            self._count_steps(1 + len(path) // _STEP_CHARACTERS, path)
             if each.schema is True:
                 continue
             if not isinstance(each.schema, Mapping):
                 self._refuse(path, f"is {shorten(each.schema)}, which is no schema")
-            if id(each.schema) in each.trail:
+            if id(each.schema) in each.ancestors:
                 self._refuse(
                     path, "is recursive", "Write its levels out, as a template has an end."
                 )
-            if depth > MAX_DEPTH or len(each.trail) > _LONGEST_TRAIL:
+            if depth > MAX_DEPTH or len(each.ancestors) > _MAX_ANCESTORS:
                 self._refuse(path, f"is nested past the limit of {MAX_DEPTH} levels", "Flatten it.")
             referred = [self._target(each.schema["$ref"], path)] if "$ref" in each.schema else []
             referred += self._listed(each.schema, "allOf", path)
@@ -197,7 +197,7 @@ class _Reader:
         has_items = bool(schema.keys() & {"items", "prefixItems"})
         types = schema.get("type", ["object"] * ("properties" in schema) + ["array"] * has_items)
         types = types if isinstance(types, list) else [types]
-        self._spend(len(types[1:]), path)
+        self._count_steps(len(types[1:]), path)
         if not all(isinstance(name, str) and name in _KINDS for name in types):
             self._refuse(path, f"has the unknown type {shorten(schema['type'])}")
         return [_KINDS[name] for name in types]
@@ -211,12 +211,12 @@ class _Reader:
             for each in applied
             for key in self._listed(each.schema, "required", draft.path)
         }
-        may_add = not any(each.schema.keys() & _ACROSS_KEYS for each in applied)
+        may_add = not any(each.schema.keys() & _CROSS_KEY_RULES for each in applied)
         for key, schemas in _properties(applied).items():
             field = draft.fields[key] = self._draft(schemas, draft.path_of(key), depth + 1)
             own = [each.schema for each in self._with_referred(schemas, field.path, depth)]
             default = next((schema["default"] for schema in own[::-1] if "default" in schema), None)
-            self._spend(len(str(default)) // _STEP_CHARACTERS, field.path)
+            self._count_steps(len(str(default)) // _STEP_CHARACTERS, field.path)
             is_openapi_null = default is None and any(s.get("nullable") is True for s in own)
             # With no default, null stands for a missing key, if it may.
             if may_add and (is_openapi_null or self._can_be_written(default, own)):
@@ -249,17 +249,17 @@ class _Reader:
             return False
 
     def _add_items(self, draft: Draft, applied: list[_Applied], depth: int) -> None:
-        path, placed, general = draft.path, list[_Applied](), list[_Applied]()
+        path, positional, general = draft.path, list[_Applied](), list[_Applied]()
         for each in applied:
             is_tuple = isinstance(each.schema.get("items"), list)  # As drafts up to 7 write one.
             first, rest = ("items", "additionalItems") if is_tuple else ("prefixItems", "items")
-            placed += map(each.below, self._listed(each.schema, first, path))
+            positional += map(each.below, self._listed(each.schema, first, path))
             general += [each.below(each.schema[rest])] if each.schema.get(rest) else []
             if not isinstance(fewest := each.schema.get("minItems", 0), int):
                 self._refuse(path, f"has the minItems {shorten(fewest)}, which is no whole number")
             draft.length = max(draft.length, fewest)
-        if placed:
-            draft.items = self._union(placed + general, f"{path}[]", depth + 1)
+        if positional:
+            draft.items = self._union(positional + general, f"{path}[]", depth + 1)
         else:
             draft.items = self._draft(general, f"{path}[]", depth + 1)
 
@@ -269,7 +269,7 @@ class _Reader:
             for schema in schemas
             if schema.keys() & {"enum", "const"}
         )
-        self._spend(sum(len(str(choice)) for choice in first) // _STEP_CHARACTERS, path)
+        self._count_steps(sum(len(str(choice)) for choice in first) // _STEP_CHARACTERS, path)
         if any(kind_of(choice) in CONTAINERS for choices in (first, *others) for choice in choices):
             self._refuse(path, "has an object or an array as a choice", "Give its type instead.")
         common = set(first).intersection(*others)
@@ -310,7 +310,7 @@ class _Reader:
         if not isinstance(reference, str) or reference.partition("/")[0] != "#":
             remedy = "Nothing is fetched, so copy that schema into $defs."
             self._refuse(path, f"{has}, which is no path in this schema", remedy)
-        self._spend(len(reference) // _STEP_CHARACTERS, path)
+        self._count_steps(len(reference) // _STEP_CHARACTERS, path)
         target = self._root
         for step in unquote(reference).split("/")[1:]:
             key = step.replace("~1", "/").replace("~0", "~")
@@ -324,13 +324,13 @@ class _Reader:
         values = schema.get(key, [])
         if not isinstance(values, list):
             self._refuse(path, f"has the {key} {shorten(values)}, which is no list")
-        self._spend(len(values), path)
+        self._count_steps(len(values), path)
         return values
 
-    def _spend(self, steps: int, path: str) -> None:
+    def _count_steps(self, steps: int, path: str) -> None:
         self._steps += steps
-        if self._steps > _MOST_STEPS:
-            fault = f"takes it past the limit of {_MOST_STEPS:,} values, choices and references"
+        if self._steps > _MAX_STEPS:
+            fault = f"takes it past the limit of {_MAX_STEPS:,} values, choices and references"
             self._refuse(path, fault, "Make it smaller. Each use of a $ref counts in full.")
 
     def _refuse_union(self, path: str) -> NoReturn:

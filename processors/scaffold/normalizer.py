@@ -169,7 +169,7 @@ def blank(node: Node) -> Any:
     if node["kind"] == "object":
         return {key: blank(child) for key, child in node["fields"].items()}
     if node["kind"] == "numbers":
-        text = spell_number("0", node["format"])
+        text = format_number("0", node["format"])
         for depth, size in enumerate(reversed(node["shape"])):
             text = "[" + (", " if depth else ",").join([text] * size) + "]"
         return text
@@ -195,15 +195,15 @@ def unpadded(value: Any, node: Node) -> Any:
     return value.strip() if isinstance(value, str) else value
 
 
-def spell_number(text: str, form: str) -> str:
+def format_number(text: str, form: str) -> str:
     return f" {'-' if text[0] == '-' else '+'}{abs(float(text)):{form}}"
 
 
 def _formatted(text: str, node: Node, note: Note, name: str) -> str:
     check_numbers(text)
     pieces = _NUMBER.split(text)
-    numbers = [spell_number(piece, node["format"]) for piece in pieces[1::2]]
-    room, width = math.prod(node["shape"]), len(spell_number("0", node["format"]))
+    numbers = [format_number(piece, node["format"]) for piece in pieces[1::2]]
+    room, width = math.prod(node["shape"]), len(format_number("0", node["format"]))
     if len(numbers) > room:
         found = counted(len(numbers), "number")
         note("slot_overruns", f"has {found} in {shorten(name)}, which has room for {room:,}")

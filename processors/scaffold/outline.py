@@ -39,9 +39,9 @@ _NUMBER_OR_ESCAPE = re.compile(rb"( ?%b)|\\u....|\\." % NUMBER.encode())
 _SEPARATOR = r"[\s\[\](),;]"
 _ONLY_NUMBERS = re.compile(rf"{_SEPARATOR}*+(?:{NUMBER}(?:{_SEPARATOR}++|\Z))*+")
 # A number as normalising spells it, which cannot overflow.
-_SPELLED_NUMBER = rb' [+-][0-9]{1,99}+(?:\.[0-9]++)?+(?=[ ,\]"])'
+_FORMATTED_NUMBER = rb' [+-][0-9]{1,99}+(?:\.[0-9]++)?+(?=[ ,\]"])'
 # A pattern costs about 50 scans to make, so few are made, and only of short answers.
-_FIRST_PATTERN, _SCANS_A_PATTERN, _PATTERNS, _PATTERN_BYTES = 8, 1024, 3, 2**14
+_FIRST_PATTERN, _SCANS_PER_PATTERN, _PATTERNS, _PATTERN_BYTES = 8, 1024, 3, 2**14
 _KEY, _TEXT, _BARE, _OPEN, _CLOSE = 1, 2, 3, 4, 5
 
 
@@ -67,7 +67,7 @@ class Outline:
     span_edges: list[int] = field(default_factory=list)  # A start, a stop, a start, ...
     # From a scan, a regex for each span: what else there would be a span in just the same way.
     forms: list[bytes] = field(default_factory=list, compare=False)
-    has_rival: bool = False  # Another object follows this one.
+    has_more_objects: bool = False  # Another object follows this one.
 
     @classmethod
     def plain(cls, start: int, stop: int) -> "Outline":
@@ -129,7 +129,7 @@ class Outliner:
             before, after = text[start : outline.start], text[outline.stop : stop]
             if before.count(b"{") > before.count(b"}") and after.count(b"}") > after.count(b"{"):
                 raise InvalidAnswer("is not valid JSON (its outer braces hold no quoted key)")
-        outline.has_rival = bool(_OPENING.search(text, outline.stop, stop))
+        outline.has_more_objects = bool(_OPENING.search(text, outline.stop, stop))
         if outline.forms:
             self._learn(text, outline)
         return outline
@@ -146,7 +146,7 @@ class Outliner:
     def _learn(self, text: bytes, scanned: Outline) -> None:
         self._scans += 1
         start, stop = scanned.start, scanned.stop
-        if self._scans % _SCANS_A_PATTERN == _FIRST_PATTERN and stop - start <= _PATTERN_BYTES:
+        if self._scans % _SCANS_PER_PATTERN == _FIRST_PATTERN and stop - start <= _PATTERN_BYTES:
             edges = [start, *scanned.span_edges, stop]
             pattern = AnswerPattern(
                 text, edges, scanned.forms, scanned.section_starts + scanned.colons
@@ -181,7 +181,7 @@ class Outliner:
                     for number in _NUMBER_OR_ESCAPE.finditer(text, first, last):
                         if number.lastindex:
                             edges += number.span()
-                            forms.append(_SPELLED_NUMBER)
+                            forms.append(_FORMATTED_NUMBER)
                 elif last - first > 2:
                     is_spaced = bool(spaced_fill) and text.endswith(spaced_fill, first, last - 1)
                     edges += (first + 1, last - 1 - is_spaced)

@@ -1,4 +1,4 @@
-"""The `Scaffold` processor. It spells out each answer's tokens, and works from places in that text."""
+"""The `Scaffold` processor. It spells out each answer's tokens, and works from firsts in that text."""
 
 import copy
 import dataclasses
@@ -83,7 +83,7 @@ class Scaffold(Processor):
     ) -> None:
         given = {"block_size": block_size, "straddle": straddle, "on_invalid": on_invalid}
         given = {name: value for name, value in given.items() if value is not None}
-        self._said = set[str]()
+        self._warned = set[str]()
         self._options = ScaffoldOptions.from_keywords(given | {"schema": schema, "slots": slots})
         self._schema: Schema | None = self._options.schema and self._options.schema.with_slots(
             self._options.slots or {}
@@ -145,7 +145,7 @@ class Scaffold(Processor):
         if not isinstance(text, str):
             raise TokpackError(f"normalize takes an answer's text, not {type(text).__name__}.")
         try:
-            return self._normalize(text, self._say_once)
+            return self._normalize(text, self._warn_once)
         except InvalidAnswer as error:
             raise TokpackError(
                 f"The answer {shorten(text, 40)} {error}. {invalid_remedy()}"
@@ -190,22 +190,24 @@ class Scaffold(Processor):
     def process(self, rows: pa.Table, counts: Counter[str]) -> dict[str, pa.Array]:
         layout = read_layout(rows)
         is_answer = layout.is_supervised
-        places, ends = layout.answers()
-        ids, edges = layout.ids.values[is_answer], offsets_of(ends - places)
-        answer_rows = layout.ids.offsets.searchsorted(places, "right") - 1
-        spelled = self._spell(ids)
-        texts = Ragged(spelled.values, spelled.offsets[edges])
+        firsts, ends = layout.answers()
+        ids, edges = layout.ids.values[is_answer], offsets_of(ends - firsts)
+        answer_rows = layout.ids.offsets.searchsorted(firsts, "right") - 1
+        token_bytes = self._token_bytes(ids)
+        texts = Ragged(token_bytes.values, token_bytes.offsets[edges])
         outlines = self._outlines(texts, answer_rows, counts)
         sections = find_sections(
-            outlines, spelled.offsets, overlap=self._options.straddle == "value"
+            outlines, token_bytes.offsets, overlap=self._options.straddle == "value"
         )
         counts["merged_values"] += sections.merged_values
         if self._slotted_template is not None:
-            counts["answers_off_template"] += sections.count_unlike(ids, self._slotted_template)
+            counts["answers_off_template"] += sections.count_off_template(
+                ids, self._slotted_template
+            )
 
         starts, stops, first_blocks, names = sections.blocks(self._options.block_size)
         row_blocks = first_blocks[answer_rows.searchsorted(np.arange(len(rows) + 1))]
-        shifts = np.repeat(places - edges[:-1], np.diff(first_blocks))
+        shifts = np.repeat(firsts - edges[:-1], np.diff(first_blocks))
         numbers = positions_in_runs(row_blocks[:-1], len(starts)).astype(np.int32)
         block_idx = paint(len(is_answer), starts + shifts, stops + shifts, numbers, -1)
         scaffold_mask = np.zeros(len(block_idx), bool)
@@ -274,12 +276,12 @@ class Scaffold(Processor):
     def _plain_settings(self) -> dict[str, Any]:
         return {name: getattr(self._options, name) for name in SETTINGS}
 
-    def _say_once(self, name: str, problem: str) -> None:
-        if problem and name not in self._said:
-            self._said.add(name)
+    def _warn_once(self, name: str, problem: str) -> None:
+        if problem and name not in self._warned:
+            self._warned.add(name)
             warn(f"An answer {problem}. Further cases of {name} are not reported.")
 
-    def _review(self, rows: pa.Table, counts: Counter[str]) -> None:
+    def _check_rows(self, rows: pa.Table, counts: Counter[str]) -> None:
         """Refuse an answer that has no fill token, and that `normalize` would change.
 
         One with fill tokens was padded, if perhaps by another tool, and is only counted.
@@ -308,7 +310,7 @@ class Scaffold(Processor):
                     )
 
     def _text(self, ids: np.ndarray) -> str:
-        return self._spell(ids).values.tobytes().decode(errors="replace")
+        return self._token_bytes(ids).values.tobytes().decode(errors="replace")
 
     def _normalize(self, text: str, note: Note) -> str:
         try:
@@ -318,13 +320,13 @@ class Scaffold(Processor):
                 raise
             return self._normalizer.without_markers(text)
 
-    def _spell(self, ids: np.ndarray) -> Ragged:
+    def _token_bytes(self, ids: np.ndarray) -> Ragged:
         """The bytes of each token."""
         if ids.min(initial=0) >= 0 and ids.max(initial=0) < len(self._table):
-            spelled = self._table.take(ids.astype(np.int32, copy=False))
-            is_known = spelled.offsets[1:] > spelled.offsets[:-1]
+            token_bytes = self._table.take(ids.astype(np.int32, copy=False))
+            is_known = token_bytes.offsets[1:] > token_bytes.offsets[:-1]
             if is_known.all():
-                return spelled
+                return token_bytes
         else:
             is_known = (ids >= 0) & (ids < len(self._table))
         raise TokpackError(
@@ -348,7 +350,7 @@ class Scaffold(Processor):
                 invalid += 1
         counts["answers"] += len(outlines)
         counts["invalid_answers"] += invalid
-        counts["answers_with_more_objects"] += sum(outline.has_rival for outline in outlines)
+        counts["answers_with_more_objects"] += sum(outline.has_more_objects for outline in outlines)
         return outlines
 
     def _needed_schema(self, use: str) -> Schema:

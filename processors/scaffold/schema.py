@@ -32,7 +32,7 @@ _KINDS = {
 }
 _TRAINING_KEYS = ("loss_weight", "noise", "steps")
 PRESETS = {file.stem: file for file in sorted(Path(__file__).parent.glob("*.json"))}
-_OF_JSON_SCHEMAS = {
+_JSON_SCHEMA_KEYS = {
     *("properties", "$ref", "$schema", "allOf"),
     *("json_schema", "schema", "function", "parameters", "input_schema"),
 }
@@ -144,7 +144,7 @@ def load_schema(source: Any) -> Schema:
     if (
         isinstance(content, dict)
         and "sections" not in content
-        and content.keys() & _OF_JSON_SCHEMAS
+        and content.keys() & _JSON_SCHEMA_KEYS
     ):
         raise TokpackError(
             f"{label} is a JSON Schema, which has no slots. Make a schema from it and your answers "

@@ -42,7 +42,7 @@ class Sections:
         names = pa.array(self.names, pa.string()).take(owners)
         return starts, stops, owners.searchsorted(self.by_answer), names
 
-    def count_unlike(self, ids: np.ndarray, template: np.ndarray) -> int:
+    def count_off_template(self, ids: np.ndarray, template: np.ndarray) -> int:
         """How many of the objects differ from a template, whose slots are -1, in their layout."""
         starts, stops = self.starts[self.by_answer[:-1]], self.stops[self.by_answer[1:] - 1]
         # The first token is left out: a space may or may not belong to it, as the header has it.
@@ -84,6 +84,6 @@ def find_sections(outlines: Sequence[Outline], bounds: np.ndarray, *, overlap: b
     )
 
 
-def token_at(bounds: np.ndarray, places: np.ndarray | Sequence[int]) -> np.ndarray:
+def token_at(bounds: np.ndarray, offsets: np.ndarray | Sequence[int]) -> np.ndarray:
     """The token that holds each of these bytes."""
-    return bounds.searchsorted(places, "right") - 1
+    return bounds.searchsorted(offsets, "right") - 1

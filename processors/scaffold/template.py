@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tokpack.core.errors import TokpackError, named, shorten
-from tokpack.processors.scaffold.normalizer import Normalizer, blank, spell_number
+from tokpack.processors.scaffold.normalizer import Normalizer, blank, format_number
 from tokpack.processors.scaffold.outline import Outliner
 from tokpack.processors.scaffold.schema import Schema, walk
 from tokpack.processors.scaffold.sections import find_sections, token_at
@@ -42,19 +42,19 @@ def make_template(
     normalizer = Normalizer(schema, tokenizer, block_size)
     sample = normalizer.write(blank(schema.root), schema.root, note)
     ids = tokenizer.encode([sample], special_text=False).values
-    spelled = token_table(tokenizer).take(ids)
-    text = spelled.values.tobytes()
+    token_bytes = token_table(tokenizer).take(ids)
+    text = token_bytes.values.tobytes()
     if text.strip() != sample.encode():
         raise refuse("changes the text of the schema's keys or of JSON's punctuation")
     outline = outliner.find(text)
-    sections = find_sections([outline], spelled.offsets, overlap=False)
+    sections = find_sections([outline], token_bytes.offsets, overlap=False)
     if sections.merged_values:
         raise refuse("merges bare values or numbers with the punctuation around them")
 
     starts, stops, _, names = sections.blocks(block_size)
     inside, blocks = slice(starts[0], stops[-1]), np.repeat(np.arange(len(starts)), stops - starts)
     is_slot = sections.is_value[inside]
-    after_keys = token_at(spelled.offsets, outline.colons) + 1
+    after_keys = token_at(token_bytes.offsets, outline.colons) + 1
     ranges = np.stack([after_keys, sections.stops], axis=1) - inside.start
     return {
         "tokens": np.where(is_slot, tokenizer.added_ids[schema.mask_token], ids[inside]).tolist(),
@@ -69,7 +69,7 @@ def _slots_vary(tokenizer: Tokenizer, form: str) -> bool:
     """Try each run of three digits, on both sides of the point."""
     whole_digits = len(format(0, form).partition(".")[0])
     numbers = [
-        spell_number(f"{sign}{(f'{i:03d}' * 33)[-whole_digits:]}.{i:03d}0", form)
+        format_number(f"{sign}{(f'{i:03d}' * 33)[-whole_digits:]}.{i:03d}0", form)
         for i in range(1000)
         for sign in "+-"
     ]

@@ -33,12 +33,12 @@ from tokpack.tokenizing.tokenizer import Tokenizer
 
 MASK_TOKEN, FILL_TOKEN = "|<MASK>|", "<|NULL|>"
 # Options of chats that change no answer's tokens.
-_IDLE = (
+_UNUSED_OPTIONS = (
     *("bos_token", "eos_token", "pad_token"),
     *("chat_template", "chat_template_kwargs", "keep_columns"),
 )
 _COSTLIEST = 3
-_TRIED_TOKENS = 2**20  # So many are in memory at once, as padding can make a batch far larger.
+_BATCH_TOKENS = 2**20  # So many are in memory at once, as padding can make a batch far larger.
 
 
 class SchemaOptions(InputOptions):
@@ -51,7 +51,7 @@ class SchemaOptions(InputOptions):
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
-        return {name: o for name, o in super().declared().items() if name not in _IDLE}
+        return {name: o for name, o in super().declared().items() if name not in _UNUSED_OPTIONS}
 
     def check(self) -> None:
         super().check()
@@ -177,7 +177,9 @@ def _report(schema: Schema, tokenizer: Tokenizer, chats: _Chats) -> None:
     except NoTemplate as error:
         warn(str(error))
     else:
-        total, misfits, first = _try(scaffold, tokenizer, chats, _TRIED_TOKENS // len(is_frozen))
+        total, misfits, first = _check_fit(
+            scaffold, tokenizer, chats, _BATCH_TOKENS // len(is_frozen)
+        )
         fit = (
             f"The template fits {total - misfits:,} of {counted(total, 'answer')}. It has "
             f"{counted(len(is_frozen), 'token')}, with {counted(is_frozen.count(False), 'slot')}."
@@ -193,7 +195,7 @@ def _report(schema: Schema, tokenizer: Tokenizer, chats: _Chats) -> None:
     log.info("The costliest values: %s.", printable(costs))
 
 
-def _try(
+def _check_fit(
     scaffold: Scaffold, tokenizer: Tokenizer, chats: _Chats, batch_size: int
 ) -> tuple[int, int, _Answer | None]:
     """How many answers there are, how many a build would find off the template, and the first."""

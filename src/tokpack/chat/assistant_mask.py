@@ -4,7 +4,7 @@ A conversation is rendered and searched for the template's delimiters. So it doe
 template makes of an answer: it may trim it, add tool calls, or remove its reasoning.
 
 That is all for plain turns of a user and an assistant. Any other conversation is rendered once more,
-with tags, and with any delimiter inside a message defaced. The tags tell whose turn each span is and
+with tags, and with any delimiter inside a message escaped. The tags tell whose turn each span is and
 what was left out. They also check the result: all that the assistant says must lie in an answer,
 and nothing else may.
 """
@@ -20,31 +20,33 @@ from typing import Any
 import orjson
 
 from tokpack.chat.conversations import Conversation, Message
-from tokpack.chat.tags import Piece, Tagged
-from tokpack.chat.template import TOOLS, ChatTemplate, Refusal
+from tokpack.chat.tags import Fragment, Tagged
+from tokpack.chat.template import TOOLS, ChatTemplate, RenderError
 from tokpack.chat.turn_delimiters import USER, Delimiters, Unmaskable, any_of
-from tokpack.chat.turn_spans import Answer, Places, answers_in, turn_spans_in
+from tokpack.chat.turn_spans import Answer, Tags, answers_in, turn_spans_in
 from tokpack.core.errors import TokpackError, named
 from tokpack.sources.source import BadRecord
 
-# A template may react to a tag, as to `/no_think` in a system turn. Then fewer pieces get one.
-_TAGGINGS: list[Callable[[Piece, str], bool]] = [
-    lambda piece, text: True,
-    lambda piece, text: bool(text.strip()) and piece.role not in ("system", "developer"),
-    lambda piece, text: bool(text.strip()) and piece.role in ("assistant", "tool"),
-    lambda piece, text: bool(text.strip()) and piece.role == "assistant" and piece.kind != "call",
+# A template may react to a tag, as to `/no_think` in a system turn. Then fewer fragments get one.
+_TAGGINGS: list[Callable[[Fragment, str], bool]] = [
+    lambda fragment, text: True,
+    lambda fragment, text: bool(text.strip()) and fragment.role not in ("system", "developer"),
+    lambda fragment, text: bool(text.strip()) and fragment.role in ("assistant", "tool"),
+    lambda fragment, text: (
+        bool(text.strip()) and fragment.role == "assistant" and fragment.kind != "call"
+    ),
 ]
-_MOST_STYLES = 64
-_MOST_KEYS = 4096
+_MAX_STYLES = 64
+_MAX_KEYS = 4096
 
 
 @dataclass(slots=True)
 class Rendering:
     text: str
     answers: list[Answer]
-    left_out: Sequence[Piece] = ()
+    left_out: Sequence[Fragment] = ()
     shows_reasoning: bool = False  # Whether the template would, in a last answer.
-    places: Places = ()  # Of the pieces that were tagged.
+    tags: Tags = ()  # Of the fragments that were tagged.
     has_tagged_calls: bool = False
 
 
@@ -70,14 +72,14 @@ class AnswerFinder:
         """Refuse a template that cannot be masked, before any record is read."""
         try:
             self._style(Conversation([], TOOLS if with_tools else None, arguments=arguments))
-        except Refusal as error:
+        except RenderError as error:
             raise self._unmaskable(f"it fails on a plain conversation ({error.cause})") from error
 
     def find(self, conversation: Conversation) -> Rendering:
         text = self.template.render(conversation)
         style = self._style(conversation)
         if _is_plain(conversation, style) and (
-            answers := _in_turn(conversation, text, style.delimiters)
+            answers := _answers_by_delimiters(conversation, text, style.delimiters)
         ):
             return Rendering(text, answers)
         return self._find_by_tags(conversation, text, style.delimiters)
@@ -86,7 +88,7 @@ class AnswerFinder:
         """Whether this key of a turn of this role can change the text."""
         style = self._style(conversation)
         if (role, key) not in style.reads:
-            if len(style.reads) >= _MOST_KEYS:
+            if len(style.reads) >= _MAX_KEYS:
                 style.reads.clear()
             style.reads[role, key] = self.template.reads(style.setting, role, key)
         return style.reads[role, key]
@@ -108,13 +110,13 @@ class AnswerFinder:
         self, conversation: Conversation, text: str, delimiters: Delimiters
     ) -> Rendering:
         given = {name: getattr(conversation, name) for name in ("messages", "tools", "documents")}
-        held = _perhaps_held(given, delimiters.texts)
-        defaced = replace(conversation, **_defaced(given, held)) if held else conversation
+        held = _delimiters_in(given, delimiters.texts)
+        escaped = replace(conversation, **_escaped(given, held)) if held else conversation
         for wanted in _TAGGINGS:
-            tagged = Tagged(defaced, text, wanted)
-            with suppress(Refusal):
-                searched, places = tagged.read(self.template.render(tagged.conversation))
-                if searched == text or (len(searched) == len(text) and defaced != conversation):
+            tagged = Tagged(escaped, text, wanted)
+            with suppress(RenderError):
+                searched, tags = tagged.read(self.template.render(tagged.conversation))
+                if searched == text or (len(searched) == len(text) and escaped != conversation):
                     break
         else:
             raise BadRecord(
@@ -122,17 +124,17 @@ class AnswerFinder:
                 "cannot be located. Remove the template's own markup from it, or set "
                 f"{named('chat_template')}."
             )
-        shown = {piece for _, piece in places}
-        left_out = [piece for piece in tagged.pieces if piece not in shown]
-        answers = answers_in(searched, places, conversation.messages, left_out, delimiters)
-        has_calls = any(piece.kind == "call" for piece in tagged.pieces)
-        return Rendering(text, answers, left_out, delimiters.shows_reasoning, places, has_calls)
+        shown = {fragment for _, fragment in tags}
+        left_out = [fragment for fragment in tagged.fragments if fragment not in shown]
+        answers = answers_in(searched, tags, conversation.messages, left_out, delimiters)
+        has_calls = any(fragment.kind == "call" for fragment in tagged.fragments)
+        return Rendering(text, answers, left_out, delimiters.shows_reasoning, tags, has_calls)
 
     def _style(self, conversation: Conversation) -> _Style:
         arguments = conversation.arguments
         key = bool(conversation.tools), json.dumps(arguments, default=str) if arguments else ""
         if key not in self._styles:
-            if len(self._styles) >= _MOST_STYLES:
+            if len(self._styles) >= _MAX_STYLES:
                 self._styles.clear()
             try:
                 self._styles[key] = self._learn(
@@ -151,7 +153,9 @@ class AnswerFinder:
         def delimiters_suffice(messages: list[Message]) -> bool:
             conversation, text = replace(setting, messages=messages), render(messages, False)
             found = self._find_by_tags(conversation, text, delimiters)
-            return not found.left_out and found.answers == _in_turn(conversation, text, delimiters)
+            return not found.left_out and found.answers == _answers_by_delimiters(
+                conversation, text, delimiters
+            )
 
         delimiters = Delimiters(render, self._tokens, self.template.special_tokens.get("eos_token"))
         turns, openers = [USER, delimiters.answer] * 2, set()
@@ -189,7 +193,9 @@ def _is_plain(conversation: Conversation, style: _Style) -> bool:
     return True
 
 
-def _in_turn(conversation: Conversation, text: str, delimiters: Delimiters) -> list[Answer] | None:
+def _answers_by_delimiters(
+    conversation: Conversation, text: str, delimiters: Delimiters
+) -> list[Answer] | None:
     """The answers, if the delimiters show one for each of the assistant's turns."""
     turns = [i for i, message in enumerate(conversation.messages) if message["role"] == "assistant"]
     found = [s for s in turn_spans_in(text, (), delimiters) if s.has_end or s.start < s.stop]
@@ -198,7 +204,7 @@ def _in_turn(conversation: Conversation, text: str, delimiters: Delimiters) -> l
     return [Answer(s.start, s.stop, (t,), s.has_end) for s, t in zip(found, turns, strict=True)]
 
 
-def _perhaps_held(value: Any, delimiters: Sequence[str]) -> Sequence[str]:
+def _delimiters_in(value: Any, delimiters: Sequence[str]) -> Sequence[str]:
     """Few conversations hold a delimiter, and one search of their JSON spares a walk through them."""
     try:
         whole = orjson.dumps(value)
@@ -207,23 +213,23 @@ def _perhaps_held(value: Any, delimiters: Sequence[str]) -> Sequence[str]:
     return [each for each in delimiters if orjson.dumps(each)[1:-1] in whole]
 
 
-def _defaced(value: Any, delimiters: Sequence[str]) -> Any:
+def _escaped(value: Any, delimiters: Sequence[str]) -> Any:
     """`value` with each delimiter in its strings changed by one character."""
     if isinstance(value, dict):
         return {
-            k: v if k in ("role", "type") else _defaced(v, delimiters) for k, v in value.items()
+            k: v if k in ("role", "type") else _escaped(v, delimiters) for k, v in value.items()
         }
     if isinstance(value, list):
-        return [_defaced(item, delimiters) for item in value]
+        return [_escaped(item, delimiters) for item in value]
     if isinstance(value, str):
         for delimiter in delimiters:
             if delimiter in value:
                 # The last letter, since JSON would escape a quote and so change the length.
                 value = value.replace(
-                    delimiter, re.sub(r"\w(?=\W*$)|^\W(?=\W*$)", _other, delimiter)
+                    delimiter, re.sub(r"\w(?=\W*$)|^\W(?=\W*$)", _other_letter, delimiter)
                 )
     return value
 
 
-def _other(letter: re.Match[str]) -> str:
+def _other_letter(letter: re.Match[str]) -> str:
     return "y" if letter[0] == "x" else "x"

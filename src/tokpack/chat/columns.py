@@ -14,7 +14,7 @@ from tokpack.sources.source import BadRecord
 
 MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 LISTS = ("messages", "conversations")
-VERDICTS = ("label", "kto_tag")
+KTO_LABELS = ("label", "kto_tag")
 WEIGHTS = ("weight", "sample_weight", "loss_scale")
 # Beside any shape, each of these is used, refused, or has a warning of its own.
 ALWAYS_READ = (
@@ -28,7 +28,7 @@ REQUESTS = {"Gemini's contents": "contents", RESPONSES_INPUT: "input"}
 # Where each has its system turn.
 INSTRUCTIONS = {"contents": ("systemInstruction", "system_instruction"), "input": ("instructions",)}
 _OPTIONAL = (
-    *(*ALWAYS_READ, *VERDICTS, *TRAIN_FLAGS, *REQUESTS, *chain(*INSTRUCTIONS.values())),
+    *(*ALWAYS_READ, *KTO_LABELS, *TRAIN_FLAGS, *REQUESTS, *chain(*INSTRUCTIONS.values())),
     *("input", "history", "functions", "toolConfig", "chosen", "rejected"),
 )
 _USE_A_SCRIPT = "make them messages in a builder script, as docs/chat.md shows"
@@ -38,15 +38,15 @@ _TREE_COLUMNS = ("message_tree_id", "parent_id", "replies", "mapping")
 @dataclass(frozen=True)
 class PromptFormat:
     # Each fixed text, and the column after it. `str.format` would also reach into attributes.
-    pieces: tuple[tuple[str, str | None], ...]
+    segments: tuple[tuple[str, str | None], ...]
 
     @classmethod
     def of(cls, text: str) -> Self:
         try:
-            pieces = list(string.Formatter().parse(text))
+            segments = list(string.Formatter().parse(text))
         except ValueError:
-            pieces = []
-        fields = [piece[1:] for piece in pieces if piece[1] is not None]
+            segments = []
+        fields = [segment[1:] for segment in segments if segment[1] is not None]
         if not fields or any(
             spec or conversion or not re.fullmatch(r"\w[\w -]*(\.[^\W_][\w -]*)*", str(name))
             for name, spec, conversion in fields
@@ -55,15 +55,15 @@ class PromptFormat:
                 f"{named('prompt_format')} is {shorten(text)}. Put a plain column name in each pair "
                 'of braces, as in "{instruction} {context}". For a brace itself, write it twice.'
             )
-        return cls(tuple(piece[:2] for piece in pieces))
+        return cls(tuple(segment[:2] for segment in segments))
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for _, name in self.pieces if name))
+        return tuple(dict.fromkeys(name for _, name in self.segments if name))
 
     def fill(self, record: dict[str, Any]) -> str:
         texts = []
-        for fixed, name in self.pieces:
+        for fixed, name in self.segments:
             value = record.get(name, "") if name else ""
             if type(value) not in (str, int, float):
                 raise BadRecord(

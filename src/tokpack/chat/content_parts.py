@@ -26,7 +26,7 @@ _MEDIA = ("image", "audio", "video")
 _GEMINI_MEDIA = ("inlinedata", "filedata")
 _VALUES = ("text", "value", "content", "output", "result", "response", "reasoningText", "summary")
 # An API's own bookkeeping, which says nothing of the conversation.
-BOOKKEEPING = ("type", "id", "status", "signature", "thoughtSignature", "thought_signature")
+METADATA_KEYS = ("type", "id", "status", "signature", "thoughtSignature", "thought_signature")
 
 
 def _folded(name: Any) -> str:
@@ -60,7 +60,7 @@ def read_part(
 ) -> list[Event]:
     """A thought, calls or results."""
     key = _key_of_value(part)
-    value, read = part.get(key, ""), (key, *BOOKKEEPING, *CALL_IDS)
+    value, read = part.get(key, ""), (key, *METADATA_KEYS, *CALL_IDS)
     call_id = first_of(part, (*CALL_IDS, "id"))
     if kind == "thought":
         unread |= keys_beside(part, (*read, "thought"))
@@ -74,7 +74,7 @@ def read_part(
         unread |= {(KEYS, "status")} if part.get("status") == "error" else set()
         return _results(value, turn, call_id, first_of(part, NAMES), unread)
     if not key or first_of(part, NAMES):
-        calls = read_calls({k: v for k, v in part.items() if k not in BOOKKEEPING}, unread)
+        calls = read_calls({k: v for k, v in part.items() if k not in METADATA_KEYS}, unread)
     else:
         calls = read_calls(value, unread)
         unread |= keys_beside(part, read)
@@ -99,7 +99,7 @@ def _read_parts(parts: list[Any], turn: StoredTurn, unread: Unread) -> list[Even
             events[-1].value.append(_item(kind, key, part, unread))
             continue
         if key:
-            unread |= keys_beside(part, (key, *BOOKKEEPING))
+            unread |= keys_beside(part, (key, *METADATA_KEYS))
         for event in read_part(kind, part[key] if key else part, turn, unread):
             if events and events[-1].kind == event.kind == "thought":
                 events[-1].value += event.value
@@ -134,7 +134,7 @@ def _is_part(item: Any, is_result: bool) -> bool:
     is_media = (
         any(word in str(item.get("type")) for word in _MEDIA) or _folded(key) in _GEMINI_MEDIA
     )
-    is_alone = not key or item.keys() <= {key, *BOOKKEEPING}
+    is_alone = not key or item.keys() <= {key, *METADATA_KEYS}
     return not is_result or (is_alone and (kind == "result" or is_media))
 
 
@@ -146,7 +146,7 @@ def _key_of_value(part: dict[str, Any]) -> str:
 def _item(kind: PartKind, key: str, part: dict[str, Any], unread: Unread) -> dict[str, Any]:
     """Text or media, as transformers takes it."""
     if kind == "text":
-        unread |= keys_beside(part, (key := _key_of_value(part), "thought", *BOOKKEEPING))
+        unread |= keys_beside(part, (key := _key_of_value(part), "thought", *METADATA_KEYS))
         return {"type": "text", "text": part[key]}
     if not key:
         return part

@@ -52,7 +52,7 @@ from tokpack.tokenizing.token_bytes import Spans, span_mask
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 _SKIP_REASONS = ("null", "undesirable", "empty")
-_NOTHING: list[tuple[str, Spans]] = [("", ())]
+_NO_SAMPLE: list[tuple[str, Spans]] = [("", ())]
 NO_TEMPLATE = "none"
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
@@ -234,7 +234,7 @@ class ChatEncoding(Encoding):
         return finders
 
     def encode(self, records: Records, ledger: Ledger) -> Documents:
-        found = [_NOTHING] * len(records)
+        found = [_NO_SAMPLE] * len(records)
         skipped = {reason: np.zeros(len(records), bool) for reason in _SKIP_REASONS}
         unread: dict[int, Unread] = {}
         for index, record in enumerate(chat_records(records, self.columns)):
@@ -304,7 +304,7 @@ class ChatEncoding(Encoding):
             conversation.arguments = {**(self.chat_template_kwargs or {}), **conversation.arguments}
         messages, turns = conversation.messages, supervised_turns(conversation, self.supervise)
         if not turns and (self.supervise != "all" or all(map(is_empty, messages))):
-            return _NOTHING
+            return _NO_SAMPLE
         if finder:
             _find_shown_keys(conversation, finder)
         if empty := [turn for turn in turns if conversation.is_empty(turn)]:
@@ -323,7 +323,7 @@ class ChatEncoding(Encoding):
         find = finder.find if finder else without_template
         samples = list(samples_of(conversation, turns, self.supervise, find, note))
         add_unrendered_keys(conversation, finder.reads if finder else lambda *_: False)
-        return samples or _NOTHING
+        return samples or _NO_SAMPLE
 
     def _finder(self, transcript: Transcript) -> AnswerFinder | None:
         if not (finders := self.finders):

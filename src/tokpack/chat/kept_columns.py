@@ -17,7 +17,7 @@ def kept_schema(names: Sequence[str], batches: Iterable[Records]) -> pa.Schema:
             column = _as_arrow(name, records.columns[name], records)
             if (kind := _unified(types.get(name, pa.null()), column.type)) is not None:
                 types[name] = kind
-        if len(types) == len(names) and not any(map(_is_open, types.values())):
+        if len(types) == len(names) and not any(map(_is_incomplete, types.values())):
             break
     for name in names:
         if name not in types:
@@ -77,9 +77,9 @@ def _unified(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return None
 
 
-def _is_open(kind: pa.DataType) -> bool:
+def _is_incomplete(kind: pa.DataType) -> bool:
     return kind in (pa.null(), pa.struct([])) or any(
-        _is_open(kind.field(i).type) for i in range(kind.num_fields)
+        _is_incomplete(kind.field(i).type) for i in range(kind.num_fields)
     )
 
 

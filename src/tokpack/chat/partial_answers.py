@@ -11,7 +11,7 @@ from operator import itemgetter
 
 from tokpack.chat.assistant_mask import Rendering
 from tokpack.chat.conversations import Conversation, Slot
-from tokpack.chat.tags import Piece
+from tokpack.chat.tags import Fragment
 from tokpack.chat.turn_spans import Answer
 from tokpack.core.errors import named
 from tokpack.sources.source import BadRecord
@@ -22,12 +22,10 @@ def cut_by_flags(
     conversation: Conversation, rendering: Rendering, answer: Answer
 ) -> Iterator[tuple[int, int, bool]]:
     """Each span of the answer, and whether it is trained."""
-    untrained, places = conversation.untrained_slots, rendering.places
-    first, last = (
-        bisect_right(places, at, key=itemgetter(0)) for at in (answer.start, answer.stop)
-    )
-    tags = list(places[first:last])
-    is_call = [piece.kind == "call" for _, piece in tags]
+    untrained, tags = conversation.untrained_slots, rendering.tags
+    first, last = (bisect_right(tags, at, key=itemgetter(0)) for at in (answer.start, answer.stop))
+    own_tags = list(tags[first:last])
+    is_call = [fragment.kind == "call" for _, fragment in own_tags]
     has_calls = any("tool_calls" in conversation.messages[turn] for turn in answer.turns)
     if (has_calls and not rendering.has_tagged_calls) or is_call != sorted(is_call):
         raise BadRecord(
@@ -35,35 +33,35 @@ def cut_by_flags(
             f"apart in its text. Give them the same flag, or set {named('chat_template')}."
         )
     start = answer.start
-    for (at, piece), following in pairwise([*tags, None]):  # type: ignore[misc]
-        if piece.kind != "call":
-            stop = at + piece.rest
+    for (at, fragment), following in pairwise([*own_tags, None]):  # type: ignore[misc]
+        if fragment.kind != "call":
+            stop = at + fragment.rest
         elif following:
-            stop = _between_calls(rendering.text, answer.start, (at, piece), following, tags)
+            stop = _between_calls(rendering.text, answer.start, (at, fragment), following, own_tags)
         else:
             stop = answer.stop
-        slot, off = _slot(piece), untrained.get(piece.turn, ())
-        if slot == "thought" and not conversation.messages[piece.turn].get("reasoning_content"):
+        slot, off = _slot(fragment), untrained.get(fragment.turn, ())
+        if slot == "thought" and not conversation.messages[fragment.turn].get("reasoning_content"):
             slot = "text"  # It was written inside the text.
         yield start, stop, slot not in off
         start = stop
     yield start, answer.stop, "stop" not in untrained.get(answer.turns[-1], ())
 
 
-def _slot(piece: Piece) -> Slot:
-    if piece.kind == "call":
-        return piece.number
-    return "thought" if piece.kind == "reasoning" else "text"
+def _slot(fragment: Fragment) -> Slot:
+    if fragment.kind == "call":
+        return fragment.number
+    return "thought" if fragment.kind == "reasoning" else "text"
 
 
 def _between_calls(
     text: str,
     start: int,
-    call: tuple[int, Piece],
-    following: tuple[int, Piece],
-    tags: list[tuple[int, Piece]],
+    call: tuple[int, Fragment],
+    following: tuple[int, Fragment],
+    own_tags: list[tuple[int, Fragment]],
 ) -> int:
     """A call's tag is at its name. What opens it is the text that comes before the first name too."""
-    first = next(at - len(piece.name) for at, piece in tags if piece.kind == "call")
+    first = next(at - len(fragment.name) for at, fragment in own_tags if fragment.kind == "call")
     name = following[0] - len(following[1].name)
     return name - len(common_start([text[start:first][::-1], text[call[0] : name][::-1]]))

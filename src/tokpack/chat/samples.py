@@ -8,7 +8,7 @@ from typing import Literal
 from tokpack.chat.assistant_mask import Rendering
 from tokpack.chat.conversations import Conversation, Note, is_empty, text_of
 from tokpack.chat.partial_answers import cut_by_flags
-from tokpack.chat.tags import Piece
+from tokpack.chat.tags import Fragment
 from tokpack.chat.turn_spans import Answer
 from tokpack.core.errors import named, shorten
 from tokpack.sources.source import BadRecord
@@ -17,7 +17,7 @@ from tokpack.tokenizing.token_bytes import Spans
 Supervise = Literal["answers", "last", "each", "all"]
 Find = Callable[[Conversation], Rendering]
 
-# For each kind of piece that a template may leave out: its count, and what the record does.
+# For each kind of fragment that a template may leave out: its count, and what the record does.
 _LEFT_OUT = {
     "text": ("turns_left_out", "has text in a turn of the role {role}"),
     "reasoning": ("reasoning_left_out", "has reasoning"),
@@ -63,13 +63,15 @@ def without_template(conversation: Conversation) -> Rendering:
             "no way to set turns or tool calls apart. Give a template."
         )
     prompt, completion, turn = "".join(map(text_of, asked)), text_of(answer), len(asked)
-    pieces = {
-        Piece("tools", -1): conversation.tools,
-        Piece("documents", -1): conversation.documents,
-        Piece("reasoning", turn): answer.get("reasoning_content"),
+    fragments = {
+        Fragment("tools", -1): conversation.tools,
+        Fragment("documents", -1): conversation.documents,
+        Fragment("reasoning", turn): answer.get("reasoning_content"),
     }
     span = Answer(len(prompt), len(prompt) + len(completion), (turn,), True)
-    return Rendering(prompt + completion, [span], [piece for piece in pieces if pieces[piece]])
+    return Rendering(
+        prompt + completion, [span], [fragment for fragment in fragments if fragments[fragment]]
+    )
 
 
 def _sample(
@@ -121,8 +123,8 @@ def _emptied(conversation: Conversation, rendering: Rendering) -> set[int]:
     emptied = set()
     for turn in (alone & lost.keys()) - conversation.turns_with_shown_keys:
         message = conversation.messages[turn]
-        pieces = len(message.get("tool_calls", ())) + bool(message.get("reasoning_content"))
-        if lost[turn] == pieces and is_empty({"content": message["content"]}):
+        fragments = len(message.get("tool_calls", ())) + bool(message.get("reasoning_content"))
+        if lost[turn] == fragments and is_empty({"content": message["content"]}):
             emptied.add(turn)
     return emptied
 
@@ -149,28 +151,32 @@ def _note_left_out(
 ) -> None:
     messages, last = conversation.messages, max(turns, default=-1)
     counted, shown = set(), {turn for answer in rendering.answers for turn in answer.turns}
-    for piece in rendering.left_out:
-        if piece.kind in ("text", "result") and piece.turn < last and piece.turn not in shown:
-            raise _answer_to_nothing(piece)
+    for fragment in rendering.left_out:
+        if (
+            fragment.kind in ("text", "result")
+            and fragment.turn < last
+            and fragment.turn not in shown
+        ):
+            raise _missing_context(fragment)
         # The model never sees earlier reasoning again, so it is lost only if it was to be learnt.
-        if piece.turn < first or (piece.kind == "reasoning" and piece.turn not in turns):
+        if fragment.turn < first or (fragment.kind == "reasoning" and fragment.turn not in turns):
             continue
-        if piece.kind != "call" and (piece.kind, piece.turn) in counted:
+        if fragment.kind != "call" and (fragment.kind, fragment.turn) in counted:
             continue
-        counted.add((piece.kind, piece.turn))
-        name, does = _LEFT_OUT[piece.kind]
+        counted.add((fragment.kind, fragment.turn))
+        name, does = _LEFT_OUT[fragment.kind]
         remedy = f"see {named('chat_template')}"
         if (
-            piece.kind == "reasoning"
+            fragment.kind == "reasoning"
             and rendering.shows_reasoning
-            and piece.turn + 1 < len(messages)
+            and fragment.turn + 1 < len(messages)
         ):
             remedy = f"{named('supervise', 'each')} trains on that of earlier turns too"
-        does = does.format(role=shorten(piece.role, 20), name=shorten(piece.name))
+        does = does.format(role=shorten(fragment.role, 20), name=shorten(fragment.name))
         note(name, f"{does}, which the template leaves out; {remedy}")
 
 
-def _answer_to_nothing(lost: Piece) -> BadRecord:
+def _missing_context(lost: Fragment) -> BadRecord:
     if lost.kind == "result":
         return BadRecord(
             "has a tool result, which the chat template leaves out, so the answer after it would "

@@ -6,10 +6,10 @@ from typing import Any
 from tokpack.chat.columns import (
     ALWAYS_READ,
     INSTRUCTIONS,
+    KTO_LABELS,
     LISTS,
     REQUESTS,
     RESPONSES_INPUT,
-    VERDICTS,
     WEIGHTS,
     ChatColumns,
     folded_column,
@@ -17,7 +17,7 @@ from tokpack.chat.columns import (
 )
 from tokpack.chat.conversations import Note, Unread, joined
 from tokpack.chat.events import Event, Transcript
-from tokpack.chat.stored_turns import is_plainly_a_turn, read_events, usual_role, written_role
+from tokpack.chat.stored_turns import is_clearly_a_turn, read_events, standard_role, written_role
 from tokpack.chat.tool_calls import as_list, first_of, is_declaration, parsed, read_tools
 from tokpack.chat.train_flags import apply_flag_columns, is_flag_column
 from tokpack.chat.unread_fields import COLUMNS, is_blank, keys_beside
@@ -73,10 +73,10 @@ def read_transcript(record: dict[str, Any], columns: ChatColumns) -> Transcript 
 
 
 def is_undesirable(record: dict[str, Any], columns: ChatColumns) -> bool:
-    """KTO's data sets hold bad answers too. In CSV the verdict is text."""
+    """KTO's data sets hold bad answers too. In CSV the is_safe is text."""
     return any(
         str(record[name]).strip().lower() == "false"
-        for name in VERDICTS
+        for name in KTO_LABELS
         if name in record and name not in columns.named
     )
 
@@ -86,7 +86,7 @@ def note_ignored_fields(record: dict[str, Any], columns: ChatColumns, note: Note
     for name, value in record.items():
         if (
             (name in WEIGHTS and parsed(value) not in (1, "") and not is_flag_column(name, value))
-            or (name in VERDICTS and parsed(value) == 0)
+            or (name in KTO_LABELS and parsed(value) == 0)
             or (name == "rejected_response" and value)
         ) and name not in (*columns.named, *columns.extra):
             problem = (
@@ -124,9 +124,9 @@ def _other_columns(
 
 
 def _is_unread(name: str, value: Any, columns: ChatColumns) -> bool:
-    is_verdict = name in VERDICTS and str(value).strip().lower() in ("true", "false", "1", "0")
+    is_kto_label = name in KTO_LABELS and str(value).strip().lower() in ("true", "false", "1", "0")
     is_read = name in ALWAYS_READ or name in columns.extra or is_flag_column(name, value)
-    return not (is_blank(value) or is_read or is_verdict)
+    return not (is_blank(value) or is_read or is_kto_label)
 
 
 def _request_and_response(request: Any, response: Any, unread: Unread) -> list[Event]:
@@ -167,7 +167,7 @@ def _prompt_and_completion(
     before = read_events(_turns(prompt, "user"), unread)
     after = read_events(_turns(answer, "assistant"), unread)
     # In many preference sets, `chosen` is the whole conversation, prompt and all.
-    repeated = _end_of(before, after)
+    repeated = _prompt_end(before, after)
     events, size = (after, repeated) if repeated else (before + after, len(before))
     # A completion that repeats its prompt brings whatever comes before that.
     if "history" in others and isinstance(prompt, str):
@@ -190,7 +190,7 @@ def _stored_turns(cell: Any, column: str, prompt: str | None = None) -> Any:
         return cell
     is_list, is_python = bool(opening[1]), opening[2] == "'"
     if isinstance(value := parsed(cell), str):
-        roles = set(map(usual_role, _ROLE.findall(cell))) - {None}
+        roles = set(map(standard_role, _ROLE.findall(cell))) - {None}
         has_turns = bool(roles) if prompt is None else "assistant" in roles
         if has_turns and (is_list or is_python) and cell.rstrip().endswith(("]", "}")):
             raise BadRecord(
@@ -199,9 +199,9 @@ def _stored_turns(cell: Any, column: str, prompt: str | None = None) -> Any:
             )
         return as_list(cell, column) if column in LISTS else cell
     turns = value if is_list else [value]
-    if not is_plainly_a_turn(turns[0]):
+    if not is_clearly_a_turn(turns[0]):
         return cell
-    answers = usual_role(written_role(turns[0]) or "assistant") == "assistant"
+    answers = standard_role(written_role(turns[0]) or "assistant") == "assistant"
     repeats = any(isinstance(turn, dict) and prompt in turn.values() for turn in turns[:-1][:2])
     return value if prompt is None or answers or repeats else cell
 
@@ -214,7 +214,7 @@ def _with_input(instruction: Any, input: Any, unread: Unread) -> str:
     return "\n".join(str(text) for text in texts if text)
 
 
-def _end_of(prompt: list[Event], whole: list[Event]) -> int:
+def _prompt_end(prompt: list[Event], whole: list[Event]) -> int:
     """Where the prompt ends in a completion that repeats it, perhaps after a system turn."""
     if len(whole) <= len(prompt):
         return 0

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tokpack.chat.content_parts import (
-    BOOKKEEPING,
+    METADATA_KEYS,
     PartKind,
     kind_named,
     read_content,
@@ -28,7 +28,7 @@ _ROLES = {
     **dict.fromkeys(["gpt", "chatgpt", "bot", "model"], "assistant"),
 }
 # A role or a type may also name a kind of part, as `function_call` does. It has this role.
-_SPEAKERS = {"thought": "assistant", "call": "assistant", "result": "tool"}
+_ROLE_OF_KIND = {"thought": "assistant", "call": "assistant", "result": "tool"}
 _LANGCHAIN_ROLES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool"}
 _CALLS = ("tool_calls", "toolCalls", "function_call")
 _CONTENT_KEYS = ("content", "value", "parts", "refusal", "function_calls", *_CALLS, *REASONING)
@@ -69,7 +69,7 @@ def is_message(turn: Any) -> bool:
     return written_role(turn) is not None and not turn.keys().isdisjoint(_CONTENT_KEYS)
 
 
-def is_plainly_a_turn(value: Any) -> bool:
+def is_clearly_a_turn(value: Any) -> bool:
     """Whether it could hardly be anything else, such as an answer's own JSON."""
     if not isinstance(value, dict):
         return False
@@ -78,15 +78,15 @@ def is_plainly_a_turn(value: Any) -> bool:
     if "from" in value:
         return is_message(value)
     is_linked = "call_id" in value or isinstance(value.get("summary"), list)
-    return is_linked and kind_named(str(value.get("type"))) in _SPEAKERS
+    return is_linked and kind_named(str(value.get("type"))) in _ROLE_OF_KIND
 
 
 @functools.lru_cache(maxsize=256)
-def usual_role(written: str) -> str | None:
+def standard_role(written: str) -> str | None:
     role = written.strip().lower()
     if role.startswith(_NAMESPACE):
         return "tool"
-    return _ROLES.get(role) or _SPEAKERS.get(kind_named(role) or "")
+    return _ROLES.get(role) or _ROLE_OF_KIND.get(kind_named(role) or "")
 
 
 def _read_turn(given: Any, unread: Unread) -> list[Event]:
@@ -101,25 +101,25 @@ def _read_turn(given: Any, unread: Unread) -> list[Event]:
     for name in ("role", "from"):
         keys.pop(name, None)
     if kind := _kind_of_item(keys, written):
-        turn = StoredTurn(_SPEAKERS[kind], {}, pop_flag(keys))
+        turn = StoredTurn(_ROLE_OF_KIND[kind], {}, pop_flag(keys))
         return read_part(kind, keys, turn, unread) or [Event("text", "", turn)]
     if written is None or not is_message(given):
-        raise _no_turn(given, written)
-    if (role := usual_role(written)) is None:
+        raise _bad_turn(given, written)
+    if (role := standard_role(written)) is None:
         unread.add((ROLES, written))
     if keys.get("type") == "message":
-        keys = {k: v for k, v in keys.items() if k not in BOOKKEEPING}
+        keys = {k: v for k, v in keys.items() if k not in METADATA_KEYS}
     content = _pop_content(keys, unread)
     turn = StoredTurn(role or written.strip().lower(), keys)
     turn.is_trained = pop_flag(keys, content if role == "assistant" else None)
     if turn.role in RESULT_ROLES:
         return _results(content, written, turn, unread)
-    events = _said(content, kind_named(written), turn, unread)
+    events = _content_events(content, kind_named(written), turn, unread)
     turn.has_text = any(event.kind == "text" for event in events)
     # Calls that are listed beside the content come before any result in it.
     has_result = role == "assistant" and any(event.kind == "result" for event in events)
-    place = [event.kind for event in events].index("result") if has_result else len(events)
-    events[place:place] = _listed_calls(events, turn, unread)
+    index = [event.kind for event in events].index("result") if has_result else len(events)
+    events[index:index] = _listed_calls(events, turn, unread)
     events[:0] = _listed_thought(events, turn)
     return events or [Event("text" if all(map(is_blank, turn.keys.values())) else "keys", "", turn)]
 
@@ -129,10 +129,10 @@ def _kind_of_item(keys: Message, role: str | None) -> PartKind | None:
     kind = kind_named(str(keys["type"])) if "type" in keys else None
     if role and not kind and keys.keys().isdisjoint(_CONTENT_KEYS) and keys:
         kind = kind_named(role)
-    return kind if kind in _SPEAKERS and not first_of(keys, _CALLS[:2]) else None
+    return kind if kind in _ROLE_OF_KIND and not first_of(keys, _CALLS[:2]) else None
 
 
-def _no_turn(given: Any, role: str | None) -> BadRecord:
+def _bad_turn(given: Any, role: str | None) -> BadRecord:
     remedy = "Give each a role and content, or from and value."
     if isinstance(given, dict) and role is None:
         remedy += " If the object is itself a prompt or an answer, store it as JSON text."
@@ -160,7 +160,9 @@ def _listed_thought(events: list[Event], turn: StoredTurn) -> list[Event]:
     return [Event("thought", thought, turn)]
 
 
-def _said(content: Any, kind: PartKind | None, turn: StoredTurn, unread: Unread) -> list[Event]:
+def _content_events(
+    content: Any, kind: PartKind | None, turn: StoredTurn, unread: Unread
+) -> list[Event]:
     """`kind` is the one that the turn's role names."""
     if kind == "call":
         # LLaMA-Factory lets reasoning come before the JSON of a call.

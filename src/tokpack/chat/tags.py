@@ -1,8 +1,8 @@
-"""Show where a template puts each piece of a conversation, and which pieces it leaves out.
+"""Show where a template puts each fragment of a conversation, and which fragments it leaves out.
 
-Each piece gets a numbered tag at its end, and the conversation is rendered again. The tags are
+Each fragment gets a numbered tag at its end, and the conversation is rendered again. The tags are
 digits, which come through any quoting or change of case. With them taken out, the text must be what
-it was, and so their places hold for the real text.
+it was, and so their tags hold for the real text.
 """
 
 import re
@@ -15,11 +15,11 @@ from tokpack.chat.conversations import REASONING, RESULT_ROLES, Conversation, Me
 
 Kind = Literal["text", "reasoning", "call", "result", "tools", "documents"]
 _LAST_MARKUP = re.compile(r"(<[^<>]*>|\[[A-Z_/ ]+\])\Z")
-_LONGEST_MARKUP = 40
+_MAX_MARKUP = 40
 
 
 @dataclass(eq=False, slots=True)
-class Piece:
+class Fragment:
     kind: Kind
     turn: int  # It is -1 for tools and documents.
     role: str = ""
@@ -29,12 +29,12 @@ class Piece:
 
 
 class Tagged:
-    """A conversation with tags. `text` is its own rendering, and `wanted` picks the pieces."""
+    """A conversation with tags. `text` is its own rendering, and `wanted` picks the fragments."""
 
     def __init__(
-        self, conversation: Conversation, text: str, wanted: Callable[[Piece, str], bool]
+        self, conversation: Conversation, text: str, wanted: Callable[[Fragment, str], bool]
     ) -> None:
-        self.pieces: list[Piece] = []
+        self.fragments: list[Fragment] = []
         self._wanted = wanted
         # No end of it is also its start, so the digits before a tag cannot be mistaken for its own.
         keys = (f"9{number:08o}8" for number in count(0o31415265))
@@ -46,20 +46,20 @@ class Tagged:
             documents=self._first_of(conversation.documents, "documents", ("text", "content")),
         )
 
-    def read(self, rendering: str) -> tuple[str, list[tuple[int, Piece]]]:
-        """The rendering without its tags, and the place of each."""
+    def read(self, rendering: str) -> tuple[str, list[tuple[int, Fragment]]]:
+        """The rendering without its tags, and the offset of each."""
         texts = re.split(rf"{self._key}(\d{{7}})", rendering)
-        places, place = [], 0
+        tags, offset = [], 0
         for before, number in zip(texts[::2], texts[1::2], strict=False):
-            place += len(before)
-            places.append((place, self.pieces[int(number)]))
-        return "".join(texts[::2]), places
+            offset += len(before)
+            tags.append((offset, self.fragments[int(number)]))
+        return "".join(texts[::2]), tags
 
     def _message(self, message: Message, turn: int) -> Message:
         role, content = message["role"], message["content"]
         tagged = dict(message)
         if isinstance(thought := message.get("reasoning_content"), str) and role == "assistant":
-            with_tag = self._tag(thought, Piece("reasoning", turn, role))
+            with_tag = self._tag(thought, Fragment("reasoning", turn, role))
             tagged |= {name: with_tag for name in REASONING if message.get(name) == thought}
         if isinstance(content, str):
             tagged["content"] = "".join(self._content(content, turn, role))
@@ -72,7 +72,9 @@ class Tagged:
             ]
         if "tool_calls" in message:
             tagged["tool_calls"] = [
-                with_function(call, name=self._tag(name, Piece("call", turn, role, name, number)))
+                with_function(
+                    call, name=self._tag(name, Fragment("call", turn, role, name, number))
+                )
                 for number, call in enumerate(message["tool_calls"])
                 for name in [call["function"]["name"]]
             ]
@@ -82,13 +84,13 @@ class Tagged:
         if role == "assistant":
             thought, closing, text = text.rpartition("</think>")
             if closing:
-                yield self._tag(thought, Piece("reasoning", turn, role)) + closing
-        yield self._tag(text, Piece("result" if role in RESULT_ROLES else "text", turn, role))
+                yield self._tag(thought, Fragment("reasoning", turn, role)) + closing
+        yield self._tag(text, Fragment("result" if role in RESULT_ROLES else "text", turn, role))
 
     def _first_of(self, items: list[Any] | None, kind: Kind, keys: tuple[str, ...]) -> Any:
         def tagged(item: Any) -> Any:
             if isinstance(item, str):
-                return self._tag(item, Piece(kind, -1))
+                return self._tag(item, Fragment(kind, -1))
             if not isinstance(item, dict):
                 return item
             for key in ("function", *keys, *item):
@@ -98,20 +100,20 @@ class Tagged:
 
         return items and [tagged(items[0]), *items[1:]]
 
-    def _tag(self, text: str, piece: Piece) -> str:
+    def _tag(self, text: str, fragment: Fragment) -> str:
         end = size = len(text.rstrip())
         # Templates look for markup at the end of a message. A result's very end is needed.
-        may_have_markup = piece.kind != "result" and text[end - 1 : end] in ">]"
+        may_have_markup = fragment.kind != "result" and text[end - 1 : end] in ">]"
         while may_have_markup and (
-            markup := _LAST_MARKUP.search(text, max(end - _LONGEST_MARKUP, 0), end)
+            markup := _LAST_MARKUP.search(text, max(end - _MAX_MARKUP, 0), end)
         ):
             end = markup.start()
             while end and text[end - 1].isspace():
                 end -= 1
-        if not end and piece.kind == "text":  # It is all markup, as `<yes>` is.
+        if not end and fragment.kind == "text":  # It is all markup, as `<yes>` is.
             end = size
-        if not (end or piece.kind == "result") or not self._wanted(piece, text):
+        if not (end or fragment.kind == "result") or not self._wanted(fragment, text):
             return text
-        piece.rest = size - end
-        self.pieces.append(piece)
-        return f"{text[:end]}{self._key}{len(self.pieces) - 1:07}{text[end:]}"
+        fragment.rest = size - end
+        self.fragments.append(fragment)
+        return f"{text[:end]}{self._key}{len(self.fragments) - 1:07}{text[end:]}"

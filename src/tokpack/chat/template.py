@@ -42,7 +42,7 @@ def made_up_call(call_id: str, arguments: Any) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": function}
 
 
-class Refusal(BadRecord):
+class RenderError(BadRecord):
     def __init__(self, cause: str) -> None:
         super().__init__(
             f"is refused by the chat template ({cause}). Fix it, or set {named('chat_template')}."
@@ -58,8 +58,8 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, *, generation_prompt: bool = False) -> str:
         return self._render(
-            self._messages_taken(conversation.messages),
-            list(map(self._tool_taken, conversation.tools or [])) or self._no_tools,
+            self._adapt_messages(conversation.messages),
+            list(map(self._adapt_tool, conversation.tools or [])) or self._no_tools,
             {
                 **conversation.arguments,
                 "documents": conversation.documents,
@@ -74,11 +74,11 @@ class ChatTemplate:
             changed = [m | fields if m["role"] == role else m for m in messages]
             try:
                 return self.render(replace(setting, messages=changed))
-            except Refusal:
+            except RenderError:
                 return None
 
         # The key may be a flag, and may matter only beside a call.
-        trials = [self._around(role, "A"), self._around("tool", "R")[:2]]
+        trials = [self._turns_around(role, "A"), self._turns_around("tool", "R")[:2]]
         return any(
             text(messages, {key: value}) != plain
             for messages in trials
@@ -93,31 +93,31 @@ class ChatTemplate:
                 {**self.special_tokens, **others, "messages": messages, "tools": tools}
             )
         except Exception as error:  # A template is a program, and may fail in any way.
-            raise Refusal(first_line(error)) from error
+            raise RenderError(first_line(error)) from error
 
-    def _tried(self, messages: list[Message], tools: Any) -> str:
+    def _try_render(self, messages: list[Message], tools: Any) -> str:
         """The rendering of made-up messages, which is empty if they are refused."""
         try:
             return self._render(
                 messages, tools, {"documents": None, "add_generation_prompt": False}
             )
-        except Refusal:
+        except RenderError:
             return ""
 
-    def _messages_taken(self, messages: list[Message]) -> list[Message]:
+    def _adapt_messages(self, messages: list[Message]) -> list[Message]:
         """OpenAI's newer APIs have `developer` turns in place of a system turn, or after one."""
         roles = tuple(message["role"] for message in messages[:2])
         size = 2 if roles == ("system", "developer") else int(roles[:1] == ("developer",))
         if size and roles[:size] not in self._shown_openings:
             content = joined([message["content"] for message in messages[:size]], "\n\n")
             messages = [messages[0] | {"role": "system", "content": content}, *messages[size:]]
-        return [self._as_taken(message) for message in messages]
+        return [self._adapt(message) for message in messages]
 
     @functools.cached_property
     def _shown_openings(self) -> set[tuple[str, ...]]:
         def is_shown(roles: tuple[str, ...]) -> bool:
             turns = [{"role": role, "content": SAMPLE} for role in (*roles, "user")]
-            text = self._tried(list(map(self._as_taken, turns)), self._no_tools)
+            text = self._try_render(list(map(self._adapt, turns)), self._no_tools)
             return text.count(SAMPLE) >= len(turns)
 
         return set(filter(is_shown, [("developer",), ("system", "developer")]))
@@ -125,17 +125,19 @@ class ChatTemplate:
     @functools.cached_property
     def _has_one_slot_before_calls(self) -> bool:
         """gpt-oss writes either the reasoning or the text there, as analysis, and refuses both."""
-        question, answer = self._asking(self._call_taken(made_up_call("a" * 9, {"a": "b"})))
+        question, answer = self._turns_with_calls(
+            self._adapt_call(made_up_call("a" * 9, {"a": "b"}))
+        )
         text, thought = (
-            self._as_taken({"role": "assistant", "content": "A"}),
+            self._adapt({"role": "assistant", "content": "A"}),
             dict.fromkeys(REASONING, "B"),
         )
         alone, both = (
-            self._tried([question, answer | more | thought], TOOLS) for more in ({}, text)
+            self._try_render([question, answer | more | thought], TOOLS) for more in ({}, text)
         )
-        return bool(alone) and not both and bool(self._tried([question, answer | text], TOOLS))
+        return bool(alone) and not both and bool(self._try_render([question, answer | text], TOOLS))
 
-    def _as_taken(self, message: Message) -> Message:
+    def _adapt(self, message: Message) -> Message:
         thought = "tool_calls" in message and message.get("reasoning_content")
         if (
             isinstance(thought, str)
@@ -154,10 +156,10 @@ class ChatTemplate:
         elif "items" not in forms:
             message = message | {"content": text_of(message)}
         if "tool_calls" in message:
-            message = message | {"tool_calls": list(map(self._call_taken, message["tool_calls"]))}
+            message = message | {"tool_calls": list(map(self._adapt_call, message["tool_calls"]))}
         return message
 
-    def _call_taken(self, call: dict[str, Any]) -> dict[str, Any]:
+    def _adapt_call(self, call: dict[str, Any]) -> dict[str, Any]:
         arguments, forms = call["function"]["arguments"], self._argument_forms
         if isinstance(arguments, str):
             if forms == {"object"}:
@@ -169,7 +171,7 @@ class ChatTemplate:
             return with_function(call, arguments=json.dumps(arguments, ensure_ascii=False))
         return call
 
-    def _tool_taken(self, tool: dict[str, Any]) -> dict[str, Any]:
+    def _adapt_tool(self, tool: dict[str, Any]) -> dict[str, Any]:
         if "name" in tool and "function" not in tool and self._needs_wrapped_tools:
             return {"type": "function", "function": tool}
         return tool
@@ -177,22 +179,24 @@ class ChatTemplate:
     @functools.cached_property
     def _needs_wrapped_tools(self) -> bool:
         """LLaMA-Factory's data lists bare functions, and some templates read only `tool.function`."""
-        asking = [self._as_taken({"role": "user", "content": "Q"})]
-        bare, wrapped = (TOOL_NAME in self._tried(asking, tools) for tools in ([_FUNCTION], TOOLS))
+        asking = [self._adapt({"role": "user", "content": "Q"})]
+        bare, wrapped = (
+            TOOL_NAME in self._try_render(asking, tools) for tools in ([_FUNCTION], TOOLS)
+        )
         return wrapped and not bare
 
     @functools.cached_property
     def _no_tools(self) -> list[Any] | None:
         """Hermes loops over the tools without asking whether there are any."""
         asking = [{"role": "user", "content": SAMPLE}]
-        return [] if not self._tried(asking, None) and self._tried(asking, []) else None
+        return [] if not self._try_render(asking, None) and self._try_render(asking, []) else None
 
     def _content_forms(self, role: str) -> set[str]:
         """Some templates take only text, and some only lists of items. It may differ by role."""
         role = role if role in ("user", "assistant", "tool") else "system"
         if role not in self._forms:
             text, items = (
-                self._tried(self._around(role, content), self._no_tools)
+                self._try_render(self._turns_around(role, content), self._no_tools)
                 for content in (SAMPLE, [{"type": "text", "text": SAMPLE}])
             )
             # A list that is printed whole shows the sample escaped, or its key in quotes.
@@ -204,20 +208,23 @@ class ChatTemplate:
             self._forms[role] = set(filter(shown.get, shown)) or otherwise
         return self._forms[role]
 
-    def _around(self, role: str, content: Any) -> list[Message]:
+    def _turns_around(self, role: str, content: Any) -> list[Message]:
         """The shortest conversation in which this role may speak."""
         message = {"role": role, "content": content}
         if role == "user":
             return [message]
-        question = self._as_taken({"role": "user", "content": "Q"})
+        question = self._adapt({"role": "user", "content": "Q"})
         if role == "tool":
-            call = self._call_taken(made_up_call("a" * 9, {"a": "b"}))
-            return [*self._asking(call), message | {"tool_call_id": "a" * 9, "name": TOOL_NAME}]
+            call = self._adapt_call(made_up_call("a" * 9, {"a": "b"}))
+            return [
+                *self._turns_with_calls(call),
+                message | {"tool_call_id": "a" * 9, "name": TOOL_NAME},
+            ]
         return [message, question] if role == "system" else [question, message]
 
-    def _asking(self, *calls: dict[str, Any]) -> list[Message]:
+    def _turns_with_calls(self, *calls: dict[str, Any]) -> list[Message]:
         question, answer = (
-            self._as_taken({"role": role, "content": content})
+            self._adapt({"role": role, "content": content})
             for role, content in (("user", "Q"), ("assistant", ""))
         )
         return [question, answer | {"tool_calls": list(calls), "reasoning_content": ""}]
@@ -227,7 +234,7 @@ class ChatTemplate:
         """DeepSeek-V3 joins the arguments as text. Qwen encodes them, and text a second time."""
         text = json.dumps({"a": SAMPLE}, ensure_ascii=False)
         of_object, of_text = (
-            self._tried(self._asking(made_up_call("a" * 9, arguments)), TOOLS)
+            self._try_render(self._turns_with_calls(made_up_call("a" * 9, arguments)), TOOLS)
             for arguments in ({"a": SAMPLE}, text)
         )
         shown = {"object": SAMPLE in of_object, "text": text in of_text}
@@ -239,7 +246,7 @@ class ChatTemplate:
         single, pair = self._exchange([a], [a]), self._exchange([a, b], [a, b])
         # gpt-oss shows only a turn's first call. Another template may name each result for the last.
         two_tools = self._exchange([a, b], [a, b], other)
-        asked = self._tried([self._as_taken({"role": "user", "content": "Q"})], TOOLS)
+        asked = self._try_render([self._adapt({"role": "user", "content": "Q"})], TOOLS)
         mentions = single.count(TOOL_NAME) - asked.count(TOOL_NAME)  # Of one call with its result.
         calls = self._exchange([a], [])
         return ToolStyle(
@@ -253,18 +260,18 @@ class ChatTemplate:
         self, call_ids: list[str | None], result_ids: list[str | None], last_name: str = TOOL_NAME
     ) -> str:
         """The rendering of a turn of calls and of their results."""
-        calls = [self._call_taken(made_up_call(str(each), {"a": "b"})) for each in call_ids]
+        calls = [self._adapt_call(made_up_call(str(each), {"a": "b"})) for each in call_ids]
         calls[-1:] = [with_function(call, name=last_name) for call in calls[-1:]]
-        question, answer = self._asking(*calls)
+        question, answer = self._turns_with_calls(*calls)
         results = [
-            self._as_taken({"role": "tool", "content": "R", "tool_call_id": each})
+            self._adapt({"role": "tool", "content": "R", "tool_call_id": each})
             | {"name": call["function"]["name"]}
             for each, call in zip(result_ids, calls, strict=False)
         ]
         if None in call_ids:
             for message in (*calls, *results):
                 message.pop("id" if "id" in message else "tool_call_id")
-        return self._tried([question, answer, *results], TOOLS)
+        return self._try_render([question, answer, *results], TOOLS)
 
 
 @functools.lru_cache(maxsize=16)
@@ -294,13 +301,13 @@ def _compiled(source: str) -> jinja2.Template:
 class _Sandbox(ImmutableSandboxedEnvironment):
     """It allows exactly what its base does, in less time."""
 
-    _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
+    _is_safe: ClassVar[dict[tuple[type, str], bool]] = {}
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """The verdict goes by the object's type and the name alone."""
-        if (verdict := self._verdicts.get((type(obj), attr))) is None:
-            verdict = self._verdicts[type(obj), attr] = super().is_safe_attribute(obj, attr, value)
-        return verdict
+        """The is_safe goes by the object's type and the name alone."""
+        if (is_safe := self._is_safe.get((type(obj), attr))) is None:
+            is_safe = self._is_safe[type(obj), attr] = super().is_safe_attribute(obj, attr, value)
+        return is_safe
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Jinja reads `message.role` only after it has raised and caught an `AttributeError`."""

@@ -17,7 +17,7 @@ CALL_IDS = (
     *("tool_call_id", "call_id", "tool_use_id", "toolCallId", "toolUseId", "callId"),
     "tool_call_ids",
 )
-_OF_A_CALL = ("id", "type", "index", "function", *CALL_IDS)
+_CALL_KEYS = ("id", "type", "index", "function", *CALL_IDS)
 _DECLARATIONS = ("functionDeclarations", "function_declarations")
 _SCHEMAS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 _GEMINI_TYPES = ("OBJECT", "ARRAY", "STRING", "INTEGER", "NUMBER", "BOOLEAN", "NULL")
@@ -73,9 +73,9 @@ def _call(call: Any, unread: Unread) -> dict[str, Any]:
         )
     key = next((key for key in _ARGUMENTS if function.get(key) not in (None, "")), "")
     arguments = function[key] if key else {}
-    unread |= keys_beside(function, (*NAMES, key, *_OF_A_CALL))
+    unread |= keys_beside(function, (*NAMES, key, *_CALL_KEYS))
     if function is not call:
-        unread |= keys_beside(call, _OF_A_CALL)
+        unread |= keys_beside(call, _CALL_KEYS)
     if isinstance(decoded := parsed(arguments), dict):
         arguments = decoded
     call_id = first_of(call, (*CALL_IDS, "id"))

@@ -19,7 +19,7 @@ from tokpack.sources.source import BadRecord
 Turn = list[Event]
 
 
-def beside_their_calls(turns: list[Turn], style: ToolStyle, note: Note) -> list[Turn]:
+def match_results(turns: list[Turn], style: ToolStyle, note: Note) -> list[Turn]:
     """The turns in the order for this style. The events get the ids and names that it needs."""
     calls, arranged, is_split = _Calls(turns), list[Turn](), False
     for are_results, some in groupby(turns, lambda turn: turn[0].kind == "result"):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from tokpack.chat.conversations import REASONING, Message
-from tokpack.chat.template import SAMPLE, TOOL_NAME, Refusal, made_up_call
+from tokpack.chat.template import SAMPLE, TOOL_NAME, RenderError, made_up_call
 from tokpack.storage.urls import common_start
 
 # Renders messages, with or without a generation prompt.
@@ -30,12 +30,12 @@ class Unmaskable(Exception):
 
 
 class Delimiters:
-    """Making it raises `Refusal` or `Unmaskable` for a template that shows no plain turns."""
+    """Making it raises `RenderError` or `Unmaskable` for a template that shows no plain turns."""
 
     def __init__(self, render: Render, tokens: re.Pattern[str], eos: str | None) -> None:
         self._render, self._tokens, self._eos = render, tokens, eos
         self.headers: set[str] = set()
-        self.handovers: set[str] = set()
+        self.prompt_ends: set[str] = set()
         self.ends: set[str] = set()  # Each belongs to its answer.
         self.next_turns: set[str] = set()  # These are not.
         # What closes a tool's result, where the answer follows with no header.
@@ -43,17 +43,17 @@ class Delimiters:
         self.answer: Message = _ANSWER
         try:
             self._between([USER, _ANSWER])
-        except Refusal:  # K2 Horizon insists on reasoning.
+        except RenderError:  # K2 Horizon insists on reasoning.
             self.answer = _REASONED
         self._learn_plain_turns()
         # Many templates know no tools.
-        with suppress(Refusal, Unmaskable):
+        with suppress(RenderError, Unmaskable):
             self._learn_calls()
-        with suppress(Refusal, Unmaskable):
+        with suppress(RenderError, Unmaskable):
             self._learn_results()
         kinds = {
             "header": self.headers,
-            "handover": self.handovers,
+            "prompt_end": self.prompt_ends,
             "end": self.ends,
             "next_turn": self.next_turns,
         }
@@ -70,10 +70,10 @@ class Delimiters:
 
     def _between(self, messages: list[Message], generation_prompt: bool = False) -> list[str]:
         """What the template writes after each message's content, up to any reasoning."""
-        pieces = self._render(messages, generation_prompt).split(SAMPLE)[1:]
-        if len(pieces) != sum(message["content"] == SAMPLE for message in messages):
+        texts = self._render(messages, generation_prompt).split(SAMPLE)[1:]
+        if len(texts) != sum(message["content"] == SAMPLE for message in messages):
             raise Unmaskable("it does not write each turn of a user and an assistant once")
-        return [piece.partition(_THOUGHT)[0] for piece in pieces]
+        return [text.partition(_THOUGHT)[0] for text in texts]
 
     def _learn_plain_turns(self) -> None:
         before_first, after_first, before_last, after_last = self._between([USER, self.answer] * 2)
@@ -85,7 +85,7 @@ class Delimiters:
         if len(common_start([before_first, prompt])) > len(common_start([before_first, closing])):
             leads.append(prompt)
         self.shows_reasoning = False
-        with suppress(Refusal, Unmaskable):
+        with suppress(RenderError, Unmaskable):
             leads += self._between([USER, _REASONED])[:1]
             self.shows_reasoning = _THOUGHT in self._render([USER, _REASONED], False)
         lead = self._shared_start(leads)
@@ -103,15 +103,15 @@ class Delimiters:
         if (own := lead[len(shared) :]).strip():
             self.headers.add(self._after_ends(own))
         else:
-            self.handovers.add(self._after_ends(lead.rstrip(" ")))
-        if any(delimiter in after_first for delimiter in self.headers | self.handovers):
+            self.prompt_ends.add(self._after_ends(lead.rstrip(" ")))
+        if any(delimiter in after_first for delimiter in self.headers | self.prompt_ends):
             raise Unmaskable("it opens an answer as it opens a user's turn")
 
     def _learn_ends(self, after_first: str, after_last: str) -> None:
         self.is_open_ended = not after_last.strip()
         if self.is_open_ended:
             self._add_next_turn(after_first.removeprefix(after_last))
-            with suppress(Refusal, Unmaskable):
+            with suppress(RenderError, Unmaskable):
                 _, before_system = self._between([USER, self.answer, _SYSTEM])
                 self._add_next_turn(before_system.removeprefix(after_last))
             return
@@ -146,14 +146,14 @@ class Delimiters:
         if not name:
             if self.is_open_ended:  # It may still show results.
                 question, asking, result = self._exchange()
-                pieces = self._between([question, asking | {"content": SAMPLE}, result])
-                self._add_next_turn(pieces[1].lstrip())
+                texts = self._between([question, asking | {"content": SAMPLE}, result])
+                self._add_next_turn(texts[1].lstrip())
             return
         lead = any_of(self.ends).split(before)[-1].lstrip()
         if self.headers and not any(header in lead for header in self.headers):
             self._add_call_header(lead)
         followed = alone
-        with suppress(Refusal, Unmaskable):
+        with suppress(RenderError, Unmaskable):
             followed = self._between([*self._exchange(), self.answer])[0].partition(TOOL_NAME)[2]
         if not self._has_end(followed):
             self._add_call_end(self._shared_start([alone, followed]), followed)
@@ -171,9 +171,9 @@ class Delimiters:
     def _add_call_end(self, call: str, followed: str) -> None:
         """Llama 3.1 ends a call with a token of its own, and GLM with that of the result's role."""
         between_calls = ""
-        with suppress(Refusal, Unmaskable):
-            pieces = self._between(self._exchange(calls=2)[:2])[0].split(TOOL_NAME)
-            between_calls = "".join(pieces[1:-1])
+        with suppress(RenderError, Unmaskable):
+            texts = self._between(self._exchange(calls=2)[:2])[0].split(TOOL_NAME)
+            between_calls = "".join(texts[1:-1])
         rest = followed[len(call) :]
         last = [t for t in self._tokens.findall(call)[-1:] if call.rstrip().endswith(t)]
         following = [t for t in self._tokens.findall(rest)[:1] if rest.lstrip().startswith(t)]

@@ -8,12 +8,12 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from tokpack.chat.conversations import Message
-from tokpack.chat.tags import Piece
+from tokpack.chat.tags import Fragment
 from tokpack.chat.turn_delimiters import Delimiters
 from tokpack.core.errors import named
 from tokpack.sources.source import BadRecord
 
-Places = Sequence[tuple[int, Piece]]
+Tags = Sequence[tuple[int, Fragment]]
 
 
 class Answer(NamedTuple):
@@ -27,7 +27,7 @@ class Answer(NamedTuple):
 class TurnSpan:
     """From a delimiter that opens an answer to the next that ends one."""
 
-    opener: str  # "header", "handover" or "result".
+    opener: str  # "header", "prompt_end" or "result".
     opening: int  # Where that delimiter starts.
     start: int
     stop: int = -1
@@ -35,42 +35,42 @@ class TurnSpan:
     turns: list[int] = field(default_factory=list)
 
 
-def turn_spans_in(text: str, places: Places, delimiters: Delimiters) -> Iterator[TurnSpan]:
+def turn_spans_in(text: str, tags: Tags, delimiters: Delimiters) -> Iterator[TurnSpan]:
     found = ((delimiter.start(), delimiter[0]) for delimiter in delimiters.pattern.finditer(text))
-    # A tag ends its piece, so it comes before a delimiter at the same place.
-    events: Iterable[tuple[int, Any]] = merge(places, found, key=itemgetter(0)) if places else found
+    # A tag ends its fragment, so it comes before a delimiter at the same offset.
+    events: Iterable[tuple[int, Any]] = merge(tags, found, key=itemgetter(0)) if tags else found
     current: TurnSpan | None = None
-    for place, event in events:
-        if isinstance(event, Piece):
-            current = _after_piece(text, place, event, current, delimiters)
+    for offset, event in events:
+        if isinstance(event, Fragment):
+            current = _after_fragment(text, offset, event, current, delimiters)
             continue
-        kind, end = delimiters.kinds[event], place + len(event)
-        if current and place < current.start:
+        kind, end = delimiters.kinds[event], offset + len(event)
+        if current and offset < current.start:
             continue
-        opens = kind in ("header", "handover")
+        opens = kind in ("header", "prompt_end")
         if current and (not opens or current.turns or current.opener == "header"):
-            current.stop = end if kind == "end" else place
+            current.stop = end if kind == "end" else offset
             current.has_end = not opens
             yield current
-        current = TurnSpan(kind, place, end) if opens else None
+        current = TurnSpan(kind, offset, end) if opens else None
     if current and (current.turns or delimiters.is_open_ended):
         current.stop = len(text)
         yield current
 
 
-def _after_piece(
-    text: str, place: int, piece: Piece, current: TurnSpan | None, delimiters: Delimiters
+def _after_fragment(
+    text: str, offset: int, fragment: Fragment, current: TurnSpan | None, delimiters: Delimiters
 ) -> TurnSpan | None:
-    if piece.role == "assistant":
-        if current is None or place <= current.start:
-            raise _unlocated(piece.turn, "the chat template writes nothing that opens it")
-        current.turns.append(piece.turn)
+    if fragment.role == "assistant":
+        if current is None or offset <= current.start:
+            raise _unlocated(fragment.turn, "the chat template writes nothing that opens it")
+        current.turns.append(fragment.turn)
         return current
     if current and current.turns:
         raise _unlocated(current.turns[-1], "the chat template writes nothing that ends it")
     # An opening that no answer follows was only quoted, as in a template's own system prompt.
-    if piece.kind == "result" and delimiters.after_result is not None:
-        start = text.find(delimiters.after_result, place)
+    if fragment.kind == "result" and delimiters.after_result is not None:
+        start = text.find(delimiters.after_result, offset)
         return (
             TurnSpan("result", start, start + len(delimiters.after_result)) if start >= 0 else None
         )
@@ -79,38 +79,38 @@ def _after_piece(
 
 def answers_in(
     text: str,
-    places: Places,
+    tags: Tags,
     messages: list[Message],
-    left_out: Sequence[Piece],
+    left_out: Sequence[Fragment],
     delimiters: Delimiters,
 ) -> list[Answer]:
-    places = _without_echoes(text, places, delimiters)
-    spans = list(turn_spans_in(text, places, delimiters))
+    tags = _without_repeated_calls(text, tags, delimiters)
+    spans = list(turn_spans_in(text, tags, delimiters))
     turns = {turn for turn, message in enumerate(messages) if message["role"] == "assistant"}
-    _place_blank_turns(spans, places, sorted(turns - {piece.turn for _, piece in places}))
+    _assign_blank_turns(spans, tags, sorted(turns - {fragment.turn for _, fragment in tags}))
     answers = _joined(text, spans)
     missing = turns - {turn for answer in answers for turn in answer.turns}
-    if missing := missing - {piece.turn for piece in left_out}:
+    if missing := missing - {fragment.turn for fragment in left_out}:
         raise _unlocated(min(missing), "the chat template writes nothing that opens it")
     return answers
 
 
-def _without_echoes(text: str, places: Places, delimiters: Delimiters) -> Places:
+def _without_repeated_calls(text: str, tags: Tags, delimiters: Delimiters) -> Tags:
     """Some templates repeat a call's name in the header of a result that has its id."""
-    calls: dict[Piece, int] = {}
+    calls: dict[Fragment, int] = {}
     result = None  # Where the next result's tag is, if no delimiter comes before it.
-    for at, piece in reversed(places):
-        if piece.kind != "call":
-            result = at if piece.kind == "result" else None
+    for at, fragment in reversed(tags):
+        if fragment.kind != "call":
+            result = at if fragment.kind == "result" else None
         elif result is None or delimiters.pattern.search(text, at, result):
-            calls[piece], result = at, None
-    return [(at, piece) for at, piece in places if calls.get(piece, at) == at]
+            calls[fragment], result = at, None
+    return [(at, fragment) for at, fragment in tags if calls.get(fragment, at) == at]
 
 
-def _place_blank_turns(spans: list[TurnSpan], places: Places, blank: list[int]) -> None:
+def _assign_blank_turns(spans: list[TurnSpan], tags: Tags, blank: list[int]) -> None:
     """A turn that shows no tag has the first span without one between its neighbours."""
     # System turns and tools are moved about.
-    ordered = [(at, p.turn) for at, p in places if p.role not in ("", "system", "developer")]
+    ordered = [(at, p.turn) for at, p in tags if p.role not in ("", "system", "developer")]
     taken = -1
     for span in spans:
         if span.turns:

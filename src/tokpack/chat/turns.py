@@ -25,7 +25,7 @@ from tokpack.chat.conversations import (
 )
 from tokpack.chat.events import Event, StoredTurn, Transcript
 from tokpack.chat.tool_calls import first_of
-from tokpack.chat.tool_results import beside_their_calls
+from tokpack.chat.tool_results import match_results
 from tokpack.chat.unread_fields import KEYS, is_blank, keys_beside
 from tokpack.sources.source import BadRecord
 
@@ -46,9 +46,9 @@ def conversation_of(
         else:
             turns.append([event])
     if has_tools:
-        turns = list(_parted_after_unanswered_calls(turns))
+        turns = list(_split_after_unanswered_calls(turns))
     if style and has_tools:
-        turns = beside_their_calls(turns, style, note)
+        turns = match_results(turns, style, note)
     conversation = Conversation(
         [], transcript.tools, transcript.documents, transcript.arguments, unread=transcript.unread
     )
@@ -90,7 +90,7 @@ def _continues(last: Event, event: Event) -> bool:
     return not are_texts or before.is_preamble or _is_thought(last) or _is_thought(event)
 
 
-def _parted_after_unanswered_calls(turns: list[list[Event]]) -> Iterator[list[Event]]:
+def _split_after_unanswered_calls(turns: list[list[Event]]) -> Iterator[list[Event]]:
     """The assistant stopped for a result that the log lacks, so what it stored later is another turn."""
     for events, following in zip(turns, [*turns[1:], None], strict=True):
         calls = [event for event in events if event.kind == "call"] if len(events) > 1 else []

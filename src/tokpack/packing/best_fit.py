@@ -17,7 +17,7 @@ from tokpack.core.errors import TokpackError, named
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import cut_runs, offsets_of
 from tokpack.packing.documents import Documents, Rows
-from tokpack.packing.repeats import kinds_of, spread_rows
+from tokpack.packing.repeats import piece_hashes, spread_rows
 from tokpack.packing.shuffle import permutation
 
 # Each window leaves about half a row empty. Changing these changes the rows.
@@ -67,7 +67,7 @@ def fit(documents: Documents, seq_len: int, overflow: Overflow, ledger: Ledger) 
     return pieces
 
 
-def one_a_row(pieces: Documents) -> Rows:
+def one_per_row(pieces: Documents) -> Rows:
     return Rows.of(pieces, np.arange(len(pieces) + 1))
 
 
@@ -80,7 +80,7 @@ def best_fit(
         lengths = np.concatenate([batch.lengths for batch in window])
         rows = plan_rows(lengths, seq_len)
         count = int(rows.max()) + 1
-        if has_repeats and len(np.unique(kinds := kinds_of(window))) < len(lengths):
+        if has_repeats and len(np.unique(kinds := piece_hashes(window))) < len(lengths):
             rows = spread_rows(lengths, kinds, seq_len, count)
         else:  # Rows open in order of their longest piece, an order that would bias training.
             rows = permutation(count, 0)[rows]

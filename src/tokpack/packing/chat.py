@@ -9,7 +9,7 @@ from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted, named
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import number, option
-from tokpack.packing.best_fit import Overflow, best_fit, fit, one_a_row
+from tokpack.packing.best_fit import Overflow, best_fit, fit, one_per_row
 from tokpack.packing.documents import Documents, Rows
 from tokpack.packing.packing import Packing, SpecialIds
 
@@ -62,7 +62,7 @@ class ChatPacking(Packing):
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:
         samples = (self._fitted(batch, ids, ledger) for batch in batches)
         packed = (
-            map(one_a_row, samples)
+            map(one_per_row, samples)
             if self.packing == "none"
             else best_fit(samples, self.room, self.has_repeats)
         )

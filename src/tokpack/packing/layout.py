@@ -43,10 +43,10 @@ class Layout:
     def answers(self) -> tuple[np.ndarray, np.ndarray]:
         """Where each run of supervised tokens in one document starts, and where it stops."""
         is_supervised = self.is_supervised
-        goes_on = np.zeros(len(is_supervised) + 1, bool)
-        goes_on[1:-1] = is_supervised[1:] & is_supervised[:-1] & ~self.starts_document[1:]
-        starts = np.flatnonzero(is_supervised & ~goes_on[:-1])
-        return starts, np.flatnonzero(is_supervised & ~goes_on[1:]) + 1
+        continues = np.zeros(len(is_supervised) + 1, bool)
+        continues[1:-1] = is_supervised[1:] & is_supervised[:-1] & ~self.starts_document[1:]
+        starts = np.flatnonzero(is_supervised & ~continues[:-1])
+        return starts, np.flatnonzero(is_supervised & ~continues[1:]) + 1
 
     def position_ids(self) -> np.ndarray:
         return positions_in_runs(self.run_starts(), len(self.is_real))
@@ -64,10 +64,10 @@ class Layout:
 
     def count_in_rows(self, marks: np.ndarray) -> np.ndarray:
         """For each token, how many tokens of its row up to and including it are marked."""
-        places = np.flatnonzero(marks)
+        marked = np.flatnonzero(marks)
         # A row is a run of 0, and then a run from each mark on.
-        before = places.searchsorted(self.ids.offsets[:-1])
-        edges = np.insert(places, before, self.ids.offsets[:-1])
+        before = marked.searchsorted(self.ids.offsets[:-1])
+        edges = np.insert(marked, before, self.ids.offsets[:-1])
         counts = positions_in_runs(before + np.arange(len(before)), len(edges)).astype(np.int32)
         return np.repeat(counts, np.diff(edges, append=len(marks)))
 

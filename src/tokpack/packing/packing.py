@@ -10,7 +10,7 @@ import pyarrow as pa
 from tokpack.core import limits
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import Options, option
-from tokpack.packing.best_fit import Overflow, kept_lengths, one_a_row
+from tokpack.packing.best_fit import Overflow, kept_lengths, one_per_row
 from tokpack.packing.documents import IGNORED, Documents, Rows
 
 
@@ -89,4 +89,4 @@ class Unpacked(Packing):
 
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:
         # A skipped document has no tokens, so its two offsets are one.
-        return (one_a_row(batch.cut(np.unique(batch.offsets))) for batch in batches)
+        return (one_per_row(batch.cut(np.unique(batch.offsets))) for batch in batches)

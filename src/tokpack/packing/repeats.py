@@ -21,15 +21,15 @@ from tokpack.packing.documents import Documents
 from tokpack.packing.shuffle import permutation
 
 # Changing any of these changes the rows.
-_ROWS_A_SPARE = 200
+_ROWS_PER_SPARE = 200
 _SWAPPING_ROWS = 128
-_SWAPS_TRIED = 2_000_000
+_MAX_SWAPS = 2_000_000
 # Multiples of the golden ratio spread evenly, so every round gets pieces of every length.
 _GOLDEN = 0x9E3779B9
 _NOTHING = -1
 
 
-def kinds_of(batches: list[Documents]) -> np.ndarray:
+def piece_hashes(batches: list[Documents]) -> np.ndarray:
     """A hash of each piece's ids."""
     pieces = (ids.astype("<i4", copy=False).data for batch in batches for ids in batch.ids)
     return np.fromiter(map(xxhash.xxh3_64_intdigest, pieces), np.uint64)
@@ -52,9 +52,9 @@ def spread_rows(lengths: np.ndarray, kinds: np.ndarray, seq_len: int, count: int
         plan.add(kind, [((copy << 32) + offset) * rounds // number >> 32 for copy in range(number)])
     order = np.lexsort((permutation(len(plan.rows), 0), np.array(plan.rounds))).tolist()
     filled = [plan.rows[row] for row in order if plan.rows[row]]
-    places = np.repeat(np.arange(len(filled)), list(map(len, filled)))
+    row_numbers = np.repeat(np.arange(len(filled)), list(map(len, filled)))
     rows = np.empty(len(lengths), np.int64)
-    rows[np.argsort(np.argsort(ranked)[kinds], kind="stable")] = places[
+    rows[np.argsort(np.argsort(ranked)[kinds], kind="stable")] = row_numbers[
         np.argsort(np.concatenate(filled), kind="stable")
     ]
     return rows
@@ -65,7 +65,7 @@ class _Plan:
         self.rows: list[list[int]] = []  # The kinds in each.
         self.rounds: list[int] = []
         self._lengths, self._seq_len = [*lengths, 0], seq_len  # The last is that of _NOTHING.
-        self._most, self._swaps_left = count + count // _ROWS_A_SPARE, _SWAPS_TRIED
+        self._max_rows, self._swaps_left = count + count // _ROWS_PER_SPARE, _MAX_SWAPS
         self._rooms: list[int] = []
         # The rows that may take the next copy, by their room: all, and those of each round.
         self._open: list[tuple[int, int]] = []
@@ -80,8 +80,8 @@ class _Plan:
             row = _fullest(self._open_in[round], length)
             if row is None:
                 row = _fullest(self._open, length)
-            if row is None and len(self.rows) >= self._most:
-                row = self._widened(kind)
+            if row is None and len(self.rows) >= self._max_rows:
+                row = self._make_room(kind)
                 if row is None:
                     self._reopen()
                     row = _fullest(self._open, length)
@@ -89,7 +89,7 @@ class _Plan:
             self._close(row)
             self._exchange(row, _NOTHING, kind)
 
-    def _widened(self, kind: int) -> int | None:
+    def _make_room(self, kind: int) -> int | None:
         """Make room for a copy in an open row, by swapping its pieces for shorter ones."""
         rooms, lengths, length = self._rooms, self._lengths, self._lengths[kind]
         if not (self._open and self._swaps_left > 0):

@@ -12,7 +12,7 @@ from tokpack.core.errors import TokpackError, named, warn
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option
 from tokpack.core.ragged import Ragged
-from tokpack.packing.best_fit import Overflow, best_fit, fit, one_a_row
+from tokpack.packing.best_fit import Overflow, best_fit, fit, one_per_row
 from tokpack.packing.concat import concatenate
 from tokpack.packing.documents import Documents, Rows, delimit
 from tokpack.packing.packing import Packing, SpecialIds
@@ -63,7 +63,7 @@ class TextPacking(Packing):
         else:
             pieces = (self._fitted(batch, width, ledger) for batch in batches)
             packed = (
-                map(one_a_row, pieces)
+                map(one_per_row, pieces)
                 if self.packing == "none"
                 else best_fit(pieces, width, self.has_repeats)
             )
@@ -103,7 +103,7 @@ class FramedPacking(Packing):
             if self.frame:
                 bos_id, eos_id = _frame_ids(ids)
                 content = delimit(content, np.ones(len(content), bool), bos_id, eos_id, ledger)
-            rows = one_a_row(content)
+            rows = one_per_row(content)
             is_short = content.tokens < self.seq_len  # A remainder comes alone.
             yield rows.padded(self.seq_len, ids.pad_id, ledger) if is_short else rows
 

@@ -92,7 +92,7 @@ def test_cached_patterns_give_the_spans_of_a_scan(monkeypatch):
         except InvalidAnswer as error:
             return str(error)
 
-    monkeypatch.setattr(outline, "_SCANS_A_PATTERN", 9)
+    monkeypatch.setattr(outline, "_SCANS_PER_PATTERN", 9)
     paths = {"a": Nullable({}), "b": {None: Nullable({})}}
     learning, scanning = (Outliner(paths, "~", has_nullable=True) for _ in range(2))
     monkeypatch.setattr(scanning, "_learn", lambda text, scanned: None)

@@ -39,7 +39,7 @@ def outcome(outliner, text, stop):
 
 @pytest.mark.parametrize("spaced_fill", [False, True])
 def test_cached_patterns_give_the_outlines_and_the_errors_of_a_scan(monkeypatch, spaced_fill):
-    monkeypatch.setattr(outline, "_SCANS_A_PATTERN", 9)
+    monkeypatch.setattr(outline, "_SCANS_PER_PATTERN", 9)
     rng, matched = random.Random(0), 0
     learning, scanning = (Outliner({"n": True}, "~", spaced_fill) for _ in range(2))
     monkeypatch.setattr(scanning, "_learn", lambda text, scanned: None)
