@@ -37,11 +37,8 @@ class Blocks(Processor):
     reads = LAYOUT_COLUMNS
 
     def __post_init__(self) -> None:
-        object.__setattr__(
-            self,
-            "block_size",
-            number(named("blocks", python="block_size"), self.block_size, int, 1, 2**31),
-        )
+        size = number(named("blocks", python="block_size"), self.block_size, int, 1, 2**31)
+        object.__setattr__(self, "block_size", size)
         if self.eos_id is not None:
             object.__setattr__(self, "eos_id", number("eos_id", self.eos_id, int, 0))
         if self.grid not in get_args(Grid):

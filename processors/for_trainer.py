@@ -25,7 +25,7 @@ from tokpack.processors.processor import Context, Processor, require_columns
 
 Trainer = Literal["axolotl", "llamafactory", "nemo"]
 
-# What each reads beside `input_ids`, `position_ids` and `labels`.
+# What each trainer reads beside `input_ids`, `position_ids` and `labels`.
 _OWN_COLUMNS = {"axolotl": (), "llamafactory": ("attention_mask",), "nemo": ("seq_lens", SHIFTED)}
 # LLaMA-Factory pads a batch to a multiple of this, but not its `position_ids`.
 _MULTIPLE = 8
@@ -88,7 +88,7 @@ class ForTrainer(Processor):
         }
 
     def _check_length(self, length: int | None) -> None:
-        """`length` is that of every row, or None where they differ."""
+        """Check the rows' common length, which is None where they differ."""
         if self.name != "axolotl" and length is None:
             raise TokpackError(
                 f"{self.name} cannot batch packed rows of different lengths. Build them with "

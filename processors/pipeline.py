@@ -41,7 +41,7 @@ _FOR_A_BATCH = (
 
 
 class MapFunction(Processor):
-    """The function takes and returns a dict of lists, as under `.map(batched=True)`."""
+    """A plain function that takes and returns a dict of lists, as under `.map(batched=True)`."""
 
     def __init__(self, function: Callable[[dict[str, list[Any]]], Any]) -> None:
         self.function = function
@@ -62,7 +62,7 @@ class MapFunction(Processor):
             if not (isinstance(error, TypeError) or self._on_one_row(sample)):
                 raise
             raise TokpackError(f"{name} failed ({first_line(error)}). {_FOR_A_BATCH}") from error
-        # One that goes through a row's ids may go through a batch's rows and raise nothing.
+        # A function that loops over a row's ids may loop over a batch's rows without an error.
         alone = self._on_one_row(sample)
         for column in alone.keys() & columns.keys():
             if _differs(alone[column], columns[column][0].as_py()):
@@ -72,7 +72,7 @@ class MapFunction(Processor):
     def _on_one_row(self, sample: pa.Table) -> dict[str, Any]:
         try:
             return dict(self.function(sample.slice(0, 1).to_pylist()[0]))
-        except Exception:  # That is how most functions for a batch take one row.
+        except Exception:  # Most functions for a batch fail on one row.
             return {}
 
     def features(self, schema: pa.Schema) -> dict[str, pa.DataType]:
@@ -107,7 +107,7 @@ class MapFunction(Processor):
 
 
 def _differs(alone: Any, in_batch: Any) -> bool:
-    """Whether what a function made of one row is like what it made of it in a batch, but differs."""
+    """Whether a function's results for a row alone and in a batch have one shape but differ."""
     if isinstance(in_batch, str):
         return isinstance(alone, str) and alone != in_batch
     alone = alone.tolist() if hasattr(alone, "tolist") else alone
@@ -142,7 +142,7 @@ def code_of(step: Processor) -> CodeHash | None:
 
 
 def uncacheable_reasons(steps: Sequence[Processor]) -> list[str]:
-    """What could change in them without changing their hashes."""
+    """What could change in the steps without changing their hashes."""
     codes = {name_of(step): code_of(step) for step in steps}
     return [code.uncacheable_reason(name) for name, code in codes.items() if code and code.unseen]
 
@@ -174,7 +174,7 @@ def settle_columns(
 
 
 def describe(step: Processor) -> dict[str, Any]:
-    """What the provenance records of it."""
+    """A step as the provenance records it."""
     try:
         described = {"name": name_of(step), "settings": json.loads(json.dumps(step.settings()))}
     except TypeError as error:

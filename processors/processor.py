@@ -47,26 +47,26 @@ class Processor(ABC):
 
     @abstractmethod
     def features(self, schema: pa.Schema) -> dict[str, pa.DataType]:
-        """The columns that it adds to or changes in rows of this schema, with their types.
+        """The columns that the processor adds or changes in rows of this schema, with their types.
 
         A type is one of pyarrow, or a feature of `datasets` such as `Sequence(Value("int32"))`.
         """
 
     @abstractmethod
     def process(self, rows: pa.Table, counts: Counter[str]) -> Mapping[str, pa.Array]:
-        """Those columns for `rows`. What it adds to `counts` appears in the ledger."""
+        """Compute the columns of `features`. What is added to `counts` appears in the ledger."""
 
     def settings(self) -> dict[str, Any]:
-        """All that changes its result, as JSON values. It is shown in the card and provenance."""
+        """All that changes the result, as JSON values for the card and the provenance."""
         is_dataclass = dataclasses.is_dataclass(self)
         names = [field.name for field in dataclasses.fields(self)] if is_dataclass else vars(self)  # type: ignore[arg-type]
         return {name: getattr(self, name) for name in names if not name.startswith("_")}
 
     def check_context(self, context: Context) -> None:  # noqa: B027
-        """Refuse a builder's tokenizer, or a neighbour, that it cannot work with."""
+        """Refuse an unsuitable tokenizer or neighbouring processor in a builder."""
 
     def _warning(self, counts: Counter[str]) -> str | None:
-        """What these counts show to be amiss, as the rest of a sentence that starts with "The split"."""
+        """The problem that these counts show, as the rest of a sentence that starts with "The split"."""
         return None
 
     def folder_files(self) -> dict[str, bytes]:
@@ -93,7 +93,7 @@ class Processor(ABC):
         return {name: convert(changed[name]) for name in column_types(self, rows.schema)}
 
     def _check_rows(self, rows: pa.Table, counts: Counter[str]) -> None:  # noqa: B027
-        """After `process`, refuse the rows that it was given, or add the counts that `_warning` needs."""
+        """After `process`, refuse its input rows, or add the counts that `_warning` needs."""
 
     def _mapped(self, rows: pa.Table) -> pa.Table:
         changed = apply_processor(self, rows, counts := Counter[str]())
@@ -106,7 +106,7 @@ class Processor(ABC):
 
 
 class Tally:
-    """What a processor has counted where no ledger is kept, and no one says when the rows end."""
+    """A processor's counts where there is no ledger, and the end of the rows is not known."""
 
     def __init__(self) -> None:
         self._counts, self._warned_at = Counter[str](), Counter[str]()
@@ -120,7 +120,7 @@ class Tally:
             self._warned_at = self._counts.copy()
 
 
-# By the processor's id. On the processor itself, a tally would change the hash that `datasets` takes.
+# Tallies go by the processor's id, since an attribute would change the hash that `datasets` takes.
 _tallies: dict[int, Tally] = {}
 
 
@@ -150,7 +150,7 @@ def changed_schema(processor: Processor, schema: pa.Schema) -> pa.Schema:
 
 
 def column_types(processor: Processor, schema: pa.Schema) -> dict[str, pa.DataType]:
-    """Its `features` as Arrow's types, though it may give those of `datasets`."""
+    """A processor's `features` as Arrow types, though it may declare those of `datasets`."""
     declared: Any = processor.features(schema)
     if isinstance(declared, pa.Schema):
         return dict(zip(declared.names, declared.types, strict=True))
@@ -195,14 +195,14 @@ def apply_processor(processor: Processor, rows: pa.Table, counts: Counter[str]) 
 
 
 def _to_arrow(column: Any) -> pa.Array:
-    """A column of a batch in any format: lists, NumPy arrays or tensors."""
+    """Convert a column of a batch in any format: lists, NumPy arrays or tensors."""
     if len(column) and hasattr(column[0], "shape") and len(column[0].shape) == 1:
         return pa.array([np.asarray(row) for row in column])
     return pa.array(np.asarray(column) if hasattr(column, "shape") else column)
 
 
 def _holds_lists(batch: Any) -> bool:
-    """As a stream's batch with no format does. A stream hands on whatever it gets, unconverted."""
+    """A stream with no format gives lists, and passes on what it gets back unconverted."""
     if type(batch) is not dict:
         return False
     # Other columns may hold arrays that an earlier `.map` made.

@@ -32,7 +32,7 @@ from tokpack.tokenizing.vocab_map import VocabMap
 Missing = Literal["error", "unk", "ignore"]
 COLUMNS = ("input_ids", "labels")
 # The table starts just below -100 and ends just past the last kept id. So with indices clipped to
-# it, every number finds its answer.
+# it, any id can be looked up.
 _TABLE_START = IGNORED - 1
 _ABSENT = -1
 _warn_once = functools.cache(warn)
@@ -217,7 +217,7 @@ class ReduceVocab(Processor):
 
 
 def input_reducer(processors: Sequence[Processor]) -> ReduceVocab | None:
-    """The one among them that replaces the tokenizer's ids in `input_ids`."""
+    """The processor that replaces the tokenizer's ids in `input_ids`, if any."""
     reducers = (step for step in processors if isinstance(step, ReduceVocab))
     return next((step for step in reducers if "input_ids" in step.columns), None)
 

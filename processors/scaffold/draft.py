@@ -27,7 +27,7 @@ _SHORT_CHARACTERS = 64  # A longer string is free text.
 
 @dataclass
 class Draft:
-    """What is known of one value. Answers add no kind and no key to one that is declared."""
+    """What is known of one value. Answers add no kind and no key to a declared value."""
 
     path: str = ""
     kinds: Counter[str] = field(default_factory=Counter)
@@ -38,17 +38,17 @@ class Draft:
     nullable: bool = False
     is_declared: bool = False
     is_required: bool = False
-    # Some keyword of its JSON Schema says so. `nullable` may be only to make room.
+    # The JSON Schema allows null. `nullable` may be set only to make room.
     takes_null: bool = False
-    is_optional: bool = False  # It may be left out, but neither null nor a default stands for that.
+    is_optional: bool = False  # The key may be absent, and no null or default stands for that.
     default: Any = None
     is_text: bool = False
-    is_shuffled: bool = False  # Its keys have come in another order than that of `fields`.
+    is_shuffled: bool = False  # Some answer has the keys in another order than `fields`.
     seen: int = 0
-    objects: int = 0  # How often it was one, to tell which keys were left out.
+    objects: int = 0  # How often the value was an object, to tell which keys were left out.
 
     def observe(self, value: Any) -> None:
-        """Nullable is also what makes room for a value that frozen quotes or brackets would spoil."""
+        """A value that frozen quotes or brackets would spoil is made nullable, which unfreezes them."""
         self.seen += 1
         if value is None:
             self.nullable |= not self.is_declared
@@ -67,7 +67,7 @@ class Draft:
             self.nullable |= not text[0].isalnum()  # As in the token ` "(`.
 
     def sections(self) -> dict[str, Any]:
-        """Those of a schema, in which each leaf has one slot."""
+        """The sections of a schema in which each leaf has one slot."""
         sections = self._fields()
         nodes: list[Any] = [node for _, node in walk({"fields": sections})]
         if self._is_any_shuffled() and not any("nullable" in node for node in nodes):
@@ -144,7 +144,7 @@ class Draft:
 
 
 class SlotMeter(Normalizer):
-    """Writes no padding, but raises each leaf's slots to what its value needs."""
+    """A normalizer that writes no padding, but raises each leaf's slots to what its value needs."""
 
     def measure(self, value: Any, node: Node, space: str = " ") -> None:
         self.write(value, node, lambda *_: None, space=space)
@@ -198,7 +198,6 @@ def check_size(sections: dict[str, Any]) -> None:
 
 
 def kind_of(value: Any) -> str:
-    """Null has none."""
     return _KINDS.get(type(value), "")
 
 

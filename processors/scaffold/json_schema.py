@@ -37,15 +37,10 @@ _WRAPPERS = (
     *("schema", "parameters", "input_schema", "inputSchema"),
 )
 _UNIONS = ("anyOf", "oneOf")
-# With one of these, a key that an answer left out may make it invalid by being there.
+# Under these keywords, adding a key that an answer left out may make the answer invalid.
 _CROSS_KEY_RULES = {
-    "oneOf",
-    "not",
-    "if",
-    "dependentRequired",
-    "dependentSchemas",
-    "dependencies",
-    "maxProperties",
+    *("oneOf", "not", "if", "maxProperties"),
+    *("dependentRequired", "dependentSchemas", "dependencies"),
 }
 
 
@@ -53,14 +48,14 @@ class _Applied(NamedTuple):
     """One of the schemas that all apply to a value."""
 
     schema: Any
-    ancestors: tuple[int, ...]  # The ids of those that lead to it.
+    ancestors: tuple[int, ...]  # The ids of the schemas that lead to this one.
 
     def below(self, schema: Any) -> "_Applied":
         return _Applied(schema, (*self.ancestors, id(self.schema)))
 
 
 def read_json_schema(source: Any) -> Draft:
-    """`source` is a JSON file, or what such a file holds."""
+    """Read a JSON file, or what such a file holds."""
     if not isinstance(source, str | os.PathLike | Mapping):
         raise TokpackError(
             f"{named('json_schema')} must be a JSON file or a dict, not {shorten(source)}. For a "
@@ -80,13 +75,9 @@ def read_json_schema(source: Any) -> Draft:
 
 
 def _unwrapped(root: Any) -> Any:
+    schema_keys = {"properties", "$ref", "allOf", *_UNIONS}
     for _ in _WRAPPERS:
-        if isinstance(root, Mapping) and not root.keys() & {
-            "properties",
-            "$ref",
-            "allOf",
-            *_UNIONS,
-        }:
+        if isinstance(root, Mapping) and not root.keys() & schema_keys:
             root = next(
                 (root[key] for key in _WRAPPERS if isinstance(root.get(key), Mapping)), root
             )
@@ -114,7 +105,7 @@ class _Reader:
 
     @functools.cached_property
     def _validator(self) -> Any:
-        """With a registry of its own, it fetches no reference. A build need not wait for its import."""
+        """An empty registry keeps references from being fetched. The late import keeps start-up fast."""
         import jsonschema
         import referencing
 
@@ -129,7 +120,7 @@ class _Reader:
         return draft
 
     def _draft(self, given: list[_Applied], path: str, depth: int) -> Draft:
-        """Of a value to which all of these apply."""
+        """The draft of a value to which all the `given` schemas apply."""
         applied = self._with_referred(given, path, depth)
         schemas = [each.schema for each in applied]
         members = [
@@ -155,7 +146,7 @@ class _Reader:
         return draft
 
     def _with_referred(self, given: list[_Applied], path: str, depth: int) -> list[_Applied]:
-        """These, each after all that its `$ref` and `allOf` name, whose keys therefore come first."""
+        """Each schema after those that its `$ref` and `allOf` name, whose keys therefore come first."""
         found = []
         for each in given:
             self._count_steps(1 + len(path) // _STEP_CHARACTERS, path)
@@ -237,7 +228,7 @@ class _Reader:
             draft.fields[key].is_required, draft.fields[key].is_optional = True, False
 
     def _can_be_written(self, value: Any, schemas: list[Any]) -> bool:
-        """Whether it decodes as it is, and is valid. pydantic checks no default, such as `int = None`."""
+        """Whether a default is valid and decodes unchanged. pydantic checks none, such as `int = None`."""
         try:
             is_kept = unpadded(json.loads(json.dumps(value, allow_nan=False)), {}) == value
             return is_kept and all(

@@ -37,8 +37,9 @@ class Normalizer:
         self._spaced_fill = f" {schema.fill_token}"
         self._spaced_end = re.compile(f' (?:{re.escape(schema.fill_token)})++(?=")')
         self._has_defaults = schema.has_defaults
-        self._sizes: dict[int, int] = {}  # By the ids of the schema's nodes.
-        self._blanks: dict[tuple[int, str], str] = {}  # By those too, and the space before each.
+        # Caches by a node's id, and for blanks also by the space before them.
+        self._sizes: dict[int, int] = {}
+        self._blanks: dict[tuple[int, str], str] = {}
 
     def without_markers(self, text: str) -> str:
         for marker in (*self._schema.remove, self._schema.fill_token):
@@ -46,14 +47,14 @@ class Normalizer:
         return text
 
     def normalize(self, text: str, note: Note) -> str:
-        """What lies around the object is kept."""
+        """Pad an answer's object, and keep the text around it."""
         if self._spaced_fill in text:  # A space before old fill tokens is no part of the value.
             text = self._spaced_end.sub("", text)
         before, answer, after = parse(self.without_markers(text))
         return before + self.write(answer, self._schema.root, note) + after
 
     def write(self, value: Any, node: Node, note: Note, name: str = "", space: str = " ") -> str:
-        """A value of another type than its node's is written unpadded. `space` precedes it."""
+        """Write a value that follows `space`. One of another type than its node's is not padded."""
         if node.get("nullable"):
             # Without a space, the first item of an array would share a token with the bracket.
             return ("" if space else " ") + self._nullable(value, node, note, name)
@@ -104,7 +105,7 @@ class Normalizer:
         return items
 
     def _completed(self, value: dict[str, Any], fields: Node, note: Note) -> dict[str, Any]:
-        """In the schema's order, with what stands for each missing key."""
+        """An object in the schema's order, with a default or null for each missing key."""
         known = {}
         for key, node in fields.items():
             if key in value or "default" in node:
@@ -144,7 +145,7 @@ class Normalizer:
         return text + self._schema.fill_token * (size - length)
 
     def _length(self, lead: str, text: str) -> int:
-        """Its tokens when alone. Where that would gain a space, they are counted after `lead`."""
+        """Count a text's tokens, after `lead` if the tokenizer would add a space to it alone."""
         count = _count_short if len(text) < 64 else _count
         if not self._adds_space:
             return count(self._tokenizer, text)
@@ -163,7 +164,7 @@ def parse(text: str) -> tuple[str, dict[str, Any], str]:
 
 
 def blank(node: Node) -> Any:
-    """The value that stands in an array's unused places, and in the template."""
+    """The value of an array's unused items, and of the template's slots."""
     if node.get("nullable"):
         return None
     if node["kind"] == "object":

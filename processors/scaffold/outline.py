@@ -1,4 +1,4 @@
-"""Find an answer's JSON object, its sections and its value spans, as places in bytes.
+"""Find an answer's JSON object, its sections and its value spans, as byte offsets.
 
     Sure: {"city": "Oslo", "at": [59.9, true]}
           ^start                              ^stop
@@ -46,14 +46,14 @@ _KEY, _TEXT, _BARE, _OPEN, _CLOSE = 1, 2, 3, 4, 5
 
 
 class InvalidAnswer(Exception):
-    """Its text continues a sentence that starts with "the answer"."""
+    """The message continues a sentence that starts with "the answer"."""
 
 
 @dataclass(frozen=True)
 class Nullable:
     """A value that is one span, with its quotes or brackets and the fill tokens after them."""
 
-    paths: Any  # Those from the value down.
+    paths: Any  # The `NumberPaths` inside the value.
 
 
 @dataclass(slots=True)
@@ -65,18 +65,18 @@ class Outline:
     section_starts: list[int] = field(default_factory=list)
     colons: list[int] = field(default_factory=list)
     span_edges: list[int] = field(default_factory=list)  # A start, a stop, a start, ...
-    # From a scan, a regex for each span: what else there would be a span in just the same way.
+    # After a scan, a regex for each span, which matches only values that would scan alike.
     forms: list[bytes] = field(default_factory=list, compare=False)
     has_more_objects: bool = False  # Another object follows this one.
 
     @classmethod
     def plain(cls, start: int, stop: int) -> "Outline":
-        """One nameless section, all of which is value."""
+        """An outline of one nameless section, all of which is value."""
         return cls(start, stop, [""], [start], [start], [start, stop])
 
 
 class Outliner:
-    """A schema gives `numbers`, and makes a repeated key invalid.
+    """Finds outlines. With `numbers`, which a schema gives, a repeated key is invalid.
 
     `fill` may follow a bare value, and with `has_nullable` any value. With `spaced_fill`, a space
     after it is not the text's own.
@@ -160,7 +160,7 @@ class Outliner:
         edges, forms, spaced_fill = outline.span_edges, outline.forms, self._spaced_fill
         parents: list[Any] = []
         paths: Any = self._numbers
-        nullable = None  # Inside such a value: its depth, its start, and the spans before it.
+        nullable = None  # Inside a nullable value: its depth, its start, and the spans before it.
         for step in self._step.finditer(text, start + 1, stop):
             kind, below = step.lastindex, None
             if paths or not parents:
@@ -228,7 +228,7 @@ def check_numbers(text: str) -> None:
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """For `json.loads`, which would keep only the last value of a repeated key."""
+    """A hook for `json.loads`, which alone would keep only the last value of a repeated key."""
     members: dict[str, Any] = {}
     for key, value in pairs:
         if key in members:

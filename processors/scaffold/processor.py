@@ -1,4 +1,4 @@
-"""The `Scaffold` processor. It spells out each answer's tokens, and works from firsts in that text."""
+"""The `Scaffold` processor, which decodes each answer's tokens and works from byte offsets."""
 
 import copy
 import dataclasses
@@ -242,7 +242,7 @@ class Scaffold(Processor):
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        """`datasets` hashes this, so it holds no cache and none of the tokenizer's files."""
+        """`datasets` hashes the state, so it holds no cache and none of the tokenizer's files."""
         return {
             "tokenizer": dataclasses.replace(self._tokenizer, files={}),
             # As a dict, the order of its keys would not count.
@@ -299,7 +299,7 @@ class Scaffold(Processor):
                 before, answer, after = parse(text)
                 given = text[len(before) : len(text) - len(after)]
                 normal = self._normalizer.write(answer, self._schema.root, lambda *_: None)
-                # A tokenizer may spell a text otherwise, as one that normalizes Unicode does.
+                # A tokenizer may change a text, as one that normalizes Unicode does.
                 ids = self._tokenizer.encode([normal], special_text=False).values
                 if given not in (normal, self._text(ids).strip()):
                     row = layout.ids.offsets.searchsorted(start, "right") - 1
@@ -321,7 +321,6 @@ class Scaffold(Processor):
             return self._normalizer.without_markers(text)
 
     def _token_bytes(self, ids: np.ndarray) -> Ragged:
-        """The bytes of each token."""
         if ids.min(initial=0) >= 0 and ids.max(initial=0) < len(self._table):
             token_bytes = self._table.take(ids.astype(np.int32, copy=False))
             is_known = token_bytes.offsets[1:] > token_bytes.offsets[:-1]

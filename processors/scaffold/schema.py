@@ -49,7 +49,7 @@ class Schema:
     fill_token: str
     remove: list[str]
     sections: dict[str, Node]
-    settings: dict[str, Any] = field(default_factory=dict)  # Those of `SETTINGS` that it has.
+    settings: dict[str, Any] = field(default_factory=dict)  # The `SETTINGS` in the file.
 
     @property
     def root(self) -> Node:
@@ -68,7 +68,7 @@ class Schema:
         return any("default" in node for _, node in walk(self.root))
 
     def to_json(self, **settings: Any) -> str:
-        """Without its own `settings`, which options may override. A fingerprint hashes this."""
+        """The text that fingerprints hash. It lacks `self.settings`, which options may override."""
         content = {name: value for name, value in vars(self).items() if name != "settings"}
         return json.dumps(content | settings, indent=2) + "\n"
 
@@ -83,7 +83,7 @@ class Schema:
         }
 
     def with_slots(self, slots: Mapping[str, int]) -> "Schema":
-        """A name is a leaf's key or the end of its path. For a list, it sets the number of items."""
+        """Set the slots, or a list's length, of leaves named by their key or the end of their path."""
         if not slots:
             return self
         copy = Schema(**json.loads(self.to_json()))
@@ -123,7 +123,7 @@ def number_paths(node: Node) -> Any:
 
 
 def load_schema(source: Any) -> Schema:
-    """`source` is a preset's name, a JSON file or what such a file holds."""
+    """Load a preset by its name, a JSON file, or what such a file holds."""
     if isinstance(source, Schema):
         return source
     if not isinstance(source, str | os.PathLike | Mapping):
@@ -162,7 +162,7 @@ def load_schema(source: Any) -> Schema:
 
 
 def stored_settings(provenance: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the `Scaffold` that made a folder's rows, or none."""
+    """The settings of the `Scaffold` that made a folder's rows, if there was one."""
     for step in provenance["recipe"]["processors"]:
         if "straddle" in step["settings"] and "tokenizer_sha256" in step["settings"]:
             return {name: step["settings"][name] for name in SETTINGS}
@@ -189,7 +189,7 @@ def _checked(content: Any) -> Schema:
         _refuse("name", "a string", schema.name)
     for key in required[1:]:
         token = content[key]
-        # It must be the same text inside a JSON string, and hold none of JSON's own syntax.
+        # A token must be the same text inside a JSON string, and hold none of JSON's own syntax.
         if not (isinstance(token, str) and re.fullmatch(r'[^"\\\s]{2,}', token)):
             _refuse(key, "a token's text, with no quote, backslash or space", token)
     if schema.mask_token == schema.fill_token:
@@ -217,7 +217,7 @@ def _check_fields(where: str, fields: Any, depth: int) -> int:
 
 
 def _check_node(where: str, node: Any, depth: int) -> int:
-    """Return its slots in all. `depth` counts the objects and arrays around it."""
+    """Check a node and return its total slots. `depth` counts the objects and arrays around it."""
     if depth > MAX_DEPTH:
         raise TokpackError(f"it is nested past the limit of {MAX_DEPTH} levels. Flatten it.")
     if not isinstance(node, dict):

@@ -19,13 +19,13 @@ from tokpack.processors.scaffold.outline import Outline
 
 @dataclass(frozen=True)
 class Sections:
-    """The sections of many answers. Places count the answers' tokens, laid end to end."""
+    """The sections of many answers. Offsets count the answers' tokens, laid end to end."""
 
     names: list[str]
     starts: np.ndarray
     stops: np.ndarray
     by_answer: np.ndarray  # Answer i has the sections from by_answer[i] to by_answer[i + 1].
-    is_value: np.ndarray  # For each token.
+    is_value: np.ndarray  # One flag per token.
     merged_values: int  # Spans that share a token with what lies around them.
 
     def blocks(self, block_size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, pa.Array]:

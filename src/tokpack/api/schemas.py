@@ -1,4 +1,4 @@
-"""`infer_schema` reads the answers three times: for their kinds, for their slots, and to try them."""
+"""`infer_schema` reads the answers three times: for kinds, for slots, and to check the fit."""
 
 import json
 from collections import Counter
@@ -38,7 +38,7 @@ _UNUSED_OPTIONS = (
     *("chat_template", "chat_template_kwargs", "keep_columns"),
 )
 _COSTLIEST = 3
-_BATCH_TOKENS = 2**20  # So many are in memory at once, as padding can make a batch far larger.
+_BATCH_TOKENS = 2**20  # Batches go by tokens, as padding can make answers far longer.
 
 
 class SchemaOptions(InputOptions):

@@ -1,1 +1,1 @@
-"""Records in, rendered text with its answers' spans out. This stage is private."""
+"""Chat records as rendered text, with the spans of its answers."""

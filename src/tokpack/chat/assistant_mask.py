@@ -3,7 +3,7 @@
 A conversation is rendered and searched for the template's delimiters. So it does not matter what the
 template makes of an answer: it may trim it, add tool calls, or remove its reasoning.
 
-That is all for plain turns of a user and an assistant. Any other conversation is rendered once more,
+That suffices for plain turns of a user and an assistant. Any other conversation is rendered again,
 with tags, and with any delimiter inside a message escaped. The tags tell whose turn each span is and
 what was left out. They also check the result: all that the assistant says must lie in an answer,
 and nothing else may.
@@ -45,8 +45,8 @@ class Rendering:
     text: str
     answers: list[Answer]
     left_out: Sequence[Fragment] = ()
-    shows_reasoning: bool = False  # Whether the template would, in a last answer.
-    tags: Tags = ()  # Of the fragments that were tagged.
+    shows_reasoning: bool = False  # Whether the template shows a last answer's reasoning.
+    tags: Tags = ()
     has_tagged_calls: bool = False
 
 
@@ -55,10 +55,10 @@ class _Style:
     """How a template writes, given some arguments and with or without tools."""
 
     delimiters: Delimiters
-    # Of the roles that may open a plain conversation, those for which the delimiters alone are right.
+    # The first roles with which a plain conversation needs no tags.
     plain_openers: frozenset[str]
-    setting: Conversation  # It has those arguments and tools, and no turns.
-    reads: dict[tuple[str, str], bool] = field(default_factory=dict)  # By role and key.
+    setting: Conversation  # The arguments and tools, with no turns.
+    reads: dict[tuple[str, str], bool] = field(default_factory=dict)
 
 
 class AnswerFinder:
@@ -94,7 +94,7 @@ class AnswerFinder:
         return style.reads[role, key]
 
     def shows(self, conversation: Conversation, keys: Message) -> bool:
-        """Whether an answer with these keys and no content holds more than one without them."""
+        """Whether these keys add text to an answer that has no content."""
 
         def answer(keys: Message) -> str:
             turns = [USER, {"role": "assistant", "content": ""} | keys]
@@ -214,7 +214,7 @@ def _delimiters_in(value: Any, delimiters: Sequence[str]) -> Sequence[str]:
 
 
 def _escaped(value: Any, delimiters: Sequence[str]) -> Any:
-    """`value` with each delimiter in its strings changed by one character."""
+    """Change one character of each delimiter in the strings of `value`."""
     if isinstance(value, dict):
         return {
             k: v if k in ("role", "type") else _escaped(v, delimiters) for k, v in value.items()

@@ -1,4 +1,4 @@
-"""What a conversation may hold that the rows would not show as its author meant."""
+"""Checks for content that the rows would not show as its author meant."""
 
 import functools
 import json
@@ -34,7 +34,7 @@ def check_media(record: dict[str, Any], conversation: Conversation, columns: Col
 
 @dataclass(frozen=True)
 class SpecialText:
-    """Finds the text of special tokens in messages. That of `removed` is taken out of answers."""
+    """Finds the text of special tokens in messages. Answers may hold those in `removed`."""
 
     tokenizer: Tokenizer
     removed: tuple[str, ...]

@@ -16,16 +16,16 @@ MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 LISTS = ("messages", "conversations")
 KTO_LABELS = ("label", "kto_tag")
 WEIGHTS = ("weight", "sample_weight", "loss_scale")
-# Beside any shape, each of these is used, refused, or has a warning of its own.
+# In a record of any shape, these columns are used, refused, or have their own warning.
 ALWAYS_READ = (
     *("tools", "documents", "chat_template_kwargs", "rejected_response"),
     *(*WEIGHTS, *MEDIA_COLUMNS),
 )
-# The turns of a request to Gemini and to OpenAI's Responses API. Those columns have other uses too, so
-# they are read under these names, and only in a record that has none of the usual ones.
+# The columns of turns in requests to Gemini and to OpenAI's Responses API. They have other uses too,
+# so they are read under these aliases, and only in a record that has no usual column.
 RESPONSES_INPUT = "Responses' input"
 REQUESTS = {"Gemini's contents": "contents", RESPONSES_INPUT: "input"}
-# Where each has its system turn.
+# The columns of those requests' system turns.
 INSTRUCTIONS = {"contents": ("systemInstruction", "system_instruction"), "input": ("instructions",)}
 _OPTIONAL = (
     *(*ALWAYS_READ, *KTO_LABELS, *TRAIN_FLAGS, *REQUESTS, *chain(*INSTRUCTIONS.values())),
@@ -76,14 +76,14 @@ class PromptFormat:
 
 @dataclass(frozen=True)
 class ChatColumns(Columns):
-    # For each of `content` that is a prompt, the columns that may hold its completion.
+    # For each prompt column, the columns that may hold its completion.
     completions: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
     system: str = "system"
     prompt_format: PromptFormat | None = None
     warns_of_others: bool = True
 
     def in_record(self, keys: tuple[str, ...], is_shard: bool = False) -> dict[str, str]:
-        """Only here is a missing column told from a null one."""
+        """A missing column can be told from a null one only while its keys are known."""
         present = [name for name in self.content if self.is_among(name, keys)]
         if self.prompt_format and (lacking := [n for n in self.content if n not in present]):
             raise MissingColumn(f"{absent(lacking[0], keys)} Check {self.option}.")

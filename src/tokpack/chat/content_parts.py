@@ -1,4 +1,4 @@
-"""A turn's content as events. It is text, or a list of parts in the spelling of any API."""
+"""A turn's content as events. Content is text, or a list of parts in any API's format."""
 
 import functools
 import json
@@ -25,7 +25,6 @@ _TYPES: dict[PartKind, str] = {
 _MEDIA = ("image", "audio", "video")
 _GEMINI_MEDIA = ("inlinedata", "filedata")
 _VALUES = ("text", "value", "content", "output", "result", "response", "reasoningText", "summary")
-# An API's own bookkeeping, which says nothing of the conversation.
 METADATA_KEYS = ("type", "id", "status", "signature", "thoughtSignature", "thought_signature")
 
 
@@ -44,7 +43,7 @@ def kind_named(name: str) -> PartKind | None:
 
 
 def read_content(content: Any, turn: StoredTurn, unread: Unread) -> list[Event]:
-    """Neighbouring parts of text and media are one event."""
+    """Adjacent parts of text and media become one event."""
     if isinstance(content, str):
         return [Event("text", content, turn)]
     is_result = turn.role in RESULT_ROLES
@@ -58,7 +57,7 @@ def read_content(content: Any, turn: StoredTurn, unread: Unread) -> list[Event]:
 def read_part(
     kind: PartKind, part: dict[str, Any], turn: StoredTurn, unread: Unread
 ) -> list[Event]:
-    """A thought, calls or results."""
+    """Read a part that holds reasoning, calls or results."""
     key = _key_of_value(part)
     value, read = part.get(key, ""), (key, *METADATA_KEYS, *CALL_IDS)
     call_id = first_of(part, (*CALL_IDS, "id"))
@@ -67,7 +66,7 @@ def read_part(
         return [Event("thought", _thought(value, "\n\n" if key == "summary" else ""), turn)]
     if kind == "result":
         value = _unwrapped(value, key)
-        media = part.get("parts")  # Gemini has it beside the value.
+        media = part.get("parts")  # Gemini puts media beside the value.
         if isinstance(media, list) and media:
             value = [{"text": value if isinstance(value, str) else _as_json(value)}, *media]
         unread |= keys_beside(part, (*read, *NAMES, "parts"))
@@ -85,7 +84,7 @@ def _read_parts(parts: list[Any], turn: StoredTurn, unread: Unread) -> list[Even
     events: list[Event] = []
     for part in parts:
         part = {"text": part} if isinstance(part, str) else part
-        if part.keys() == {"cachePoint"}:  # Bedrock's, which says nothing.
+        if part.keys() == {"cachePoint"}:  # Bedrock's cache marker.
             continue
         kind, key = _kind_of(part)
         if kind is None:
@@ -112,7 +111,7 @@ def _read_parts(parts: list[Any], turn: StoredTurn, unread: Unread) -> list[Even
 
 
 def _kind_of(part: dict[str, Any]) -> tuple[PartKind | None, str]:
-    """Gemini and Bedrock give a part no type, but a key that names its kind. That key comes second."""
+    """A part's kind, and the key that names it where there is no type, as in Gemini and Bedrock."""
     if part.get("type"):
         return kind_named(str(part["type"])), ""
     for key, value in part.items():
@@ -144,7 +143,7 @@ def _key_of_value(part: dict[str, Any]) -> str:
 
 
 def _item(kind: PartKind, key: str, part: dict[str, Any], unread: Unread) -> dict[str, Any]:
-    """Text or media, as transformers takes it."""
+    """A part of text or media in the format of transformers."""
     if kind == "text":
         unread |= keys_beside(part, (key := _key_of_value(part), "thought", *METADATA_KEYS))
         return {"type": "text", "text": part[key]}
@@ -155,7 +154,7 @@ def _item(kind: PartKind, key: str, part: dict[str, Any], unread: Unread) -> dic
 
 
 def _thought(value: Any, separator: str) -> str:
-    """It may be parts in its turn."""
+    """Reasoning may itself be a list of parts."""
     parts = value if isinstance(value, list) else [value]
     texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
     has_media = any(isinstance(part, dict) and _kind_of(part)[0] == "media" for part in parts)
@@ -175,7 +174,7 @@ def _unwrapped(value: Any, key: str) -> Any:
 
 
 def _results(value: Any, turn: StoredTurn, call_id: Any, name: Any, unread: Unread) -> list[Event]:
-    """One, unless it holds further results."""
+    """A result may hold further results."""
     inner = read_content(value, StoredTurn("tool", {}), unread) or [Event("text", "", turn)]
     return [
         Event("result", joined([each.value]), turn, call_id, name)

@@ -1,4 +1,4 @@
-"""A chat record as a template takes it. Nothing here knows of the shape that it came in."""
+"""A chat record in the form that a template takes, whatever shape it was stored in."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -9,11 +9,11 @@ Content = str | list[dict[str, Any]]  # Text, or items of text and media.
 # A role and a content. Calls are as transformers takes them:
 # {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 Message = dict[str, Any]
-# Counts something under a name in the ledger. With a phrase about the record, it is warned about.
+# Counts a case under a name in the ledger, and warns if given a phrase about the record.
 Note = Callable[[str, str], None]
-# Names that nothing reads, each after the phrase that warns of it.
+# Pairs of a warning's phrase and a name that nothing reads.
 Unread = set[tuple[str, str]]
-# A stretch of an answer: "thought", "text" or "stop", or a call by its number in the turn.
+# A span of an answer: "thought", "text" or "stop", or a call by its number in the turn.
 Slot = str | int
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -26,7 +26,7 @@ class ToolStyle:
     """What a template can do with calls and their results."""
 
     takes_parallel_calls: bool
-    links_by_id: bool  # Its text shows which call a result answers, in whatever order they come.
+    links_by_id: bool  # The text shows which call a result answers, in any order.
     prints_ids: bool
     needs_ids: bool
 
@@ -37,13 +37,13 @@ class Conversation:
     tools: list[Any] | None = None
     documents: list[Any] | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)  # For the template.
-    # Whether a turn is to be trained on, by its index, where it says so itself.
+    # The train flags of the turns that have one, by index.
     train_flags: dict[int, bool] = field(default_factory=dict)
-    # Of an answer that was stored as several turns with different flags, what is not trained on.
+    # The masked slots of answers that were stored as several turns with different flags.
     untrained_slots: dict[int, set[Slot]] = field(default_factory=dict)
     # The answers of which the template shows a key, such as OLMo's `function_calls`.
     turns_with_shown_keys: set[int] = field(default_factory=set)
-    prompt_turns: int = 0  # So many turns come before a completion.
+    prompt_turns: int = 0  # The number of turns before the completion.
     unread: Unread = field(default_factory=set, repr=False)
 
     def is_empty(self, turn: int) -> bool:
@@ -58,7 +58,7 @@ def text_of(message: Message) -> str:
 
 
 def joined(contents: Sequence[Content], separator: str = "") -> Content:
-    """As one text, unless there is media among them."""
+    """Join contents into one text, or into a list of items if any has media."""
     items = []
     for number, content in enumerate(contents):
         items += [{"type": "text", "text": separator}] if number and separator else []
@@ -86,11 +86,11 @@ def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
 
 
 def texts_of(conversation: Conversation, others: list[Any]) -> list[str]:
-    """All its text, and that of `others`, in which a quotation may lie."""
+    """The texts of a conversation and of `others` that decontamination searches."""
     messages = conversation.messages
     others = [conversation.tools, conversation.documents, conversation.arguments, *others]
     turns: list[Any] = [message | {"content": None} for message in messages if len(message) > 2]
-    # A template may glue a list of texts, or part them. The data of media never reach the rows.
+    # A template may join a list of texts or separate them. Media never reach the rows.
     lists = (each for message in messages if isinstance(each := message["content"], list))
     turns += [[item.get("text") for item in items] for items in lists if len(items) > 1]
     return [
@@ -100,7 +100,7 @@ def texts_of(conversation: Conversation, others: list[Any]) -> list[str]:
 
 
 def _strings_in(value: Any) -> tuple[str, str]:
-    """Its strings joined in order, since code may be a list of lines, and its keys joined."""
+    """A value's strings, joined since code may be a list of lines, and its joined keys."""
     strings, keys, waiting = list[str](), list[str](), [value]
     while waiting:
         if isinstance(item := waiting.pop(), str):

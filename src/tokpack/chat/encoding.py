@@ -63,7 +63,7 @@ class Rewrite:
 
     change: Callable[[str, Note], str]
     settings: Any  # All that the change depends on.
-    # Special tokens that it takes out of answers, where they are therefore no cause for a warning.
+    # Special tokens that the change removes, so that answers may hold them without a warning.
     removes: tuple[str, ...] = ()
 
     def apply(self, conversation: Conversation, note: Note) -> Conversation:
@@ -89,7 +89,7 @@ def _template_text(value: Any) -> str:
 
 
 def _template_arguments(value: Any) -> dict[str, Any] | None:
-    """A mapping, or NAME=VALUE texts. A value is JSON, or else text."""
+    """Read a mapping, or NAME=VALUE texts whose values are JSON or else text."""
     if not isinstance(value, Mapping):
         value = {k: _PYTHON_WORDS.get(text, parsed(text)) for k, text in pairs(value).items()}
     if reserved := sorted(RESERVED_ARGUMENTS & value.keys()):
@@ -202,7 +202,7 @@ class ChatEncoding(Encoding):
 
     @property
     def template_digest(self) -> str:
-        """Of what changes the rows, and is in neither the options nor the tokenizer's fingerprint."""
+        """A hash of what changes the rows but is not in the options or the tokenizer's fingerprint."""
         if not self.has_template:
             return NO_TEMPLATE
         return digest([self.loaded_tokenizer.chat_templates, self.loaded_tokenizer.special_tokens])
@@ -272,7 +272,7 @@ class ChatEncoding(Encoding):
         return found
 
     def prompts(self, records: Records) -> list[Any]:
-        """The first user turn. A conversation that has none with text is on its own."""
+        """Each record's first user turn, or its whole conversation if that turn has no text."""
         return [
             next((text_of(turn) for turn in each.messages if turn["role"] == "user"), "")
             or _canonical(each.messages)
@@ -280,10 +280,10 @@ class ChatEncoding(Encoding):
         ]
 
     def conversations(self, records: Records) -> Iterator[tuple[dict[str, Any], Conversation]]:
-        """Each record with its turns, whatever the template. One that is not used has none."""
+        """Each record with its turns, whatever the template. A skipped record has no turns."""
         for record, is_live in zip(chat_records(records, self.columns), records.live, strict=True):
             conversation = None
-            # `encode` refuses or counts a bad one, by its place.
+            # `encode` refuses or counts a bad record.
             with suppress(BadRecord, RecursionError):
                 transcript = read_transcript(record, self.columns) if is_live else None
                 conversation = transcript and conversation_of(transcript)
@@ -397,7 +397,7 @@ def _find_shown_keys(conversation: Conversation, finder: AnswerFinder) -> None:
 
 
 def _canonical(messages: list[Message]) -> bytes:
-    """Without what only some shapes have: ids of calls, lists of text, and names for reasoning."""
+    """Messages as JSON, without what differs by shape: call ids, text lists and reasoning keys."""
     said = [
         [
             message["role"],

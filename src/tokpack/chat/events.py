@@ -16,14 +16,14 @@ Kind = Literal["thought", "text", "call", "result", "keys"]
 
 @dataclass(slots=True, eq=False)
 class StoredTurn:
-    """What a turn of the input says beside its content."""
+    """The fields of an input turn other than its content."""
 
     role: str
-    keys: Message  # Those that are passed on to the template.
-    is_trained: bool | None = None  # By its train flag, if it has one.
+    keys: Message  # Passed on to the template.
+    is_trained: bool | None = None  # None without a train flag.
     is_in_prompt: bool = False
     has_text: bool = True
-    is_preamble: bool = False  # It says that more of the same answer follows.
+    is_preamble: bool = False  # More of the same answer follows.
 
 
 @dataclass(slots=True, eq=False)
@@ -31,7 +31,7 @@ class Event:
     kind: Kind
     value: Any  # Text, a list of content items, or for a call its object.
     turn: StoredTurn
-    # What a result says of its call: the id, and the function's name.
+    # A result's link to its call: the id, and the function's name.
     call_id: Any = None
     name: Any = None
 

@@ -84,7 +84,7 @@ def _is_incomplete(kind: pa.DataType) -> bool:
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
-    """A type that every version of `datasets` reads. What only ever was null becomes text."""
+    """A type that every version of `datasets` reads. A column of only nulls becomes text."""
     if pa.types.is_dictionary(kind):
         return _plain(kind.value_type)
     if pa.types.is_struct(kind):

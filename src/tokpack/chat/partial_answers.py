@@ -1,7 +1,7 @@
 """The spans of an answer whose stored turns have different flags, as a text and its call may.
 
 <header>  Let me look.  <tool_call>{"name": "find", ...}</tool_call>  <stop>
-          text          call 0                                        with what is last
+          text          call 0                                        goes with the last
 """
 
 from bisect import bisect_right
@@ -42,7 +42,7 @@ def cut_by_flags(
             stop = answer.stop
         slot, off = _slot(fragment), untrained.get(fragment.turn, ())
         if slot == "thought" and not conversation.messages[fragment.turn].get("reasoning_content"):
-            slot = "text"  # It was written inside the text.
+            slot = "text"  # The reasoning is inside the text.
         yield start, stop, slot not in off
         start = stop
     yield start, answer.stop, "stop" not in untrained.get(answer.turns[-1], ())
@@ -61,7 +61,7 @@ def _between_calls(
     following: tuple[int, Fragment],
     own_tags: list[tuple[int, Fragment]],
 ) -> int:
-    """A call's tag is at its name. What opens it is the text that comes before the first name too."""
+    """Where the `following` call starts: before its name, by the text that precedes the first name."""
     first = next(at - len(fragment.name) for at, fragment in own_tags if fragment.kind == "call")
     name = following[0] - len(following[1].name)
     return name - len(common_start([text[start:first][::-1], text[call[0] : name][::-1]]))

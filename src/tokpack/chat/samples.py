@@ -17,7 +17,7 @@ from tokpack.tokenizing.token_bytes import Spans
 Supervise = Literal["answers", "last", "each", "all"]
 Find = Callable[[Conversation], Rendering]
 
-# For each kind of fragment that a template may leave out: its count, and what the record does.
+# For each kind of fragment that a template may leave out: its ledger key and its warning.
 _LEFT_OUT = {
     "text": ("turns_left_out", "has text in a turn of the role {role}"),
     "reasoning": ("reasoning_left_out", "has reasoning"),
@@ -38,7 +38,6 @@ def supervised_turns(conversation: Conversation, supervise: Supervise) -> list[i
 def samples_of(
     conversation: Conversation, turns: list[int], supervise: Supervise, find: Find, note: Note
 ) -> Iterator[tuple[str, Spans]]:
-    """`turns` are the supervised ones."""
     if conversation.train_flags or conversation.prompt_turns > 1:
         _note_train_flags(conversation, supervise, note)
     if supervise != "each":
@@ -54,7 +53,7 @@ def samples_of(
 
 
 def without_template(conversation: Conversation) -> Rendering:
-    """The prompt and then the completion. BOS and EOS are added later, as ids."""
+    """Join a prompt and its completion. BOS and EOS are added later, as ids."""
     *asked, answer = messages = conversation.messages
     roles = [message["role"] for message in messages]
     if roles not in (["user", "assistant"], ["assistant"]) or "tool_calls" in answer:
@@ -158,7 +157,7 @@ def _note_left_out(
             and fragment.turn not in shown
         ):
             raise _missing_context(fragment)
-        # The model never sees earlier reasoning again, so it is lost only if it was to be learnt.
+        # The model never sees earlier reasoning again, so only supervised reasoning is lost.
         if fragment.turn < first or (fragment.kind == "reasoning" and fragment.turn not in turns):
             continue
         if fragment.kind != "call" and (fragment.kind, fragment.turn) in counted:

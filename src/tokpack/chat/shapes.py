@@ -26,7 +26,7 @@ from tokpack.sources.nested import holder_of
 from tokpack.sources.records import Records
 from tokpack.sources.source import BadRecord
 
-# Arguments of `apply_chat_template` itself, which therefore never reach a template by this way.
+# Arguments of `apply_chat_template` itself, which are never passed on to a template.
 RESERVED_ARGUMENTS = frozenset(
     {"messages", "tools", "documents", "chat_template", "tokenize"}
     | {"add_generation_prompt", "continue_final_message", "sanitize_control_tokens"}
@@ -48,7 +48,7 @@ def chat_records(records: Records, columns: ChatColumns) -> list[dict[str, Any]]
 
 
 def read_transcript(record: dict[str, Any], columns: ChatColumns) -> Transcript | None:
-    """None for a record whose conversation is null. `record` holds no null values."""
+    """Read a record that holds no null values. A null conversation gives None."""
     name, completion = _shape(record, columns)
     if name is None:
         return None
@@ -73,7 +73,7 @@ def read_transcript(record: dict[str, Any], columns: ChatColumns) -> Transcript 
 
 
 def is_undesirable(record: dict[str, Any], columns: ChatColumns) -> bool:
-    """KTO's data sets hold bad answers too. In CSV the is_safe is text."""
+    """KTO's data sets hold bad answers too. In CSV their label is text."""
     return any(
         str(record[name]).strip().lower() == "false"
         for name in KTO_LABELS
@@ -82,7 +82,7 @@ def is_undesirable(record: dict[str, Any], columns: ChatColumns) -> bool:
 
 
 def note_ignored_fields(record: dict[str, Any], columns: ChatColumns, note: Note) -> None:
-    """Fields that another trainer would act on. A kept one reaches the trainer."""
+    """Warn of fields that another trainer would act on, unless they are kept for it."""
     for name, value in record.items():
         if (
             (name in WEIGHTS and parsed(value) not in (1, "") and not is_flag_column(name, value))
@@ -130,7 +130,7 @@ def _is_unread(name: str, value: Any, columns: ChatColumns) -> bool:
 
 
 def _request_and_response(request: Any, response: Any, unread: Unread) -> list[Event]:
-    """Of OpenAI's Responses API. The two are one conversation."""
+    """Read a request to OpenAI's Responses API and its response as one conversation."""
     request, response = _stored_turns(request, "input"), _stored_turns(response, "output")
     if not any(
         isinstance(each, list) and each and isinstance(each[0], dict)
@@ -236,7 +236,7 @@ def _turns(value: Any, role: str) -> list[Any]:
 
 
 def _history(cell: Any, must_fit: bool) -> list[Any] | None:
-    """Its turns. Outside Alpaca's shape, it may be anything, such as a patient's history."""
+    """The turns of a history column. Outside Alpaca's shape it may be, say, a patient's history."""
     turns, history = [], parsed(cell or [])
     for item in history if isinstance(history, list) else [history]:
         if isinstance(item, list) and len(item) == 2:
@@ -260,7 +260,7 @@ def _add_system(
     completion: str | None,
     columns: ChatColumns,
 ) -> None:
-    """A system turn of the conversation's own stays."""
+    """Add the system column's turn, unless the conversation has its own."""
     own = INSTRUCTIONS.get(REQUESTS.get(turns_column, turns_column).rpartition(".")[2], ())
     cells = (record.get(column) for column in (turns_column, completion) if column)
     is_request = own and (turns_column in REQUESTS or any(type(parsed(c)) is list for c in cells))

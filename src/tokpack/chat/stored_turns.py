@@ -27,7 +27,7 @@ _ROLES = {
     **dict.fromkeys(["observation", "function"], "tool"),
     **dict.fromkeys(["gpt", "chatgpt", "bot", "model"], "assistant"),
 }
-# A role or a type may also name a kind of part, as `function_call` does. It has this role.
+# A role or a type may name a kind of part, as `function_call` does.
 _ROLE_OF_KIND = {"thought": "assistant", "call": "assistant", "result": "tool"}
 _LANGCHAIN_ROLES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool"}
 _CALLS = ("tool_calls", "toolCalls", "function_call")
@@ -38,7 +38,7 @@ _NAMESPACE = "functions."  # Harmony puts it before a function's name.
 
 
 def read_events(turns: Iterable[Any], unread: Unread) -> list[Event]:
-    """Each turn gives at least one."""
+    """Each turn gives at least one event."""
     events = []
     for turn in turns:
         if (
@@ -54,7 +54,7 @@ def read_events(turns: Iterable[Any], unread: Unread) -> list[Event]:
 
 
 def written_role(turn: Any) -> str | None:
-    """None if it is no turn, or an item that names no role."""
+    """A turn's role as it is stored. Any other value, or an item with no role, gives None."""
     if not isinstance(turn, dict):
         return None
     role = turn.get("role") or turn.get("from")
@@ -70,7 +70,7 @@ def is_message(turn: Any) -> bool:
 
 
 def is_clearly_a_turn(value: Any) -> bool:
-    """Whether it could hardly be anything else, such as an answer's own JSON."""
+    """Whether a value can only be a turn, and not, say, an answer's own JSON."""
     if not isinstance(value, dict):
         return False
     if "role" in value:
@@ -125,7 +125,7 @@ def _read_turn(given: Any, unread: Unread) -> list[Event]:
 
 
 def _kind_of_item(keys: Message, role: str | None) -> PartKind | None:
-    """Of a turn that is itself a part, as the items of OpenAI's Responses are."""
+    """The kind of a turn that is itself a part, as the items of OpenAI's Responses are."""
     kind = kind_named(str(keys["type"])) if "type" in keys else None
     if role and not kind and keys.keys().isdisjoint(_CONTENT_KEYS) and keys:
         kind = kind_named(role)
@@ -140,7 +140,7 @@ def _bad_turn(given: Any, role: str | None) -> BadRecord:
 
 
 def _pop_content(keys: Message, unread: Unread) -> Any:
-    """The first that is not blank. A `refusal` stands in for a missing answer."""
+    """Take the first content that is not blank, or else a `refusal`."""
     content = keys.pop("content", "")
     for name in ("value", "parts"):
         if (other := keys.pop(name, None)) is None:
@@ -153,7 +153,7 @@ def _pop_content(keys: Message, unread: Unread) -> Any:
 
 
 def _listed_thought(events: list[Event], turn: StoredTurn) -> list[Event]:
-    """That in a key, unless a part has it too. The key stays, as a template may know only that name."""
+    """The reasoning in a key, unless a part has it too. The key stays for templates that read it."""
     thought = first_of(turn.keys, REASONING) if turn.role == "assistant" else None
     if not isinstance(thought, str) or ("thought", thought) in [(e.kind, e.value) for e in events]:
         return []
@@ -163,7 +163,7 @@ def _listed_thought(events: list[Event], turn: StoredTurn) -> list[Event]:
 def _content_events(
     content: Any, kind: PartKind | None, turn: StoredTurn, unread: Unread
 ) -> list[Event]:
-    """`kind` is the one that the turn's role names."""
+    """Read a turn's content. `kind` is the kind of part that its role names, if any."""
     if kind == "call":
         # LLaMA-Factory lets reasoning come before the JSON of a call.
         thought = THINK_BLOCK.match(content) if isinstance(content, str) else None
@@ -198,7 +198,7 @@ def _pop_channel(keys: Message) -> tuple[str | None, str | None]:
         return None, None
     channels = [keys.pop(name) for name in ("channel", "phase") if keys.get(name) in _CHANNELS]
     channel, recipient = next(iter(channels), None), keys.get("recipient")
-    # With no channel, it may be a person.
+    # With no channel, the recipient may be a person.
     if isinstance(recipient, str) and (channel or recipient.startswith(_NAMESPACE)):
         del keys["recipient"]
         if recipient not in ("", "all", "user"):
@@ -214,7 +214,7 @@ def _text(event: Event) -> str:
 
 
 def _listed_calls(events: list[Event], turn: StoredTurn, unread: Unread) -> list[Event]:
-    """LangChain lists the calls that a turn's parts hold once more."""
+    """The calls in a turn's keys, without those that LangChain repeats from its parts."""
     given = {key: parsed(turn.keys.pop(key)) for key in _CALLS if key in turn.keys}
     listed, *others = list(filter(given.get, given)) or [""]
     unread |= {(KEYS, key) for key in others}
@@ -224,7 +224,7 @@ def _listed_calls(events: list[Event], turn: StoredTurn, unread: Unread) -> list
 
 
 def _results(content: Any, role: str, turn: StoredTurn, unread: Unread) -> list[Event]:
-    """Those of a tool's own turn. `role` is as it was written."""
+    """The results in a tool's turn, whose `role` is as it was stored."""
     keys = turn.keys
     call_id = first_of(keys, CALL_IDS)
     name = role if role.startswith(_NAMESPACE) else first_of(keys, NAMES)

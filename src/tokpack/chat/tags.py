@@ -2,7 +2,7 @@
 
 Each fragment gets a numbered tag at its end, and the conversation is rendered again. The tags are
 digits, which come through any quoting or change of case. With them taken out, the text must be what
-it was, and so their tags hold for the real text.
+it was, and so their offsets hold for the real text.
 """
 
 import re
@@ -21,22 +21,22 @@ _MAX_MARKUP = 40
 @dataclass(eq=False, slots=True)
 class Fragment:
     kind: Kind
-    turn: int  # It is -1 for tools and documents.
+    turn: int  # -1 for tools and documents.
     role: str = ""
-    name: str = ""  # Of a call.
-    number: int = 0  # Of a call, in its turn.
-    rest: int = 0  # How many characters of it follow its tag.
+    name: str = ""  # A call's function.
+    number: int = 0  # A call's index in its turn.
+    rest: int = 0  # The number of characters after the tag.
 
 
 class Tagged:
-    """A conversation with tags. `text` is its own rendering, and `wanted` picks the fragments."""
+    """A conversation with tags on the `wanted` fragments. `text` is its untagged rendering."""
 
     def __init__(
         self, conversation: Conversation, text: str, wanted: Callable[[Fragment, str], bool]
     ) -> None:
         self.fragments: list[Fragment] = []
         self._wanted = wanted
-        # No end of it is also its start, so the digits before a tag cannot be mistaken for its own.
+        # No suffix of a key is also its prefix, so digits before a tag cannot be taken for the tag's.
         keys = (f"9{number:08o}8" for number in count(0o31415265))
         self._key = next(key for key in keys if key not in text)
         self.conversation = replace(

@@ -25,9 +25,10 @@ from tokpack.chat.conversations import (
 from tokpack.core.errors import TokpackError, first_line, named, shorten
 from tokpack.sources.source import BadRecord
 
-# What made-up conversations are made of.
+# The contents of the made-up conversations that show what a template can do.
 SAMPLE = "\ue000sample\ue001"
 TOOL_NAME = "made_up_tool"
+CALL_ID, OTHER_CALL_ID = "a" * 9, "b" * 9  # Mistral takes only ids of nine characters.
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
 _FUNCTION = {"name": TOOL_NAME, "description": "B.", "parameters": _PARAMETERS | {"required": []}}
 TOOLS = [{"type": "function", "function": _FUNCTION}]
@@ -68,7 +69,7 @@ class ChatTemplate:
         )
 
     def reads(self, setting: Conversation, role: str, key: str) -> bool:
-        """Whether made-up turns of this role come out otherwise with this key than without."""
+        """Whether this key changes the rendering of made-up turns of this role."""
 
         def text(messages: list[Message], fields: Message) -> str | None:
             changed = [m | fields if m["role"] == role else m for m in messages]
@@ -105,7 +106,7 @@ class ChatTemplate:
             return ""
 
     def _adapt_messages(self, messages: list[Message]) -> list[Message]:
-        """OpenAI's newer APIs have `developer` turns in place of a system turn, or after one."""
+        """OpenAI's newer APIs have `developer` turns instead of a system turn, or after one."""
         roles = tuple(message["role"] for message in messages[:2])
         size = 2 if roles == ("system", "developer") else int(roles[:1] == ("developer",))
         if size and roles[:size] not in self._shown_openings:
@@ -126,12 +127,10 @@ class ChatTemplate:
     def _has_one_slot_before_calls(self) -> bool:
         """gpt-oss writes either the reasoning or the text there, as analysis, and refuses both."""
         question, answer = self._turns_with_calls(
-            self._adapt_call(made_up_call("a" * 9, {"a": "b"}))
+            self._adapt_call(made_up_call(CALL_ID, {"a": "b"}))
         )
-        text, thought = (
-            self._adapt({"role": "assistant", "content": "A"}),
-            dict.fromkeys(REASONING, "B"),
-        )
+        text = self._adapt({"role": "assistant", "content": "A"})
+        thought = dict.fromkeys(REASONING, "B")
         alone, both = (
             self._try_render([question, answer | more | thought], TOOLS) for more in ({}, text)
         )
@@ -209,16 +208,16 @@ class ChatTemplate:
         return self._forms[role]
 
     def _turns_around(self, role: str, content: Any) -> list[Message]:
-        """The shortest conversation in which this role may speak."""
+        """The shortest conversation with a turn of this role."""
         message = {"role": role, "content": content}
         if role == "user":
             return [message]
         question = self._adapt({"role": "user", "content": "Q"})
         if role == "tool":
-            call = self._adapt_call(made_up_call("a" * 9, {"a": "b"}))
+            call = self._adapt_call(made_up_call(CALL_ID, {"a": "b"}))
             return [
                 *self._turns_with_calls(call),
-                message | {"tool_call_id": "a" * 9, "name": TOOL_NAME},
+                message | {"tool_call_id": CALL_ID, "name": TOOL_NAME},
             ]
         return [message, question] if role == "system" else [question, message]
 
@@ -234,7 +233,7 @@ class ChatTemplate:
         """DeepSeek-V3 joins the arguments as text. Qwen encodes them, and text a second time."""
         text = json.dumps({"a": SAMPLE}, ensure_ascii=False)
         of_object, of_text = (
-            self._try_render(self._turns_with_calls(made_up_call("a" * 9, arguments)), TOOLS)
+            self._try_render(self._turns_with_calls(made_up_call(CALL_ID, arguments)), TOOLS)
             for arguments in ({"a": SAMPLE}, text)
         )
         shown = {"object": SAMPLE in of_object, "text": text in of_text}
@@ -242,12 +241,12 @@ class ChatTemplate:
 
     @functools.cached_property
     def tool_style(self) -> ToolStyle:
-        a, b, other = "a" * 9, "b" * 9, f"other_{TOOL_NAME[::-1]}"
+        a, b, other = CALL_ID, OTHER_CALL_ID, f"other_{TOOL_NAME[::-1]}"
         single, pair = self._exchange([a], [a]), self._exchange([a, b], [a, b])
         # gpt-oss shows only a turn's first call. Another template may name each result for the last.
         two_tools = self._exchange([a, b], [a, b], other)
         asked = self._try_render([self._adapt({"role": "user", "content": "Q"})], TOOLS)
-        mentions = single.count(TOOL_NAME) - asked.count(TOOL_NAME)  # Of one call with its result.
+        mentions = single.count(TOOL_NAME) - asked.count(TOOL_NAME)  # In one call and its result.
         calls = self._exchange([a], [])
         return ToolStyle(
             takes_parallel_calls=mentions <= 0 or two_tools.count(other) == mentions,
@@ -276,7 +275,7 @@ class ChatTemplate:
 
 @functools.lru_cache(maxsize=16)
 def _compiled(source: str) -> jinja2.Template:
-    """In the Jinja environment of transformers, without the seconds that importing it takes."""
+    """Compile in a copy of transformers' Jinja environment, since importing that takes seconds."""
     environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
@@ -299,12 +298,12 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """It allows exactly what its base does, in less time."""
+    """A faster sandbox that allows exactly what its base does."""
 
     _is_safe: ClassVar[dict[tuple[type, str], bool]] = {}
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """The is_safe goes by the object's type and the name alone."""
+        """The answer depends only on the object's type and the name."""
         if (is_safe := self._is_safe.get((type(obj), attr))) is None:
             is_safe = self._is_safe[type(obj), attr] = super().is_safe_attribute(obj, attr, value)
         return is_safe
@@ -330,7 +329,7 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 class _DictMaker:
-    """The class itself would let `dict.update(message, ...)` get round the sandbox."""
+    """A substitute for `dict`, through which `dict.update(message, ...)` would escape the sandbox."""
 
     fromkeys = staticmethod(dict.fromkeys)
 
@@ -339,7 +338,7 @@ class _DictMaker:
 
 
 class _Namespace(jinja2.utils.Namespace):
-    """It takes no name that starts with an underscore, which Python's protocols would look up."""
+    """A namespace that refuses names with a leading underscore, which Python's protocols look up."""
 
     def __init__(self, /, *items: Any, **named: Any) -> None:
         super().__init__()

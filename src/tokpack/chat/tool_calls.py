@@ -33,7 +33,7 @@ def first_of(keys: dict[str, Any], names: Iterable[str]) -> Any:
 
 
 def parsed(value: Any) -> Any:
-    """What JSON text holds. Any other value stays as it is."""
+    """Parse JSON text, and leave any other value as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError:
@@ -48,13 +48,13 @@ def as_list(value: Any, column: str) -> list[Any]:
 
 
 def read_calls(value: Any, unread: Unread) -> list[dict[str, Any]]:
-    """One call or a list, as JSON text or not."""
+    """Read one call or a list of calls, which may be JSON text."""
     calls = parsed(value)
     return [_call(parsed(c), unread) for c in (calls if isinstance(calls, list) else [calls])]
 
 
 def is_declaration(tool: Any) -> bool:
-    """Gemini takes one in place of a list of tools."""
+    """Gemini takes one object of declarations instead of a list of tools."""
     return isinstance(tool, dict) and first_of(tool, _DECLARATIONS) is not None
 
 
@@ -88,7 +88,7 @@ def _call(call: Any, unread: Unread) -> dict[str, Any]:
 
 
 def _tools(tool: Any) -> list[dict[str, Any]]:
-    """One, but for Gemini's, which declares several functions. A bare function stays as it is."""
+    """A tool as a list, since Gemini's declares several functions. A bare function stays as it is."""
     if not isinstance(tool, dict):
         raise BadRecord(f"has the tool {shorten(tool, 40)}. Give each tool as a JSON object.")
     if declared := first_of(tool, _DECLARATIONS):

@@ -1,4 +1,4 @@
-"""Give each result to its call, in a way that the template shows.
+"""Match each result to its call, in a way that the template shows.
 
 stored                      call a  call b | result b | result a
 a template that shows ids   call a  call b | result b | result a
@@ -20,7 +20,7 @@ Turn = list[Event]
 
 
 def match_results(turns: list[Turn], style: ToolStyle, note: Note) -> list[Turn]:
-    """The turns in the order for this style. The events get the ids and names that it needs."""
+    """Reorder the turns for this style, and give their events the ids and names that it needs."""
     calls, arranged, is_split = _Calls(turns), list[Turn](), False
     for are_results, some in groupby(turns, lambda turn: turn[0].kind == "result"):
         if not are_results:
@@ -53,11 +53,11 @@ class _Calls:
 
     def __init__(self, turns: list[Turn]) -> None:
         self.all = [event for turn in turns for event in turn if event.kind == "call"]
-        self.latest: list[Event] = []  # Those of the last turn that had any.
+        self.latest: list[Event] = []  # The calls of the last turn that had any.
         self.of_result: dict[Event, Event] = {}
         self._ids = {_id(call) for call in self.all}
         self._answered: set[Event] = set()
-        self._shown = 0  # How many of the latest have had their results put in order.
+        self._shown = 0  # How many results of `latest` have been put in order.
         self._expects_ids = False
         self._last_named: dict[str, Event] = {}
         self._by_id: dict[str | None, deque[Event]] = {}
@@ -81,7 +81,7 @@ class _Calls:
             self._by_name[_name(call)].appendleft(call)
 
     def answer(self, results: list[Event]) -> None:
-        """A result goes by its id, or else by its function's name, or else by its position."""
+        """Match each result by its id, or else by its function's name, or else by its position."""
         for find in (self._of_id, self._of_name, lambda _: self._waiting(self._by_name.get(None))):
             for result in results:
                 if result not in self.of_result and (call := find(result)):
@@ -89,7 +89,7 @@ class _Calls:
                     self._answered.add(call)
 
     def in_order(self, results: list[Event]) -> list[Event]:
-        """For a reader who takes each result for that of the next call."""
+        """Sort results into the order of their calls, for a template that shows no ids."""
         numbers: dict[Event | None, int] = {call: n for n, call in enumerate(self.latest)}
         results = sorted(results, key=lambda r: numbers.get(self.of_result.get(r), len(numbers)))
         for call in filter(None, map(self.of_result.get, results)):
@@ -104,7 +104,7 @@ class _Calls:
         return results
 
     def _of_id(self, result: Event) -> Event | None:
-        own = result.turn.keys.get("id")  # It may also be the id of the message.
+        own = result.turn.keys.get("id")  # This may be the message's own id.
         given = own if result.call_id is None else result.call_id
         if given is not None and (calls := self._by_id.get(str(given))):
             return self._waiting(calls) or calls[-1]
@@ -140,7 +140,7 @@ def _one_at_a_time(turn: Turn, results: list[Event], calls: _Calls) -> Iterator[
 
 
 def _write_links(calls: _Calls, style: ToolStyle) -> None:
-    """A template may look a result's call up by an id that it never prints, so those are made unique."""
+    """A template may find a result's call by an id that it never prints, so such ids are made unique."""
     for call, number in zip(calls.all, count(1)):
         if not style.prints_ids or (style.needs_ids and _id(call) is None):
             others = {key: value for key, value in call.value.items() if key != "id"}

@@ -1,4 +1,4 @@
-"""Flags that say whether a turn is trained on: in the turn itself, or in a column of one a turn."""
+"""Flags that say whether a turn is trained on: in the turn, or in a column with one per turn."""
 
 from collections.abc import Collection
 from typing import Any

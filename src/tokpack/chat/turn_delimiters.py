@@ -3,8 +3,8 @@
     <|im_start|>assistant\\n  Hello there.<|im_end|>  \\n
     header                   answer and its end
 
-Some templates have no header: in `[INST] Hi [/INST] Hello`, what closes the message before hands
-over to the answer. Some have no end token: their answers last until the next turn.
+Some templates have no header: in `[INST] Hi [/INST] Hello`, the end of the prompt opens the
+answer. Some have no end token: their answers last until the next turn.
 """
 
 import re
@@ -12,7 +12,14 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from tokpack.chat.conversations import REASONING, Message
-from tokpack.chat.template import SAMPLE, TOOL_NAME, RenderError, made_up_call
+from tokpack.chat.template import (
+    CALL_ID,
+    OTHER_CALL_ID,
+    SAMPLE,
+    TOOL_NAME,
+    RenderError,
+    made_up_call,
+)
 from tokpack.storage.urls import common_start
 
 # Renders messages, with or without a generation prompt.
@@ -30,14 +37,14 @@ class Unmaskable(Exception):
 
 
 class Delimiters:
-    """Making it raises `RenderError` or `Unmaskable` for a template that shows no plain turns."""
+    """The constructor raises `RenderError` or `Unmaskable` if the template shows no plain turns."""
 
     def __init__(self, render: Render, tokens: re.Pattern[str], eos: str | None) -> None:
         self._render, self._tokens, self._eos = render, tokens, eos
         self.headers: set[str] = set()
         self.prompt_ends: set[str] = set()
-        self.ends: set[str] = set()  # Each belongs to its answer.
-        self.next_turns: set[str] = set()  # These are not.
+        self.ends: set[str] = set()  # These are part of the answer that they end.
+        self.next_turns: set[str] = set()  # These end an answer and are no part of it.
         # What closes a tool's result, where the answer follows with no header.
         self.after_result: str | None = None
         self.answer: Message = _ANSWER
@@ -60,7 +67,7 @@ class Delimiters:
         self.texts = sorted(
             {delimiter.strip() for delimiters in kinds.values() for delimiter in delimiters} - {""}
         )
-        # It matches every delimiter. Groups would name their kinds, but make it far slower.
+        # Named groups could tell a delimiter's kind, but make the pattern far slower.
         self.kinds = {
             delimiter: kind
             for kind, delimiters in reversed(kinds.items())
@@ -133,7 +140,7 @@ class Delimiters:
         elif opening.strip():
             self.next_turns.add(opening.rstrip(" "))
 
-    def _exchange(self, call_id: str = "a" * 9, calls: int = 1) -> list[Message]:
+    def _exchange(self, call_id: str = CALL_ID, calls: int = 1) -> list[Message]:
         call = made_up_call(call_id, {"a": "b"})
         asking = self.answer | {"content": "", "tool_calls": [call] * calls}
         if self.answer is _REASONED:
@@ -144,7 +151,7 @@ class Delimiters:
     def _learn_calls(self) -> None:
         before, name, alone = self._between(self._exchange()[:2])[0].partition(TOOL_NAME)
         if not name:
-            if self.is_open_ended:  # It may still show results.
+            if self.is_open_ended:  # The template may still show results.
                 question, asking, result = self._exchange()
                 texts = self._between([question, asking | {"content": SAMPLE}, result])
                 self._add_next_turn(texts[1].lstrip())
@@ -190,10 +197,10 @@ class Delimiters:
             endings = [[self.answer], [self.answer, USER, self.answer], [_REASONED]]
             return self._shared_start([self._between(exchange + e)[1] for e in endings])
 
-        first = after_result("a" * 9)
+        first = after_result(CALL_ID)
         if not any(header in first for header in self.headers):
             # Mistral writes the call's id there.
-            self.after_result = common_start([first[::-1], after_result("b" * 9)[::-1]])[::-1]
+            self.after_result = common_start([first[::-1], after_result(OTHER_CALL_ID)[::-1]])[::-1]
             self.after_result = self.after_result.rstrip(" ")
             return
         # DiffusionGemma moves the text of the turn that calls to after the result.
@@ -204,7 +211,7 @@ class Delimiters:
             self.after_result = closing
 
     def _shared_start(self, texts: list[str]) -> str:
-        """It never ends inside a token."""
+        """The texts' common prefix, cut back so that it does not end inside a token."""
         size = len(common_start(texts))
         cut = (t.start() for t in self._tokens.finditer(texts[0]) if t.start() < size < t.end())
         return texts[0][: next(cut, size)]

@@ -19,16 +19,16 @@ Tags = Sequence[tuple[int, Fragment]]
 class Answer(NamedTuple):
     start: int
     stop: int
-    turns: tuple[int, ...]  # One, unless the template runs turns together.
+    turns: tuple[int, ...]  # Several only where the template runs turns together.
     has_end: bool
 
 
 @dataclass(slots=True)
 class TurnSpan:
-    """From a delimiter that opens an answer to the next that ends one."""
+    """The text from a delimiter that opens an answer to the next that ends one."""
 
     opener: str  # "header", "prompt_end" or "result".
-    opening: int  # Where that delimiter starts.
+    opening: int  # The offset of the opening delimiter.
     start: int
     stop: int = -1
     has_end: bool = False
@@ -108,7 +108,7 @@ def _without_repeated_calls(text: str, tags: Tags, delimiters: Delimiters) -> Ta
 
 
 def _assign_blank_turns(spans: list[TurnSpan], tags: Tags, blank: list[int]) -> None:
-    """A turn that shows no tag has the first span without one between its neighbours."""
+    """Give a turn that shows no tag the first untagged span between its neighbours."""
     # System turns and tools are moved about.
     ordered = [(at, p.turn) for at, p in tags if p.role not in ("", "system", "developer")]
     taken = -1
@@ -123,7 +123,7 @@ def _assign_blank_turns(spans: list[TurnSpan], tags: Tags, blank: list[int]) -> 
 
 
 def _joined(text: str, spans: list[TurnSpan]) -> list[Answer]:
-    """A header inside a turn, as between gpt-oss's channels, is the model's own to write."""
+    """A header inside a turn, as between gpt-oss's channels, is part of the answer."""
 
     def touch(first: TurnSpan, second: TurnSpan) -> bool:
         is_headed = "result" not in (first.opener, second.opener)

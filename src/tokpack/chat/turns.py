@@ -1,4 +1,4 @@
-"""Make a template's turns from what was said. This is the one place that decides where a turn ends.
+"""Make a template's turns from events. Only this module decides where a turn ends.
 
     user | thought  text  call  call | result | result | text | text
 
@@ -82,7 +82,7 @@ def _continues(last: Event, event: Event) -> bool:
     if len({turn.keys["name"] for turn in (before, stored) if _has_name(turn.keys)}) > 1:
         return False  # Two agents speak.
     if (before.is_trained is False) != (stored.is_trained is False):
-        # Such as an answer that was flagged off, and then its second try.
+        # An answer that is masked may be followed by a second try.
         is_another = last.kind == "text" and event.kind == "thought" and stored.has_text
         if is_another or last.kind == "keys":
             return False
@@ -123,7 +123,7 @@ def _message(events: list[Event], unread: Unread) -> Message:
             if key in REASONING and value in thoughts:
                 message[key] = reasoning
             elif key in REASONING and _is_read_as_thought(value, turn):
-                continue  # It lies in another turn that was made of this stored one.
+                continue  # The reasoning went to another turn made from this stored one.
             elif is_blank(message.get(key)):
                 message[key] = value
             elif key == "function_calls" and type(value) is type(message[key]) is str:

@@ -27,7 +27,7 @@ def keys_beside(fields: dict[str, Any], read: Iterable[str]) -> Unread:
 
 
 def own_keys(message: Message) -> Unread:
-    """Those that only a template could make anything of."""
+    """The keys of a message that only a template can use."""
     read = _USUAL_KEYS
     if message["role"] in RESULT_ROLES:
         read = read | _KEYS_OF_RESULTS
@@ -41,7 +41,6 @@ def own_keys(message: Message) -> Unread:
 def add_unrendered_keys(
     conversation: Conversation, reads: Callable[[Conversation, str, str], bool]
 ) -> None:
-    """`reads` says whether the template reads a key in turns of a role."""
     for message in conversation.messages:
         if len(message) > 2:
             for phrase, key in own_keys(message):
@@ -50,7 +49,7 @@ def add_unrendered_keys(
 
 
 def count_unread(records: Records, found: dict[int, Unread]) -> None:
-    """`found` is by the index of each record that was read."""
+    """Count the unread names, which `found` holds by each record's index."""
     names: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for columns, count in Counter(map(records.unread.__getitem__, found)).items():
         names[COLUMNS].update(dict.fromkeys(columns, count))

@@ -1,1 +1,1 @@
-"""Documents in, rows out. This private stage knows nothing of files, tokenizers or `datasets`."""
+"""Documents in, rows out. This package knows nothing of files, tokenizers or `datasets`."""

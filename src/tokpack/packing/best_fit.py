@@ -1,4 +1,4 @@
-"""Rows that keep documents whole: one a row, or as many as fit best.
+"""Rows that keep documents whole: one per row, or as many as fit best.
 
     lengths   5 2 3 1          seq_len 4, overflow="split"
     pieces    4 1 2 3 1
@@ -38,7 +38,7 @@ def kept_lengths(lengths: np.ndarray, seq_len: int, overflow: Overflow) -> np.nd
 
 
 def fit(documents: Documents, seq_len: int, overflow: Overflow, ledger: Ledger) -> Documents:
-    """Pieces of 1 to `seq_len` tokens."""
+    """Split, truncate or drop documents, to give pieces of 1 to `seq_len` tokens."""
     lengths, starts, is_text = documents.lengths, documents.offsets[:-1], documents.is_text
     is_long = lengths > seq_len
     if (is_refused := is_long & (overflow == "error")).any():

@@ -76,7 +76,7 @@ class ChatPacking(Packing):
 
     def review(self, split: str, ledger: Ledger) -> None:
         samples, too_long = ledger.lengths.total(), ledger.counts["overflow_documents"]
-        if "chats" in ledger.counts:  # The others are text.
+        if "chats" in ledger.counts:  # A mix also has texts.
             samples, too_long = ledger.counts["chats"], ledger.counts["overflow_chats"]
         if self.overflow is None and too_long > samples / 10:
             by_length = sorted((int(length), count) for length, count in ledger.lengths.items())

@@ -39,7 +39,7 @@ def concatenate(
 
 
 def _cut_rows(documents: Documents, row_edges: np.ndarray) -> Rows:
-    # Both are in order, which a stable sort makes use of and `np.union1d` does not.
+    # Both arrays are sorted, which a stable sort makes use of and `np.union1d` does not.
     starts = documents.offsets[documents.offsets < row_edges[-1]]
     edges = np.sort(np.concatenate([row_edges, starts]), kind="stable")
     piece_edges = edges[np.append(True, edges[1:] != edges[:-1])]

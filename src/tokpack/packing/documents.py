@@ -27,7 +27,7 @@ ORIGINS = pa.schema(
 
 
 def origin_columns(sources: pa.Array, records: np.ndarray) -> pa.Table:
-    """Of whole documents, which belong to no part."""
+    """The origins of whole documents, without `doc_part`."""
     return pa.table([sources, records, np.zeros(len(records), np.int64)], ORIGINS.names[:3])
 
 
@@ -42,12 +42,12 @@ class Documents:
     loss_mask: Ragged | None = None
     # Columns with a value for each document, which its pieces take into the rows.
     extra_columns: pa.Table | None = None
-    text_bytes: Ragged | None = None  # Outside `train`, those that each token stands for.
-    # What follows is known only of a batch that is as it was encoded.
-    place: Callable[[int], object] = lambda index: "A document"  # Names one in an error.
-    added: np.ndarray | int = 0  # How many of each one's tokens are an added BOS or EOS.
-    of_records: np.ndarray | None = None  # Each one's record, unless every record gave one.
-    is_text: np.ndarray | None = None  # In a mix of text and chats.
+    text_bytes: Ragged | None = None  # Each token's bytes of text, outside `train`.
+    # Cutting, taking or joining documents resets the fields below.
+    place: Callable[[int], object] = lambda index: "A document"  # For messages.
+    added: np.ndarray | int = 0  # Each document's number of added BOS and EOS tokens.
+    of_records: np.ndarray | None = None  # Each document's record, unless they are one to one.
+    is_text: np.ndarray | None = None  # Set only in a mix of text and chats.
 
     @staticmethod
     def concat(batches: Sequence["Documents"]) -> "Documents":
@@ -103,7 +103,7 @@ class Documents:
         return self._moved(lambda column: column.take(order), extra_columns)
 
     def with_columns(self, columns: pa.Table) -> "Documents":
-        """These follow its own extra columns."""
+        """Append to the extra columns."""
         if (own := self.extra_columns) is not None:
             names = own.column_names + columns.column_names
             columns = pa.table(own.columns + columns.columns, names)
@@ -145,18 +145,18 @@ def _beside_ids(batches: Sequence[Documents]) -> tuple[list[Ragged], pa.Table | 
 
 @dataclass(frozen=True)
 class Rows:
-    content: Documents  # One sequence a row.
+    content: Documents  # One sequence per row.
     seq_lengths: Ragged  # The lengths of each row's pieces. Padding lies past their sum.
-    extra_columns: pa.Table | None = None  # Those of the pieces.
+    extra_columns: pa.Table | None = None  # One value per piece.
 
     @staticmethod
     def of(pieces: Documents, firsts: np.ndarray) -> "Rows":
-        """`firsts` are the numbers of the pieces that start a row, and then their count."""
+        """Group pieces into rows. `firsts` has each row's first piece, and then the number of pieces."""
         content = replace(pieces, extra_columns=None).cut(pieces.offsets[firsts])
         return Rows(content, Ragged(pieces.lengths.astype(np.int32), firsts), pieces.extra_columns)
 
     def further_columns(self) -> list[pa.Array]:
-        """Origins as lists. Any other note belongs to a row of one piece."""
+        """The extra columns by row. Origins become lists, and others need rows of one piece."""
         if self.extra_columns is None:
             return []
         firsts = pa.array(self.seq_lengths.offsets, pa.int32())

@@ -22,7 +22,7 @@ class Layout:
     """Every array but `ids` is flat, with a value for each token of the batch."""
 
     ids: Ragged
-    labels: np.ndarray | None  # Never shifted.
+    labels: np.ndarray | None  # These are never shifted.
     is_real: np.ndarray  # False on padding.
     starts_document: np.ndarray
 
@@ -72,7 +72,7 @@ class Layout:
         return np.repeat(counts, np.diff(edges, append=len(marks)))
 
     def turn_idx(self, block_idx: np.ndarray) -> np.ndarray:
-        """From 0 in each row, one more wherever the block changes or a document starts."""
+        """A count from 0 in each row, which rises where the block changes or a document starts."""
         rises = self.starts_document.copy()
         rises[1:] |= block_idx[1:] != block_idx[:-1]
         rises[self.row_starts()] = False
@@ -83,7 +83,7 @@ class Layout:
 
 
 def positions_in_runs(starts: np.ndarray, size: int) -> np.ndarray:
-    """0, 1, 2, ... from each of `starts`, the first of which is 0."""
+    """Count 0, 1, 2, ... from each of `starts`, the first of which is 0."""
     return np.arange(size) - np.repeat(starts, np.diff(starts, append=size))
 
 

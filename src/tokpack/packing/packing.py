@@ -1,4 +1,4 @@
-"""What every packing offers, and the one that packs nothing."""
+"""The base class of packings, and the one that leaves documents unpacked."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from tokpack.packing.documents import IGNORED, Documents, Rows
 
 
 class SpecialIds(Protocol):
-    """They are asked for only by what needs them, since a tokenizer may lack them."""
+    """Special ids, which are looked up only when needed, since a tokenizer may lack them."""
 
     @property
     def pad_id(self) -> int: ...
@@ -50,7 +50,6 @@ class Packing(Options, ABC):
         )
 
     def columns(self, rows: Rows, ledger: Ledger) -> list[pa.Array]:
-        """Those of `schema`."""
         ids, mask = rows.content.ids, rows.content.loss_mask
         if mask is None:
             return [ids.to_arrow(), rows.seq_lengths.to_arrow()]
@@ -77,7 +76,7 @@ class Packing(Options, ABC):
         )
 
     def pieces(self, kept: np.ndarray) -> np.ndarray:
-        """For each text, the tokens that start a piece and so have no label."""
+        """Each text's number of pieces, whose first tokens have no label."""
         return (kept + (self.room - 1)) // self.room if self.room else kept > 0
 
     def review(self, split: str, ledger: Ledger) -> None:

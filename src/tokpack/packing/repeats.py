@@ -62,7 +62,7 @@ def spread_rows(lengths: np.ndarray, kinds: np.ndarray, seq_len: int, count: int
 
 class _Plan:
     def __init__(self, lengths: list[int], seq_len: int, count: int, rounds: int) -> None:
-        self.rows: list[list[int]] = []  # The kinds in each.
+        self.rows: list[list[int]] = []  # The kinds in each row.
         self.rounds: list[int] = []
         self._lengths, self._seq_len = [*lengths, 0], seq_len  # The last is that of _NOTHING.
         self._max_rows, self._swaps_left = count + count // _ROWS_PER_SPARE, _MAX_SWAPS
@@ -73,7 +73,7 @@ class _Plan:
         self._closed = {self._new_row(row * rounds // count) for row in range(count)}
 
     def add(self, kind: int, rounds: list[int]) -> None:
-        """Place a copy for each of `rounds`."""
+        """Add a copy of a piece for each of `rounds`."""
         length = self._lengths[kind]
         self._reopen()
         for round in rounds:

@@ -18,7 +18,7 @@ def scrambled(count: int, *seed: object) -> np.ndarray:
 
 
 def scramble(numbers: np.ndarray, *seed: object) -> np.ndarray:
-    """In place: SplitMix64's outputs at these steps, from a state that is a hash of `seed`."""
+    """Replace each number by SplitMix64's output at that step, from a hash of `seed`."""
     state = np.uint64(int(digest(seed)[:16], 16))
     for start in range(0, len(numbers), _STEP):  # So no second array of this size is made.
         z = numbers[start : start + _STEP] * np.uint64(0x9E3779B97F4A7C15) + state
