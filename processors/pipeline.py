@@ -148,7 +148,6 @@ def uncacheable_reasons(steps: Sequence[Processor]) -> list[str]:
 
 
 def arguments_of(step: Processor) -> Any:
-    """The values that a user's processor was made with."""
     if not isinstance(step, MapFunction):
         return [] if type(step).__module__.startswith("tokpack.") else vars(step)
     held = getattr(step.function, "__defaults__", None) or ()
@@ -211,7 +210,6 @@ def process(
 
 
 def warn_of_counts(steps: Sequence[Processor], subject: str, counts: Counter[str]) -> None:
-    """`subject` names the rows, as "The train split" does."""
     for step in steps:
         if problem := step._warning(counts):
             warn(f"{subject} {problem}.")

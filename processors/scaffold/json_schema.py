@@ -55,7 +55,6 @@ class _Applied(NamedTuple):
 
 
 def read_json_schema(source: Any) -> Draft:
-    """Read a JSON file, or what such a file holds."""
     if not isinstance(source, str | os.PathLike | Mapping):
         raise TokpackError(
             f"{named('json_schema')} must be a JSON file or a dict, not {shorten(source)}. For a "
@@ -120,7 +119,6 @@ class _Reader:
         return draft
 
     def _draft(self, given: list[_Applied], path: str, depth: int) -> Draft:
-        """The draft of a value to which all the `given` schemas apply."""
         applied = self._with_referred(given, path, depth)
         schemas = [each.schema for each in applied]
         members = [

@@ -98,10 +98,8 @@ class Normalizer:
             if key not in self._blanks:
                 self._blanks[key] = self.write(blank(inner), inner, lambda *_: None, name, key[1])
             if items[len(values) - 1] == self._blanks[key]:
-                note(
-                    "stripped_values",
-                    f"has a blank last item in {shorten(name)}, which decode drops",
-                )
+                problem = f"has a blank last item in {shorten(name)}, which decode drops"
+                note("stripped_values", problem)
         return items
 
     def _completed(self, value: dict[str, Any], fields: Node, note: Note) -> dict[str, Any]:
@@ -209,10 +207,8 @@ def _formatted(text: str, node: Node, note: Note, name: str) -> str:
         found = counted(len(numbers), "number")
         note("slot_overruns", f"has {found} in {shorten(name)}, which has room for {room:,}")
     elif max(map(len, numbers), default=0) > width:
-        note(
-            "slot_overruns",
-            f"has a number in {shorten(name)} that is too wide for {node['format']}",
-        )
+        problem = f"has a number in {shorten(name)} that is too wide for {node['format']}"
+        note("slot_overruns", problem)
     pieces[1::2] = numbers
     pieces[0::2] = [
         "".join(piece.split()).replace(",[", ", [")

@@ -4,7 +4,7 @@
     pattern  {"city": "(text)", "n":( bare)}
 
 A pattern is a scanned answer as a regular expression: its own bytes, with a group for each span. It knows
-no JSON. The scan says what may stand in each span, and whatever does not fit is scanned.
+no JSON. The scan says what each span may hold, and whatever does not fit is scanned.
 """
 
 import re

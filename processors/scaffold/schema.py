@@ -115,7 +115,6 @@ def walk(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
 
 
 def number_paths(node: Node) -> Any:
-    """The `NumberPaths` from this node down."""
     children = {None: node["items"]} if "items" in node else node.get("fields", {})
     found = {key: paths for key, child in children.items() if (paths := number_paths(child))}
     below = node["kind"] == "numbers" or found

@@ -198,15 +198,12 @@ def _report(schema: Schema, tokenizer: Tokenizer, chats: _Chats) -> None:
 def _check_fit(
     scaffold: Scaffold, tokenizer: Tokenizer, chats: _Chats, batch_size: int
 ) -> tuple[int, int, _Answer | None]:
-    """How many answers there are, how many a build would find off the template, and the first."""
+    """The number of answers, how many are off the template, and the first of those."""
 
     def count_misfits(answers: list[_Answer]) -> int:
-        texts, counts = (
-            [scaffold._normalize(a.text, lambda *_: None) for a in answers],
-            Counter[str](),
-        )
+        texts = [scaffold._normalize(a.text, lambda *_: None) for a in answers]
         ids = tokenizer.encode(texts, special_text=False).to_arrow()
-        scaffold.process(pa.table({"input_ids": ids, "labels": ids}), counts)
+        scaffold.process(pa.table({"input_ids": ids, "labels": ids}), counts := Counter[str]())
         return counts["answers_off_template"]
 
     total, misfits, first = 0, 0, None

@@ -29,12 +29,10 @@ from tokpack.sources.source import BadRecord
 
 # A template may react to a tag, as to `/no_think` in a system turn. Then fewer fragments get one.
 _TAGGINGS: list[Callable[[Fragment, str], bool]] = [
-    lambda fragment, text: True,
-    lambda fragment, text: bool(text.strip()) and fragment.role not in ("system", "developer"),
-    lambda fragment, text: bool(text.strip()) and fragment.role in ("assistant", "tool"),
-    lambda fragment, text: (
-        bool(text.strip()) and fragment.role == "assistant" and fragment.kind != "call"
-    ),
+    lambda f, text: True,
+    lambda f, text: bool(text.strip()) and f.role not in ("system", "developer"),
+    lambda f, text: bool(text.strip()) and f.role in ("assistant", "tool"),
+    lambda f, text: bool(text.strip()) and f.role == "assistant" and f.kind != "call",
 ]
 _MAX_STYLES = 64
 _MAX_KEYS = 4096
@@ -79,7 +77,7 @@ class AnswerFinder:
         text = self.template.render(conversation)
         style = self._style(conversation)
         if _is_plain(conversation, style) and (
-            answers := _answers_by_delimiters(conversation, text, style.delimiters)
+            answers := _plain_answers(conversation, text, style.delimiters)
         ):
             return Rendering(text, answers)
         return self._find_by_tags(conversation, text, style.delimiters)
@@ -125,7 +123,7 @@ class AnswerFinder:
                 f"{named('chat_template')}."
             )
         shown = {fragment for _, fragment in tags}
-        left_out = [fragment for fragment in tagged.fragments if fragment not in shown]
+        left_out = [f for f in tagged.fragments if f not in shown]
         answers = answers_in(searched, tags, conversation.messages, left_out, delimiters)
         has_calls = any(fragment.kind == "call" for fragment in tagged.fragments)
         return Rendering(text, answers, left_out, delimiters.shows_reasoning, tags, has_calls)
@@ -153,7 +151,7 @@ class AnswerFinder:
         def delimiters_suffice(messages: list[Message]) -> bool:
             conversation, text = replace(setting, messages=messages), render(messages, False)
             found = self._find_by_tags(conversation, text, delimiters)
-            return not found.left_out and found.answers == _answers_by_delimiters(
+            return not found.left_out and found.answers == _plain_answers(
                 conversation, text, delimiters
             )
 
@@ -193,7 +191,7 @@ def _is_plain(conversation: Conversation, style: _Style) -> bool:
     return True
 
 
-def _answers_by_delimiters(
+def _plain_answers(
     conversation: Conversation, text: str, delimiters: Delimiters
 ) -> list[Answer] | None:
     """The answers, if the delimiters show one for each of the assistant's turns."""

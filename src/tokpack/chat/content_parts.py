@@ -57,7 +57,6 @@ def read_content(content: Any, turn: StoredTurn, unread: Unread) -> list[Event]:
 def read_part(
     kind: PartKind, part: dict[str, Any], turn: StoredTurn, unread: Unread
 ) -> list[Event]:
-    """Read a part that holds reasoning, calls or results."""
     key = _key_of_value(part)
     value, read = part.get(key, ""), (key, *METADATA_KEYS, *CALL_IDS)
     call_id = first_of(part, (*CALL_IDS, "id"))
@@ -174,7 +173,6 @@ def _unwrapped(value: Any, key: str) -> Any:
 
 
 def _results(value: Any, turn: StoredTurn, call_id: Any, name: Any, unread: Unread) -> list[Event]:
-    """A result may hold further results."""
     inner = read_content(value, StoredTurn("tool", {}), unread) or [Event("text", "", turn)]
     return [
         Event("result", joined([each.value]), turn, call_id, name)

@@ -12,7 +12,7 @@ from operator import itemgetter
 from tokpack.chat.assistant_mask import Rendering
 from tokpack.chat.conversations import Conversation, Slot
 from tokpack.chat.tags import Fragment
-from tokpack.chat.turn_spans import Answer
+from tokpack.chat.turn_spans import Answer, Tags
 from tokpack.core.errors import named
 from tokpack.sources.source import BadRecord
 from tokpack.storage.urls import common_start
@@ -24,8 +24,8 @@ def cut_by_flags(
     """Each span of the answer, and whether it is trained."""
     untrained, tags = conversation.untrained_slots, rendering.tags
     first, last = (bisect_right(tags, at, key=itemgetter(0)) for at in (answer.start, answer.stop))
-    own_tags = list(tags[first:last])
-    is_call = [fragment.kind == "call" for _, fragment in own_tags]
+    tags = tags[first:last]
+    is_call = [fragment.kind == "call" for _, fragment in tags]
     has_calls = any("tool_calls" in conversation.messages[turn] for turn in answer.turns)
     if (has_calls and not rendering.has_tagged_calls) or is_call != sorted(is_call):
         raise BadRecord(
@@ -33,25 +33,20 @@ def cut_by_flags(
             f"apart in its text. Give them the same flag, or set {named('chat_template')}."
         )
     start = answer.start
-    for (at, fragment), following in pairwise([*own_tags, None]):  # type: ignore[misc]
+    for (at, fragment), following in pairwise([*tags, None]):  # type: ignore[misc]
         if fragment.kind != "call":
             stop = at + fragment.rest
         elif following:
-            stop = _between_calls(rendering.text, answer.start, (at, fragment), following, own_tags)
+            stop = _between_calls(rendering.text, answer.start, (at, fragment), following, tags)
         else:
             stop = answer.stop
-        slot, off = _slot(fragment), untrained.get(fragment.turn, ())
-        if slot == "thought" and not conversation.messages[fragment.turn].get("reasoning_content"):
-            slot = "text"  # The reasoning is inside the text.
-        yield start, stop, slot not in off
+        slot: Slot = fragment.number if fragment.kind == "call" else "text"
+        message = conversation.messages[fragment.turn]
+        if fragment.kind == "reasoning" and message.get("reasoning_content"):
+            slot = "thought"  # Any other reasoning is inside the text.
+        yield start, stop, slot not in untrained.get(fragment.turn, ())
         start = stop
     yield start, answer.stop, "stop" not in untrained.get(answer.turns[-1], ())
-
-
-def _slot(fragment: Fragment) -> Slot:
-    if fragment.kind == "call":
-        return fragment.number
-    return "thought" if fragment.kind == "reasoning" else "text"
 
 
 def _between_calls(
@@ -59,9 +54,9 @@ def _between_calls(
     start: int,
     call: tuple[int, Fragment],
     following: tuple[int, Fragment],
-    own_tags: list[tuple[int, Fragment]],
+    tags: Tags,
 ) -> int:
     """Where the `following` call starts: before its name, by the text that precedes the first name."""
-    first = next(at - len(fragment.name) for at, fragment in own_tags if fragment.kind == "call")
+    first = next(at - len(fragment.name) for at, fragment in tags if fragment.kind == "call")
     name = following[0] - len(following[1].name)
     return name - len(common_start([text[start:first][::-1], text[call[0] : name][::-1]]))

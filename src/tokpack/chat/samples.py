@@ -68,9 +68,7 @@ def without_template(conversation: Conversation) -> Rendering:
         Fragment("reasoning", turn): answer.get("reasoning_content"),
     }
     span = Answer(len(prompt), len(prompt) + len(completion), (turn,), True)
-    return Rendering(
-        prompt + completion, [span], [fragment for fragment in fragments if fragments[fragment]]
-    )
+    return Rendering(prompt + completion, [span], list(filter(fragments.get, fragments)))
 
 
 def _sample(
@@ -88,11 +86,10 @@ def _sample(
     others: list[tuple[int, int]] = []
     for answer in rendering.answers:
         start, stop, owners, _ = answer
-        is_supervised = owners[0] in turns
         if len(owners) > 1:
             # Where turns run together, an empty one adds nothing to either side.
             owners = tuple(t for t in owners if not conversation.is_empty(t)) or owners
-            is_supervised = owners[0] in turns
+        is_supervised = owners[0] in turns
         if len(owners) > 1 and any((turn in turns) != is_supervised for turn in owners):
             raise BadRecord(
                 f"has the turns {owners[0] + 1} and {owners[-1] + 1}, which the chat template runs "
@@ -117,7 +114,7 @@ def _sample(
 
 def _emptied(conversation: Conversation, rendering: Rendering) -> set[int]:
     """Answers of only reasoning and calls, all of which the template leaves out."""
-    lost = Counter(p.turn for p in rendering.left_out if p.kind in ("reasoning", "call"))
+    lost = Counter(f.turn for f in rendering.left_out if f.kind in ("reasoning", "call"))
     alone = {answer.turns[0] for answer in rendering.answers if len(answer.turns) == 1}
     emptied = set()
     for turn in (alone & lost.keys()) - conversation.turns_with_shown_keys:
@@ -151,25 +148,18 @@ def _note_left_out(
     messages, last = conversation.messages, max(turns, default=-1)
     counted, shown = set(), {turn for answer in rendering.answers for turn in answer.turns}
     for fragment in rendering.left_out:
-        if (
-            fragment.kind in ("text", "result")
-            and fragment.turn < last
-            and fragment.turn not in shown
-        ):
+        kind, turn = fragment.kind, fragment.turn
+        if kind in ("text", "result") and turn < last and turn not in shown:
             raise _missing_context(fragment)
         # The model never sees earlier reasoning again, so only supervised reasoning is lost.
-        if fragment.turn < first or (fragment.kind == "reasoning" and fragment.turn not in turns):
+        if turn < first or (kind == "reasoning" and turn not in turns):
             continue
-        if fragment.kind != "call" and (fragment.kind, fragment.turn) in counted:
+        if kind != "call" and (kind, turn) in counted:
             continue
-        counted.add((fragment.kind, fragment.turn))
-        name, does = _LEFT_OUT[fragment.kind]
+        counted.add((kind, turn))
+        name, does = _LEFT_OUT[kind]
         remedy = f"see {named('chat_template')}"
-        if (
-            fragment.kind == "reasoning"
-            and rendering.shows_reasoning
-            and fragment.turn + 1 < len(messages)
-        ):
+        if kind == "reasoning" and rendering.shows_reasoning and turn + 1 < len(messages):
             remedy = f"{named('supervise', 'each')} trains on that of earlier turns too"
         does = does.format(role=shorten(fragment.role, 20), name=shorten(fragment.name))
         note(name, f"{does}, which the template leaves out; {remedy}")

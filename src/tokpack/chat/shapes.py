@@ -130,7 +130,7 @@ def _is_unread(name: str, value: Any, columns: ChatColumns) -> bool:
 
 
 def _request_and_response(request: Any, response: Any, unread: Unread) -> list[Event]:
-    """Read a request to OpenAI's Responses API and its response as one conversation."""
+    """A request to OpenAI's Responses API and its response are one conversation."""
     request, response = _stored_turns(request, "input"), _stored_turns(response, "output")
     if not any(
         isinstance(each, list) and each and isinstance(each[0], dict)

@@ -224,7 +224,6 @@ def _listed_calls(events: list[Event], turn: StoredTurn, unread: Unread) -> list
 
 
 def _results(content: Any, role: str, turn: StoredTurn, unread: Unread) -> list[Event]:
-    """The results in a tool's turn, whose `role` is as it was stored."""
     keys = turn.keys
     call_id = first_of(keys, CALL_IDS)
     name = role if role.startswith(_NAMESPACE) else first_of(keys, NAMES)

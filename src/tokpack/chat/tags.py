@@ -72,10 +72,8 @@ class Tagged:
             ]
         if "tool_calls" in message:
             tagged["tool_calls"] = [
-                with_function(
-                    call, name=self._tag(name, Fragment("call", turn, role, name, number))
-                )
-                for number, call in enumerate(message["tool_calls"])
+                with_function(call, name=self._tag(name, Fragment("call", turn, role, name, i)))
+                for i, call in enumerate(message["tool_calls"])
                 for name in [call["function"]["name"]]
             ]
         return tagged
@@ -110,7 +108,7 @@ class Tagged:
             end = markup.start()
             while end and text[end - 1].isspace():
                 end -= 1
-        if not end and fragment.kind == "text":  # It is all markup, as `<yes>` is.
+        if not end and fragment.kind == "text":  # The text is all markup, as `<yes>` is.
             end = size
         if not (end or fragment.kind == "result") or not self._wanted(fragment, text):
             return text

@@ -38,8 +38,8 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = ("first", "last", "index", "index0")
 
 
-def made_up_call(call_id: str, arguments: Any) -> dict[str, Any]:
-    function = {"name": TOOL_NAME, "arguments": arguments}
+def made_up_call(call_id: str = CALL_ID, arguments: Any = None) -> dict[str, Any]:
+    function = {"name": TOOL_NAME, "arguments": arguments or {"a": "b"}}
     return {"id": call_id, "type": "function", "function": function}
 
 
@@ -117,20 +117,16 @@ class ChatTemplate:
     @functools.cached_property
     def _shown_openings(self) -> set[tuple[str, ...]]:
         def is_shown(roles: tuple[str, ...]) -> bool:
-            turns = [{"role": role, "content": SAMPLE} for role in (*roles, "user")]
-            text = self._try_render(list(map(self._adapt, turns)), self._no_tools)
-            return text.count(SAMPLE) >= len(turns)
+            turns = [self._turn(role, SAMPLE) for role in (*roles, "user")]
+            return self._try_render(turns, self._no_tools).count(SAMPLE) >= len(turns)
 
         return set(filter(is_shown, [("developer",), ("system", "developer")]))
 
     @functools.cached_property
     def _has_one_slot_before_calls(self) -> bool:
-        """gpt-oss writes either the reasoning or the text there, as analysis, and refuses both."""
-        question, answer = self._turns_with_calls(
-            self._adapt_call(made_up_call(CALL_ID, {"a": "b"}))
-        )
-        text = self._adapt({"role": "assistant", "content": "A"})
-        thought = dict.fromkeys(REASONING, "B")
+        """Before a call, gpt-oss writes either reasoning or text, and refuses both."""
+        question, answer = self._turns_with_calls(self._adapt_call(made_up_call()))
+        text, thought = self._turn("assistant", "A"), dict.fromkeys(REASONING, "B")
         alone, both = (
             self._try_render([question, answer | more | thought], TOOLS) for more in ({}, text)
         )
@@ -178,11 +174,8 @@ class ChatTemplate:
     @functools.cached_property
     def _needs_wrapped_tools(self) -> bool:
         """LLaMA-Factory's data lists bare functions, and some templates read only `tool.function`."""
-        asking = [self._adapt({"role": "user", "content": "Q"})]
-        bare, wrapped = (
-            TOOL_NAME in self._try_render(asking, tools) for tools in ([_FUNCTION], TOOLS)
-        )
-        return wrapped and not bare
+        bare, wrapped = (self._try_render([self._turn()], tools) for tools in ([_FUNCTION], TOOLS))
+        return TOOL_NAME in wrapped and TOOL_NAME not in bare
 
     @functools.cached_property
     def _no_tools(self) -> list[Any] | None:
@@ -191,7 +184,7 @@ class ChatTemplate:
         return [] if not self._try_render(asking, None) and self._try_render(asking, []) else None
 
     def _content_forms(self, role: str) -> set[str]:
-        """Some templates take only text, and some only lists of items. It may differ by role."""
+        """Some templates take only text, and some only lists of items, depending on the role."""
         role = role if role in ("user", "assistant", "tool") else "system"
         if role not in self._forms:
             text, items = (
@@ -207,26 +200,22 @@ class ChatTemplate:
             self._forms[role] = set(filter(shown.get, shown)) or otherwise
         return self._forms[role]
 
+    def _turn(self, role: str = "user", content: str = "Q") -> Message:
+        return self._adapt({"role": role, "content": content})
+
     def _turns_around(self, role: str, content: Any) -> list[Message]:
         """The shortest conversation with a turn of this role."""
         message = {"role": role, "content": content}
         if role == "user":
             return [message]
-        question = self._adapt({"role": "user", "content": "Q"})
         if role == "tool":
-            call = self._adapt_call(made_up_call(CALL_ID, {"a": "b"}))
-            return [
-                *self._turns_with_calls(call),
-                message | {"tool_call_id": CALL_ID, "name": TOOL_NAME},
-            ]
-        return [message, question] if role == "system" else [question, message]
+            result = message | {"tool_call_id": CALL_ID, "name": TOOL_NAME}
+            return [*self._turns_with_calls(self._adapt_call(made_up_call())), result]
+        return [message, self._turn()] if role == "system" else [self._turn(), message]
 
     def _turns_with_calls(self, *calls: dict[str, Any]) -> list[Message]:
-        question, answer = (
-            self._adapt({"role": role, "content": content})
-            for role, content in (("user", "Q"), ("assistant", ""))
-        )
-        return [question, answer | {"tool_calls": list(calls), "reasoning_content": ""}]
+        keys = {"tool_calls": list(calls), "reasoning_content": ""}
+        return [self._turn(), self._turn("assistant", "") | keys]
 
     @functools.cached_property
     def _argument_forms(self) -> set[str]:
@@ -245,7 +234,7 @@ class ChatTemplate:
         single, pair = self._exchange([a], [a]), self._exchange([a, b], [a, b])
         # gpt-oss shows only a turn's first call. Another template may name each result for the last.
         two_tools = self._exchange([a, b], [a, b], other)
-        asked = self._try_render([self._adapt({"role": "user", "content": "Q"})], TOOLS)
+        asked = self._try_render([self._turn()], TOOLS)
         mentions = single.count(TOOL_NAME) - asked.count(TOOL_NAME)  # In one call and its result.
         calls = self._exchange([a], [])
         return ToolStyle(
@@ -258,19 +247,16 @@ class ChatTemplate:
     def _exchange(
         self, call_ids: list[str | None], result_ids: list[str | None], last_name: str = TOOL_NAME
     ) -> str:
-        """The rendering of a turn of calls and of their results."""
-        calls = [self._adapt_call(made_up_call(str(each), {"a": "b"})) for each in call_ids]
+        calls = [self._adapt_call(made_up_call(str(each))) for each in call_ids]
         calls[-1:] = [with_function(call, name=last_name) for call in calls[-1:]]
-        question, answer = self._turns_with_calls(*calls)
         results = [
-            self._adapt({"role": "tool", "content": "R", "tool_call_id": each})
-            | {"name": call["function"]["name"]}
+            self._turn("tool", "R") | {"tool_call_id": each, "name": call["function"]["name"]}
             for each, call in zip(result_ids, calls, strict=False)
         ]
         if None in call_ids:
             for message in (*calls, *results):
                 message.pop("id" if "id" in message else "tool_call_id")
-        return self._try_render([question, answer, *results], TOOLS)
+        return self._try_render([*self._turns_with_calls(*calls), *results], TOOLS)
 
 
 @functools.lru_cache(maxsize=16)

@@ -48,7 +48,6 @@ def as_list(value: Any, column: str) -> list[Any]:
 
 
 def read_calls(value: Any, unread: Unread) -> list[dict[str, Any]]:
-    """Read one call or a list of calls, which may be JSON text."""
     calls = parsed(value)
     return [_call(parsed(c), unread) for c in (calls if isinstance(calls, list) else [calls])]
 
@@ -89,9 +88,7 @@ def _call(call: Any, unread: Unread) -> dict[str, Any]:
 
 def _tools(tool: Any) -> list[dict[str, Any]]:
     """A tool as a list, since Gemini's declares several functions. A bare function stays as it is."""
-    if not isinstance(tool, dict):
-        raise BadRecord(f"has the tool {shorten(tool, 40)}. Give each tool as a JSON object.")
-    if declared := first_of(tool, _DECLARATIONS):
+    if declared := first_of(_object(tool), _DECLARATIONS):
         functions = [_lower_types(each) for each in as_list(declared, "tools")]
     elif isinstance(tool.get("toolSpec"), dict):  # Bedrock
         functions = [tool["toolSpec"]]
@@ -104,10 +101,14 @@ def _tools(tool: Any) -> list[dict[str, Any]]:
     return [{"type": "function", "function": _function(each)} for each in functions]
 
 
+def _object(tool: Any) -> dict[str, Any]:
+    if not isinstance(tool, dict):
+        raise BadRecord(f"has the tool {shorten(tool, 40)}. Give each tool as a JSON object.")
+    return tool
+
+
 def _function(function: Any) -> dict[str, Any]:
-    if not isinstance(function, dict):
-        raise BadRecord(f"has the tool {shorten(function, 40)}. Give each tool as a JSON object.")
-    renamed = {"parameters" if k in _SCHEMAS else k: v for k, v in function.items()}
+    renamed = {"parameters" if k in _SCHEMAS else k: v for k, v in _object(function).items()}
     schema = renamed.get("parameters")
     is_wrapped = isinstance(schema, dict) and schema.keys() == {"json"}  # Bedrock
     return renamed | {"parameters": schema["json"]} if schema and is_wrapped else renamed

@@ -8,8 +8,7 @@ one call at a time          call a | result a | call b | result b
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from itertools import count, groupby, pairwise
-from typing import Any
+from itertools import groupby, pairwise
 
 from tokpack.chat.conversations import Note, ToolStyle
 from tokpack.chat.events import Event
@@ -49,8 +48,6 @@ def match_results(turns: list[Turn], style: ToolStyle, note: Note) -> list[Turn]
 
 
 class _Calls:
-    """The calls so far, and the results that answer them."""
-
     def __init__(self, turns: list[Turn]) -> None:
         self.all = [event for turn in turns for event in turn if event.kind == "call"]
         self.latest: list[Event] = []  # The calls of the last turn that had any.
@@ -141,7 +138,7 @@ def _one_at_a_time(turn: Turn, results: list[Event], calls: _Calls) -> Iterator[
 
 def _write_links(calls: _Calls, style: ToolStyle) -> None:
     """A template may find a result's call by an id that it never prints, so such ids are made unique."""
-    for call, number in zip(calls.all, count(1)):
+    for number, call in enumerate(calls.all, 1):
         if not style.prints_ids or (style.needs_ids and _id(call) is None):
             others = {key: value for key, value in call.value.items() if key != "id"}
             call.value = {"id": f"call{number:05}"} | others
@@ -151,7 +148,7 @@ def _write_links(calls: _Calls, style: ToolStyle) -> None:
 
 
 def _id(call: Event) -> str | None:
-    call_id: Any = call.value.get("id")
+    call_id = call.value.get("id")
     return None if call_id in (None, "") else str(call_id)
 
 

@@ -141,8 +141,7 @@ class Delimiters:
             self.next_turns.add(opening.rstrip(" "))
 
     def _exchange(self, call_id: str = CALL_ID, calls: int = 1) -> list[Message]:
-        call = made_up_call(call_id, {"a": "b"})
-        asking = self.answer | {"content": "", "tool_calls": [call] * calls}
+        asking = self.answer | {"content": "", "tool_calls": [made_up_call(call_id)] * calls}
         if self.answer is _REASONED:
             asking |= dict.fromkeys(REASONING, "")
         result = {"role": "tool", "content": SAMPLE, "tool_call_id": call_id, "name": TOOL_NAME}
@@ -200,8 +199,8 @@ class Delimiters:
         first = after_result(CALL_ID)
         if not any(header in first for header in self.headers):
             # Mistral writes the call's id there.
-            self.after_result = common_start([first[::-1], after_result(OTHER_CALL_ID)[::-1]])[::-1]
-            self.after_result = self.after_result.rstrip(" ")
+            ending = common_start([first[::-1], after_result(OTHER_CALL_ID)[::-1]])[::-1]
+            self.after_result = ending.rstrip(" ")
             return
         # DiffusionGemma moves the text of the turn that calls to after the result.
         question, asking, result = self._exchange()

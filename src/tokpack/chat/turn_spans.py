@@ -110,7 +110,7 @@ def _without_repeated_calls(text: str, tags: Tags, delimiters: Delimiters) -> Ta
 def _assign_blank_turns(spans: list[TurnSpan], tags: Tags, blank: list[int]) -> None:
     """Give a turn that shows no tag the first untagged span between its neighbours."""
     # System turns and tools are moved about.
-    ordered = [(at, p.turn) for at, p in tags if p.role not in ("", "system", "developer")]
+    ordered = [(at, f.turn) for at, f in tags if f.role not in ("", "system", "developer")]
     taken = -1
     for span in spans:
         if span.turns:

@@ -49,7 +49,6 @@ def add_unrendered_keys(
 
 
 def count_unread(records: Records, found: dict[int, Unread]) -> None:
-    """Count the unread names, which `found` holds by each record's index."""
     names: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for columns, count in Counter(map(records.unread.__getitem__, found)).items():
         names[COLUMNS].update(dict.fromkeys(columns, count))

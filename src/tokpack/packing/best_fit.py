@@ -71,6 +71,14 @@ def one_per_row(pieces: Documents) -> Rows:
     return Rows.of(pieces, np.arange(len(pieces) + 1))
 
 
+def pack_pieces(
+    batches: Iterable[Documents], packing: str, seq_len: int, has_repeats: bool
+) -> Iterator[Rows]:
+    if packing == "none":
+        return map(one_per_row, batches)
+    return best_fit(batches, seq_len, has_repeats)
+
+
 def best_fit(
     batches: Iterable[Documents], seq_len: int, has_repeats: bool = False
 ) -> Iterator[Rows]:

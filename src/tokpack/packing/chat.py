@@ -9,7 +9,7 @@ from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted, named
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import number, option
-from tokpack.packing.best_fit import Overflow, best_fit, fit, one_per_row
+from tokpack.packing.best_fit import Overflow, fit, pack_pieces
 from tokpack.packing.documents import Documents, Rows
 from tokpack.packing.packing import Packing, SpecialIds
 
@@ -61,12 +61,7 @@ class ChatPacking(Packing):
 
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:
         samples = (self._fitted(batch, ids, ledger) for batch in batches)
-        packed = (
-            map(one_per_row, samples)
-            if self.packing == "none"
-            else best_fit(samples, self.room, self.has_repeats)
-        )
-        for rows in packed:
+        for rows in pack_pieces(samples, self.packing, self.room, self.has_repeats):
             if self.seq_len and self.short_rows == "pad":
                 rows = rows.padded(self.seq_len, ids.pad_id, ledger)
             yield rows
@@ -96,12 +91,8 @@ class ChatPacking(Packing):
         return 2**30 if self.seq_len is None else self.seq_len - self.seq_len % (self.align or 1)
 
     def _fitted(self, samples: Documents, ids: SpecialIds, ledger: Ledger) -> Documents:
-        samples = fit(
-            samples,
-            self.room,
-            self.overflow_of(False if samples.is_text is None else samples.is_text),
-            ledger,
-        )
+        is_text = False if samples.is_text is None else samples.is_text
+        samples = fit(samples, self.room, self.overflow_of(is_text), ledger)
         if not self.align:
             return samples
         padding = -samples.lengths % self.align

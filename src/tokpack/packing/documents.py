@@ -103,7 +103,6 @@ class Documents:
         return self._moved(lambda column: column.take(order), extra_columns)
 
     def with_columns(self, columns: pa.Table) -> "Documents":
-        """Append to the extra columns."""
         if (own := self.extra_columns) is not None:
             names = own.column_names + columns.column_names
             columns = pa.table(own.columns + columns.columns, names)
@@ -157,24 +156,20 @@ class Rows:
 
     def further_columns(self) -> list[pa.Array]:
         """The extra columns by row. Origins become lists, and others need rows of one piece."""
-        if self.extra_columns is None:
+        if (table := self.extra_columns) is None:
             return []
         firsts = pa.array(self.seq_lengths.offsets, pa.int32())
         return [
             pa.ListArray.from_arrays(firsts, column.combine_chunks())
             if name in ORIGINS.names
             else column
-            for name, column in zip(
-                self.extra_columns.column_names, self.extra_columns.columns, strict=True
-            )
+            for name, column in zip(table.column_names, table.columns, strict=True)
         ]
 
     def padded(self, seq_len: int, pad_id: int, ledger: Ledger) -> "Rows":
         padding = seq_len - self.content.lengths
         ledger.pad_tokens += int(padding.sum())
-        return Rows(
-            self.content.extend(0, 0, padding, pad_id), self.seq_lengths, self.extra_columns
-        )
+        return replace(self, content=self.content.extend(0, 0, padding, pad_id))
 
 
 def with_labels(documents: Documents) -> Documents:

@@ -71,9 +71,8 @@ class Packing(Options, ABC):
         """How many tokens of each document reach a row."""
         if self.room is None:
             return lengths
-        return kept_lengths(lengths, self.room, self.overflow_of(is_text)) * (
-            first_labels < self.room
-        )
+        kept = kept_lengths(lengths, self.room, self.overflow_of(is_text))
+        return kept * (first_labels < self.room)
 
     def pieces(self, kept: np.ndarray) -> np.ndarray:
         """Each text's number of pieces, whose first tokens have no label."""

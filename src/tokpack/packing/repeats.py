@@ -30,7 +30,6 @@ _NOTHING = -1
 
 
 def piece_hashes(batches: list[Documents]) -> np.ndarray:
-    """A hash of each piece's ids."""
     pieces = (ids.astype("<i4", copy=False).data for batch in batches for ids in batch.ids)
     return np.fromiter(map(xxhash.xxh3_64_intdigest, pieces), np.uint64)
 

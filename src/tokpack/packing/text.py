@@ -12,7 +12,7 @@ from tokpack.core.errors import TokpackError, named, warn
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option
 from tokpack.core.ragged import Ragged
-from tokpack.packing.best_fit import Overflow, best_fit, fit, one_per_row
+from tokpack.packing.best_fit import Overflow, fit, one_per_row, pack_pieces
 from tokpack.packing.concat import concatenate
 from tokpack.packing.documents import Documents, Rows, delimit
 from tokpack.packing.packing import Packing, SpecialIds
@@ -62,11 +62,7 @@ class TextPacking(Packing):
             packed = concatenate(batches, width, ledger, drop_short_row=drops)
         else:
             pieces = (self._fitted(batch, width, ledger) for batch in batches)
-            packed = (
-                map(one_per_row, pieces)
-                if self.packing == "none"
-                else best_fit(pieces, width, self.has_repeats)
-            )
+            packed = pack_pieces(pieces, self.packing, width, self.has_repeats)
         for rows in packed:
             yield rows.padded(width, ids.pad_id, ledger) if self.short_rows == "pad" else rows
 
