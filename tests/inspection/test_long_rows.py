@@ -46,7 +46,7 @@ def test_a_row_is_shown_whole_if_it_is_short_or_on_request(size, flags):
     assert "left out" not in inspect("out", *flags)
 
 
-def test_padding_does_not_take_the_place_of_a_rows_tail():
+def test_padding_does_not_hide_a_rows_tail():
     export(input_ids=[*range(1, 3001), *[0] * 5000], seq_lengths=[3000])
     output = inspect("out")
     assert "952 tokens left out" in output and "2999 3000" in output and "0 ×5,000" in output

@@ -34,8 +34,10 @@ def build_corpora(folder):
 
 def run_ranks(folder, count):
     def launched(rank):
-        place = dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
-        return place | dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], "2") if count > 1 else {}
+        variables = dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
+        return (
+            variables | dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], "2") if count > 1 else {}
+        )
 
     settings = {
         "MASTER_ADDR": "127.0.0.1",

@@ -35,10 +35,10 @@ def plain_scores(folder, pairs):
     bits = []
     for context, text in pairs:
         ids = tokenizer.encode(context) + tokenizer.encode(text)
-        for place in range(len(tokenizer.encode(context)), len(ids)):
-            start = (place - 1) // (WINDOW - 1) * (WINDOW - 1)
-            chances = logits(model, ids[start:place])[-1].softmax(-1)
-            bits.append(-math.log2(chances[ids[place]]))
+        for position in range(len(tokenizer.encode(context)), len(ids)):
+            start = (position - 1) // (WINDOW - 1) * (WINDOW - 1)
+            chances = logits(model, ids[start:position])[-1].softmax(-1)
+            bits.append(-math.log2(chances[ids[position]]))
     return sum(bits) / sum(len(text.encode()) for _, text in pairs), len(bits)
 
 

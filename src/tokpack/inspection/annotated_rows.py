@@ -124,12 +124,12 @@ def annotate_row(
         roles[~is_real & (labels != IGNORED)] = Role.FAULT
     if "scaffold_mask" in columns:
         roles[is_real & (columns["scaffold_mask"] != 0)] = Role.SCAFFOLD
-    warnings += _doubts(ids, columns, is_real, layout.starts_document)
+    warnings += _mask_warnings(ids, columns, is_real, layout.starts_document)
 
     sections = row["block_section"][0].as_py() if "block_section" in row.column_names else None
     blocks = columns.get("block_idx", np.full(len(ids), -1)).astype(int).tolist()
     is_special = [token in decoder.special_ids for token in ids.tolist()]
-    looks = list(zip(roles.tolist(), is_special, blocks, strict=True))
+    kinds = list(zip(roles.tolist(), is_special, blocks, strict=True))
     edges = [*layout.run_starts().tolist(), len(ids)]
     documents, origins = np.cumsum(layout.starts_document), _origins(row)
 
@@ -143,7 +143,7 @@ def annotate_row(
             if (low := max(start, first)) < (high := min(stop, last)):
                 title = f"document {documents[start]}" if layout.is_real[start] else "padding"
                 title += origins.get(int(documents[start]) - 1, "") if layout.is_real[start] else ""
-                spans = _spans(texts[low - lead : high - lead], looks[low:high], sections or [])
+                spans = _spans(texts[low - lead : high - lead], kinds[low:high], sections or [])
                 yield Piece(title, start, stop, spans)
 
     # Padding is shown in a few characters, so the ends are counted in other tokens.
@@ -213,30 +213,30 @@ def _layout(
     return layout
 
 
-def _doubts(
+def _mask_warnings(
     ids: np.ndarray, columns: dict[str, np.ndarray], is_real: np.ndarray, starts: np.ndarray
 ) -> list[str]:
     """What is seldom meant, and hard to see by eye."""
-    doubts = []
+    warnings = []
     if (labels := columns.get("labels")) is not None:
         is_labelled = labels != IGNORED
         if not is_labelled.any():
-            doubts.append("No token is supervised.")
+            warnings.append("No token is supervised.")
         if count := int((is_labelled & ~is_real).sum()):
-            doubts.append(f"The loss falls on {counted(count, 'token')} of padding.")
+            warnings.append(f"The loss falls on {counted(count, 'token')} of padding.")
         if count := int((is_labelled & is_real & (labels != ids)).sum()):
-            doubts.append(f"labels differs from input_ids at {counted(count, 'token')}.")
+            warnings.append(f"labels differs from input_ids at {counted(count, 'token')}.")
     if "position_ids" in columns and (count := int((columns["position_ids"][starts] != 0).sum())):
-        doubts.append(f"position_ids does not start at 0 in {counted(count, 'document')}.")
-    return doubts
+        warnings.append(f"position_ids does not start at 0 in {counted(count, 'document')}.")
+    return warnings
 
 
 def _spans(
-    texts: list[str], looks: list[tuple[Role, bool, int]], sections: list[str]
+    texts: list[str], kinds: list[tuple[Role, bool, int]], sections: list[str]
 ) -> list[Span]:
     spans: list[Span] = []
     last_block, last_section = -1, ""
-    for (role, is_special, block), run in groupby(zip(looks, texts, strict=True), lambda t: t[0]):
+    for (role, is_special, block), run in groupby(zip(kinds, texts, strict=True), lambda t: t[0]):
         tokens = [text for _, text in run]
         if is_special or role in (Role.PADDING, Role.FAULT):
             tokens = _without_repeats(tokens)

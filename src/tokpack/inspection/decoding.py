@@ -11,7 +11,7 @@ from tokpack.formats.provenance import reduced_columns
 from tokpack.storage.folder import Folder
 from tokpack.tokenizing.vocab_map import MAP_FILE
 
-_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 # Tokens that end inside a character this many times in a row are not text. It keeps time linear.
 _MOST_PENDING = 64
 
@@ -43,17 +43,17 @@ class Decoder:
         text, shown = "", 0
         is_known = [0 <= id_ < 2**32 and tokenizer.id_to_token(id_) is not None for id_ in ids]
         is_plain = [k and id_ not in self.special_ids for k, id_ in zip(is_known, ids, strict=True)]
-        for place, token in enumerate(ids):
-            if not is_plain[place]:
-                texts.append(tokenizer.id_to_token(token) if is_known[place] else f"<id {token}>")
+        for index, token in enumerate(ids):
+            if not is_plain[index]:
+                texts.append(tokenizer.id_to_token(token) if is_known[index] else f"<id {token}>")
                 continue
             pending.append(token)
             before, text = text, tokenizer.decode(context + pending)
             # Where loose bytes have just joined, a replacement character is the text's own.
-            is_whole = not text.endswith(_BROKEN) or len(text) < len(before)
-            may_go_on = is_plain[place + 1 : place + 2] == [True] and len(pending) < _MOST_PENDING
+            is_whole = not text.endswith(_REPLACEMENT) or len(text) < len(before)
+            may_go_on = is_plain[index + 1 : index + 2] == [True] and len(pending) < _MOST_PENDING
             if may_go_on and not is_whole:
-                texts.append(text.rstrip(_BROKEN)[shown:])
+                texts.append(text.rstrip(_REPLACEMENT)[shown:])
                 shown += len(texts[-1])
             else:
                 texts.append(text[shown:])

@@ -48,11 +48,11 @@ class Survey:
     def fill_rate(self) -> str | None:
         """The share of the rows' room that holds tokens other than padding."""
         ledger = self.ledger
-        room = max(ledger["row_tokens"], ledger["rows"] * (self._seq_len or 0))
-        if not (room and _has_rows(self.provenance)):
+        slots = max(ledger["row_tokens"], ledger["rows"] * (self._seq_len or 0))
+        if not (slots and _has_rows(self.provenance)):
             return None
         # Rounded down, so that only full rows read 100%.
-        return f"{(ledger['row_tokens'] - ledger['pad_tokens']) * 10_000 // room / 100:.2f}%"
+        return f"{(ledger['row_tokens'] - ledger['pad_tokens']) * 10_000 // slots / 100:.2f}%"
 
     @property
     def histogram(self) -> list[tuple[str, int, float]]:

@@ -13,7 +13,7 @@ from tokpack.inspection.annotated_rows import Piece, Role
 from tokpack.inspection.survey import Survey
 
 # Each role's style and mark. Both colours are set, so they suit dark and light terminals alike.
-_LOOKS = {
+_STYLES = {
     Role.TEXT: ("", " "),
     Role.SUPERVISED: ("color(16) on color(157)", "^"),
     Role.IGNORED: ("", " "),
@@ -69,11 +69,11 @@ def _histogram(survey: Survey, console: Console) -> Table:
 
 
 def _legend(survey: Survey, has_colour: bool) -> Text:
-    looks = [(role.value, *_LOOKS[role]) for role in survey.legend]
+    styles = [(role.value, *_STYLES[role]) for role in survey.legend]
     if survey.has_blocks:
-        looks.append(("[block section]", *_BLOCK_LABEL))
+        styles.append(("[block section]", *_BLOCK_LABEL))
     legend = Text("Legend:")
-    for words, style, mark in looks:
+    for words, style, mark in styles:
         plain = f"{mark * 3} {words}" if mark.strip() else f"(no mark) {words}"
         legend.append("  ").append(f" {words} " if has_colour else plain, style)
     return legend
@@ -101,7 +101,7 @@ def _cells(piece: Piece) -> Iterator[_Cell]:
     for span in piece.spans:
         if span.block_label:
             yield f"[{span.block_label}]", *_BLOCK_LABEL
-        style, mark = _LOOKS[span.role]
+        style, mark = _STYLES[span.role]
         if span.in_odd_block and span.role is Role.SUPERVISED:
             style = _ODD_BLOCK
         for word in re.findall(r" *[^ \n]+\n*| *\n+| +", "".join(span.tokens)):

@@ -28,7 +28,7 @@ class _Epoch:
     """The shuffled lanes, end to end, as pieces: the rows that one lane has of one row group."""
 
     lane_starts: np.ndarray
-    piece_starts: np.ndarray
+    slice_starts: np.ndarray
     first_rows: np.ndarray
 
 
@@ -41,23 +41,23 @@ class RunOrder:
     def __reduce__(self) -> tuple[type[Self], tuple[np.ndarray, int | None]]:
         return type(self), (self._group_edges, self._seed)
 
-    def rows_at(self, places: np.ndarray) -> np.ndarray:
+    def rows_at(self, positions: np.ndarray) -> np.ndarray:
         """The stored number of the row at each place. Places count on through all epochs."""
-        epochs, rows = np.divmod(places, self._rows)
+        epochs, rows = np.divmod(positions, self._rows)
         if self._seed is not None:
             for epoch in np.unique(epochs).tolist():
                 rows[epochs == epoch] = self._shuffled(rows[epochs == epoch], epoch, self._seed)
         return rows
 
-    def _shuffled(self, places: np.ndarray, epoch: int, seed: int) -> np.ndarray:
+    def _shuffled(self, positions: np.ndarray, epoch: int, seed: int) -> np.ndarray:
         plan = self._epoch(epoch, seed)
-        in_lanes = plan.lane_starts[places % LANES] + places // LANES
-        pieces = plan.piece_starts.searchsorted(in_lanes, "right") - 1
-        in_piece = in_lanes - plan.piece_starts[pieces]
-        for piece in np.unique(pieces).tolist():
-            size, is_in = plan.piece_starts[piece + 1] - plan.piece_starts[piece], pieces == piece
-            in_piece[is_in] = self._permutation(size, 2, piece, epoch, seed)[in_piece[is_in]]
-        return plan.first_rows[pieces] + in_piece
+        in_lanes = plan.lane_starts[positions % LANES] + positions // LANES
+        slices = plan.slice_starts.searchsorted(in_lanes, "right") - 1
+        in_slice = in_lanes - plan.slice_starts[slices]
+        for index in np.unique(slices).tolist():
+            size, is_in = plan.slice_starts[index + 1] - plan.slice_starts[index], slices == index
+            in_slice[is_in] = self._permutation(size, 2, index, epoch, seed)[in_slice[is_in]]
+        return plan.first_rows[slices] + in_slice
 
     def _plan(self, epoch: int, seed: int) -> _Epoch:
         # The last round may be short, so the lanes whose turns come first have one more row.

@@ -147,11 +147,13 @@ class Loader:
     @property
     def batch_sampler(self) -> Any:
         """Lightning announces each epoch by calling `batch_sampler.sampler.set_epoch`."""
-        return SimpleNamespace(sampler=SimpleNamespace(set_epoch=self._progress.announce_by_steps))
+        return SimpleNamespace(
+            sampler=SimpleNamespace(set_epoch=self._progress.set_lightning_epoch)
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Say which loop comes next. Only a trainer that resumes between two loops has to."""
-        self._progress.announce_loop(number("epoch", epoch, int, 0))
+        self._progress.set_epoch(number("epoch", epoch, int, 0))
 
     def row_numbers(self, step: int) -> list[int]:
         """The stored numbers of this rank's rows in a step, from the loop's start or a loaded state."""
@@ -222,7 +224,7 @@ class Loader:
         while count := min(count, steps):
             rows = rows_at(self._positions(position, count, end))
             yield [
-                rows[first : first + size] or [_idle(*rows_at(np.array([end - 1])))]
+                rows[first : first + size] or [_padding_row(*rows_at(np.array([end - 1])))]
                 for first in range(0, count * size, size)
             ]
             position, steps = position + count * self._progress.step_rows, steps - count
@@ -239,7 +241,7 @@ def _refuse_workers(is_train: bool) -> None:
         )
 
 
-def _idle(row: Row) -> Row:
+def _padding_row(row: Row) -> Row:
     """A row of the same shape with no loss, for a rank that must take a step and has no row left."""
     ids = np.zeros_like(row["input_ids"])
     return row | {"input_ids": ids, "labels": np.full(len(ids), IGNORED)}

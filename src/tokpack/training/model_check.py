@@ -31,7 +31,7 @@ _BLOCK_SIZE = 3
 _PAIRS = 3
 # An effect counts if it is this share of the logits' size, and this many times the rounding.
 _LEAST_EFFECT, _MARGIN = 1e-6, 3
-_FOR_THE_LOSS = ("labels", "t", "loss_weights")
+_LOSS_KEYS = ("labels", "t", "loss_weights")
 
 _IGNORES_INPUT = "a token's logits ignore the rest of its document, so a leak would not show"
 _DOCUMENTS_LEAK = "the documents of a row see each other"
@@ -70,7 +70,7 @@ def check_model(model: Any, collator: Collator | DiffusionCollator | None = None
             f"collator must be a Collator(...) or a DiffusionCollator(...), not {type(collator).__name__}."
         )
     model = _unwrapped(model)
-    with _leaving_no_trace(model), inference(model):
+    with _preserving_state(model), inference(model):
         cause = None
         try:
             fault = _Check(model, collator).fault()
@@ -97,7 +97,7 @@ def _remedy(model: Any, collator: _AnyCollator, fault: str) -> str:
             if kind != collator.attention
         }
     faults: set[str | None] = {fault}
-    obstacle = ""
+    failure = ""
     for setting, other in others.items():
         try:
             if (remaining := _Check(model, other).fault()) is None:
@@ -105,7 +105,7 @@ def _remedy(model: Any, collator: _AnyCollator, fault: str) -> str:
             faults.add(remaining)
         except _CannotRun as error:
             if setting == "flatten=True":  # The model's own words may name a kernel that it lacks.
-                obstacle = f" With {setting}, {error}."
+                failure = f" With {setting}, {error}."
     if isinstance(collator, Collator):
         with suppress(_CannotRun):  # A model may refuse boundaries that it cannot obey.
             faults.add(_Check(model, replace(collator, flatten=False), BOUNDARY_KEYS).fault())
@@ -114,7 +114,7 @@ def _remedy(model: Any, collator: _AnyCollator, fault: str) -> str:
     if _DOCUMENTS_LEAK in faults:
         return (
             'Build the rows with packing="none", and give the collator no flatten or pad_to. Each '
-            f"document is then alone in its row, and you can leave this check out.{obstacle}"
+            f"document is then alone in its row, and you can leave this check out.{failure}"
         )
     if fault == _IGNORES_INPUT:
         return "If some of its layers start at zero, check it after a few steps of training."
@@ -134,7 +134,7 @@ class _Check:
     """One model with the batches of one collator."""
 
     def __init__(self, model: Any, collator: _AnyCollator, left_out: Sequence[str] = ()) -> None:
-        self._model, self._collator, self._left_out = model, collator, (*_FOR_THE_LOSS, *left_out)
+        self._model, self._collator, self._left_out = model, collator, (*_LOSS_KEYS, *left_out)
         embedding = _embedding(model)
         self._ids, self._device = np.arange(embedding.num_embeddings), embedding.weight.device
         if self._device.type == "meta":  # accelerate moves the inputs of offloaded weights itself.
@@ -184,8 +184,8 @@ class _Check:
         y = (x + probe.changed * generator.integers(1, count, size=x.shape)) % count
         orders = self._ids[np.vstack([x, y])], self._ids[np.vstack([y, x])]
         first, second = (self._logits(self._batch, rows) for rows in orders)
-        places = np.flatnonzero(probe.watched)
-        effect = np.median(_distances(first[:_PAIRS, places], second[:_PAIRS, places]))
+        watched = np.flatnonzero(probe.watched)
+        effect = np.median(_distances(first[:_PAIRS, watched], second[:_PAIRS, watched]))
         if effect <= _LEAST_EFFECT:
             return False
         rounding = 0.0
@@ -221,10 +221,10 @@ def _probes(collator: _AnyCollator, block_size: int) -> Iterator[_Probe]:
     """Blocks 0 and 4 are documents of their own, and blocks 1 to 3 are the watched one."""
     mode = collator.mode if isinstance(collator, DiffusionCollator) else "causal"
     length = 5 * block_size
-    place = np.arange(2 * length if mode == "block" else length)
-    block, is_clean = place % length // block_size, place >= length
+    position = np.arange(2 * length if mode == "block" else length)
+    block, is_clean = position % length // block_size, position >= length
     document, own = (block >= 1) & (block <= 3), (block == 2) & ~is_clean
-    first, last = place == 2 * block_size, place == 3 * block_size - 1
+    first, last = position == 2 * block_size, position == 3 * block_size - 1
 
     yield _Probe(document & ~last, last, True, _IGNORES_INPUT)
     if mode == "block":
@@ -282,7 +282,7 @@ def inference(model: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _leaving_no_trace(model: Any) -> Iterator[None]:
+def _preserving_state(model: Any) -> Iterator[None]:
     """Nothing is compiled, and afterwards each random state is as it was."""
     import torch
 

@@ -88,15 +88,15 @@ class PackedBatch(Batch):
         return _movable(super().__getitem__(name))
 
     def keys(self) -> Any:
-        return self._shown(is_accelerate_operation()).keys()
+        return self._visible(is_accelerate_operation()).keys()
 
     def items(self) -> Any:
-        return self._shown(is_accelerate_operation()).items()
+        return self._visible(is_accelerate_operation()).items()
 
     def values(self) -> Any:
-        return self._shown(rows_only=False).values()
+        return self._visible(rows_only=False).values()
 
-    def _shown(self, rows_only: bool) -> dict[str, Any]:
+    def _visible(self, rows_only: bool) -> dict[str, Any]:
         hidden = (*BOUNDARY_KEYS, "use_cache") if rows_only else ()
         return {name: _movable(value) for name, value in dict.items(self) if name not in hidden}
 

@@ -29,7 +29,7 @@ class Progress:
         self.loop = range(self.start_row, self.loop_rows)
         self._consumed = self.start_row  # The position after the last batch that was handed over.
         self._ended_at: int | None = None  # Between two loops, the position that parts them.
-        self._is_counted = False  # Whether a trainer keeps its own count of the steps.
+        self._trainer_counts_steps = False  # Whether a trainer keeps its own count of the steps.
         self._loaded_step_rows = self.step_rows  # The steps that such a trainer has counted.
 
     def steps_in(self, rows: int) -> int:
@@ -65,7 +65,7 @@ class Progress:
         if not self.is_train:
             self.loop = range(self.start_row, self.loop_rows)
 
-    def announce_loop(self, index: int) -> None:
+    def set_epoch(self, index: int) -> None:
         """A trainer says which of its loops comes next. It never skips the rest of one that has begun."""
         if self.is_train and (start := index * self.loop_rows) >= self.loop.stop:
             if not self._steps_left:
@@ -73,7 +73,7 @@ class Progress:
             elif not self._consumed:
                 self._go_to_loop(start)
 
-    def announce_by_steps(self, index: int) -> None:
+    def set_lightning_epoch(self, index: int) -> None:
         """The same for Lightning, which ends a resumed epoch when its own count of steps is full."""
         if self.is_train and self._loaded_step_rows < self.step_rows and self._steps_left:
             raise TokpackError(
@@ -82,12 +82,12 @@ class Progress:
                 f"Keep batch_size times world_size at {self._loaded_step_rows:,}, or resume from the "
                 "end of an epoch."
             )
-        self._is_counted, self._loaded_step_rows = True, self.step_rows
-        self.announce_loop(index)
+        self._trainer_counts_steps, self._loaded_step_rows = True, self.step_rows
+        self.set_epoch(index)
 
     def state(self) -> dict[str, int]:
         ended = {} if self._ended_at is None else {"loop_ended_at": self._ended_at}
-        counted = {"step_rows": self.step_rows} if self._is_counted else {}
+        counted = {"step_rows": self.step_rows} if self._trainer_counts_steps else {}
         return {"rows_consumed": self._consumed, **ended, **counted}
 
     def load(self, consumed: int, state: Mapping[str, Any]) -> None:

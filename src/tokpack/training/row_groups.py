@@ -22,7 +22,7 @@ from tokpack.identity.hashing import digest
 from tokpack.storage.hub_files import RangedFile
 from tokpack.storage.urls import Location
 
-_KEPT_FOOTERS = 1024
+_CACHED_FOOTERS = 1024
 
 
 class _Footer(NamedTuple):
@@ -33,19 +33,19 @@ class _Footer(NamedTuple):
 class RowGroups:
     """Reads exactly the bytes of each group that is asked for, and keeps those of the last `kept`."""
 
-    def __init__(self, built: Built, split: str, kept: int = 0) -> None:
-        self.built, self.split, self._kept = built, split, kept
+    def __init__(self, built: Built, split: str, cache_size: int = 0) -> None:
+        self.built, self.split, self._cache_size = built, split, cache_size
         self.shards, self.most_rows = built.shards(split), built.provenance["row_group_rows"]
         rows = np.array([shard["rows"] for shard in self.shards], np.int64)
         self.shard_of, firsts, self.sizes = cut_runs(rows, self.most_rows)
         self.number_in_shard = firsts // self.most_rows
         self.edges = offsets_of(self.sizes)
         self.rows = int(rows.sum())
-        self._footer = functools.lru_cache(_KEPT_FOOTERS)(self._read_footer)
-        self._bytes = functools.lru_cache(kept)(self._read_bytes)
+        self._footer = functools.lru_cache(_CACHED_FOOTERS)(self._read_footer)
+        self._bytes = functools.lru_cache(cache_size)(self._read_bytes)
 
     def __reduce__(self) -> tuple[type[Self], tuple[Built, str, int]]:
-        return type(self), (self.built, self.split, self._kept)
+        return type(self), (self.built, self.split, self._cache_size)
 
     @functools.cached_property
     def checksum(self) -> str:

@@ -21,11 +21,11 @@ from tokpack.packing.shuffle import permutation
 from tokpack.training.row_groups import RowGroups
 
 # These fix the order and what a checkpoint counts, so a change would break the stored ones.
-_SLICES_A_CHUNK = 8
+_SLICES_PER_CHUNK = 8
 _LEAST_CHUNKS = 16
-_TABLES_A_ROW_GROUP = 8
+_TABLES_PER_GROUP = 8
 
-_KEPT_GROUPS = 2 * _LEAST_CHUNKS * _SLICES_A_CHUNK
+_CACHED_GROUPS = 2 * _LEAST_CHUNKS * _SLICES_PER_CHUNK
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,17 @@ class Reader:
 
     @property
     def slice_rows(self) -> int:
-        return min(self.groups.most_rows, -(-self.rows // (_LEAST_CHUNKS * _SLICES_A_CHUNK)))
+        return min(self.groups.most_rows, -(-self.rows // (_LEAST_CHUNKS * _SLICES_PER_CHUNK)))
 
     @functools.cached_property
     def chunks(self) -> list[range]:
         """Each chunk's places in the order."""
-        places = range(self.start, self.start + self.rows)
-        step = self.slice_rows * _SLICES_A_CHUNK
-        return [places[first : first + step] for first in range(0, self.rows, step)]
+        positions = range(self.start, self.start + self.rows)
+        step = self.slice_rows * _SLICES_PER_CHUNK
+        return [positions[first : first + step] for first in range(0, self.rows, step)]
 
     def tables(self, shards: list[int]) -> Iterator[tuple[str, pa.Table]]:
-        step = -(-self.groups.most_rows // _TABLES_A_ROW_GROUP)
+        step = -(-self.groups.most_rows // _TABLES_PER_GROUP)
         for chunk in (self.chunks[shard] for shard in shards):
             rows, order = (
                 self._rows(chunk.start, chunk.stop),
@@ -58,7 +58,7 @@ class Reader:
 
     def _rows(self, start: int, stop: int) -> pa.Table:
         slices, edges = self._slices
-        read = functools.lru_cache(maxsize=2)(self._keeping.read)
+        read = functools.lru_cache(maxsize=2)(self._cached_groups.read)
         tables = []
         for index in range(edges.searchsorted(start, "right") - 1, edges.searchsorted(stop)):
             group, first = slices[index].tolist()
@@ -80,7 +80,7 @@ class Reader:
         return np.arange(count) if self.key is None else permutation(count, *what, *self.key)
 
     @functools.cached_property
-    def _keeping(self) -> RowGroups:
+    def _cached_groups(self) -> RowGroups:
         """The groups, with the downloaded bytes of those that will be needed again.
 
         A slice can lie across two chunks. And where slices are less than groups, a rank comes back to a
@@ -89,4 +89,4 @@ class Reader:
         is_sliced = (
             self.slice_rows < self.groups.most_rows and not self.groups.built.folder.is_local
         )
-        return RowGroups(self.groups.built, self.groups.split, _KEPT_GROUPS if is_sliced else 1)
+        return RowGroups(self.groups.built, self.groups.split, _CACHED_GROUPS if is_sliced else 1)

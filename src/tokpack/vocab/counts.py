@@ -27,8 +27,8 @@ class Pairs(NamedTuple):
         return Pairs(self.outputs.take(order), *(p and p.take(order) for p in self[1:]))
 
 
-def pairs_of_columns(outputs: Ragged, inputs: Ragged, heeds_copies: bool) -> Pairs:
-    if not heeds_copies:
+def pairs_of_columns(outputs: Ragged, inputs: Ragged, marks_copies: bool) -> Pairs:
+    if not marks_copies:
         return Pairs(outputs, inputs)
     # The value past all others gives every search a place to end.
     known = np.append(np.sort(_keys(inputs)), np.iinfo(np.int64).max)
@@ -36,11 +36,11 @@ def pairs_of_columns(outputs: Ragged, inputs: Ragged, heeds_copies: bool) -> Pai
     return Pairs(outputs, inputs, _without(outputs, known[known.searchsorted(wanted)] == wanted))
 
 
-def pairs_of_chats(ids: Ragged, is_output: np.ndarray, heeds_copies: bool) -> Pairs:
+def pairs_of_chats(ids: Ragged, is_output: np.ndarray, marks_copies: bool) -> Pairs:
     outputs, inputs = (
         Ragged(ids.values[mask], offsets_of(mask)[ids.offsets]) for mask in (is_output, ~is_output)
     )
-    if not heeds_copies:
+    if not marks_copies:
         return Pairs(outputs, inputs)
     _, firsts, kinds = np.unique(_keys(ids), return_index=True, return_inverse=True)
     # The last place before each token's answer. One in an earlier document is before all `firsts`.

@@ -36,15 +36,15 @@ class Tally:
         self._sample = [Ragged.from_lists([])]
         self._hashes = [np.empty(0, np.uint64)]
         self._tokens = 0
-        self._ceiling = np.uint64(2**64 - 1)  # No higher hash can still get in.
+        self._max_hash = np.uint64(2**64 - 1)  # No higher hash can still get in.
 
     def add(self, hashes: np.ndarray, pairs: Pairs) -> None:
         self.counts.add(pairs)
-        self._offer(pairs.uncopied or pairs.outputs, hashes)
+        self._add_to_sample(pairs.uncopied or pairs.outputs, hashes)
 
     def merge(self, other: Self) -> None:
         self.counts += other.counts
-        self._offer(other.sample(), other._hashes[0])
+        self._add_to_sample(other.sample(), other._hashes[0])
 
     def sample(self) -> Ragged:
         """The documents of the sample so far. All others are let go."""
@@ -57,11 +57,11 @@ class Tally:
             documents, hashes = documents.take(order), hashes[order]
         self._sample, self._hashes, self._tokens = [documents], [hashes], len(documents.values)
         if self._tokens >= SAMPLE_TOKENS:
-            self._ceiling = hashes[-1]
+            self._max_hash = hashes[-1]
         return documents
 
-    def _offer(self, documents: Ragged, hashes: np.ndarray) -> None:
-        wanted = np.flatnonzero((hashes <= self._ceiling) & (documents.lengths > 0))
+    def _add_to_sample(self, documents: Ragged, hashes: np.ndarray) -> None:
+        wanted = np.flatnonzero((hashes <= self._max_hash) & (documents.lengths > 0))
         if len(wanted):
             self._sample.append(documents.take(wanted))
             self._hashes.append(hashes[wanted])
@@ -96,12 +96,12 @@ def measure_coverage(
     sizes = sorted({size, *other_sizes})
     sample, held_sample = whole.sample(), held.sample()
     counts, held_counts = whole.counts, held.counts
-    maps, blind = choose(sizes, counts), choose(sizes, counts - held_counts)
+    maps, held_maps = choose(sizes, counts), choose(sizes, counts - held_counts)
     by_size = {}
     for other, (kept, _) in zip(sizes, maps, strict=True):
         unseen: tuple[float | None, ...] = (None, None)
         if 0 < held_counts.documents < counts.documents:
-            unseen = _shares(next(blind)[0], held_counts, held_sample)
+            unseen = _shares(next(held_maps)[0], held_counts, held_sample)
         seen = _shares(kept, counts, sample)
         by_size[other] = dict(zip(_SHARES, (*seen, *unseen), strict=True))
     return {

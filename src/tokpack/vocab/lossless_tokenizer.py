@@ -40,7 +40,7 @@ class MergeTree:
         self._parents = {left + right: (left, right) for left, right in self._ranks}
         # Tokenizers converted from tiktoken list every way to split a token. BPE uses one.
         ways = Counter(left + right for left, right in self._ranks)
-        self._unsettled = {token for token, count in ways.items() if count > 1}
+        self._ambiguous = {token for token, count in ways.items() if count > 1}
         self.byte_ids = [self._ids[byte] for byte in ByteLevel.alphabet() if byte in self._ids]
         # UTF-8 never uses 13 of the bytes, so their lack costs nothing.
         known = set(table.take(np.array(self.byte_ids)).values.tolist())
@@ -95,8 +95,8 @@ class MergeTree:
         return (after - before) / max(before, 1)
 
     def _parents_of(self, token: Any) -> tuple[str, ...]:
-        if token in self._unsettled:
-            self._unsettled.remove(token)
+        if token in self._ambiguous:
+            self._ambiguous.remove(token)
             self._parents[token] = self._last_merge(token) or self._parents[token]
         return self._parents.get(token, ())
 

@@ -37,12 +37,12 @@ def read_model(model: Any, token: Any = None) -> Model:
     if isinstance(model, str | os.PathLike):
         name, path = os.fspath(model), Path(model).expanduser()
         file = path / "config.json" if path.is_dir() else path
-        file, home = (file, str(file.parent)) if path.exists() else (_download(name, token), name)
+        file, origin = (file, str(file.parent)) if path.exists() else (_download(name, token), name)
         config, beside = _read_json(file), file.with_name(_GENERATION_FILE)
         generation = _read_json(beside) if beside.exists() else {}
     elif hasattr(own := getattr(model, "config", model), "to_dict"):
-        config, home = own.to_dict(), getattr(own, "name_or_path", "")
-        name = home or type(model).__name__
+        config, origin = own.to_dict(), getattr(own, "name_or_path", "")
+        name = origin or type(model).__name__
         generation = vars(getattr(model, "generation_config", None) or own)
     else:
         raise TokpackError(
@@ -61,12 +61,12 @@ def read_model(model: Any, token: Any = None) -> Model:
     stops = [section.get("eos_token_id") for section in (*sections, generation)]
     eos_ids = [i for stop in stops for i in (stop if isinstance(stop, list) else [stop])]
     # From a folder with a config alone, AutoTokenizer makes an empty tokenizer without a word.
-    is_bare = Path(home).is_dir() and not any(Path(home, f).exists() for f in _TOKENIZER_FILES)
+    is_bare = Path(origin).is_dir() and not any(Path(origin, f).exists() for f in _TOKENIZER_FILES)
     return Model(
         name,
         number(f"vocab_size of {name}", size, int, 2, MOST_IDS),
         [number(f"eos_token_id of {name}", i, int, None) for i in eos_ids if i is not None],
-        home if home and not is_bare else None,
+        origin if origin and not is_bare else None,
     )
 
 

@@ -35,7 +35,7 @@ from tokpack.vocab.model import as_map, checked_tokenizer, read_model, usable_he
 
 _TURNS = [{"role": role, "content": "1"} for role in ("system", "user", "assistant", "user")]
 _PROBED_TOKENS = 16
-_INSTEAD = "Use reduce_head for it."
+_REMEDY = "Use reduce_head for it."
 _NAMES_TOKENS = re.compile(r"token_(ids?|index)$")
 _LOADABLE = (
     "Give a Hub name or a folder from save_pretrained, of an architecture that transformers has."
@@ -71,7 +71,7 @@ def reduce_model(
     383
     """
     require_torch("reduce_model")
-    folder, vocab = _free_folder(out), as_map(vocab)
+    folder, vocab = _empty_folder(out), as_map(vocab)
     if "tokenizer.json" not in vocab._tokenizer_files:
         raise TokpackError(
             "The map is not lossless, so no tokenizer goes with it. Choose it again with "
@@ -85,22 +85,24 @@ def reduce_model(
     facts = read_model(model, token)
     full = checked_tokenizer(vocab, facts, tokenizer, token)
     files = _tokenizer_files(vocab, full, facts.vocab_size)
-    documents = [] if evaluate is None else read_scored(evaluate, _both(full, files), token)
+    documents = (
+        [] if evaluate is None else read_scored(evaluate, _tokenizer_pair(full, files), token)
+    )
     if is_named:
         model = _load(os.fspath(model), token)
     kind = _causal_class(model.config, type(model), facts.name)
     small = _cut(model, kind, vocab.ids, len(usable_head(model).weight))
-    before, after = _weigh(model), _weigh(small)
+    before, after = _measure(model), _measure(small)
     if documents:
         before |= score(model, documents[0])
         after |= score(small, documents[1])
     _save(small, files, vocab, folder)
     if full:
-        _review_template(folder, full, vocab, facts.vocab_size)
+        _check_template(folder, full, vocab, facts.vocab_size)
     return {name: {"before": before[name], "after": after[name]} for name in before}
 
 
-def _free_folder(out: Location) -> Path:
+def _empty_folder(out: Location) -> Path:
     if not isinstance(out, str | os.PathLike) or not out or "://" in os.fspath(out):
         raise TokpackError(
             f"{named('out')} must be a local folder. Name one, and copy it from there."
@@ -125,7 +127,7 @@ def _tokenizer_files(vocab: VocabMap, full: Tokenizer | None, rows: int) -> dict
     return vocab._tokenizer_files | reduced_files(full, vocab.ids)
 
 
-def _both(full: Tokenizer | None, files: dict[str, bytes]) -> list[Tokenizer]:
+def _tokenizer_pair(full: Tokenizer | None, files: dict[str, bytes]) -> list[Tokenizer]:
     """The full tokenizer, and the reduced one of these files."""
     if full is None:
         raise TokpackError(
@@ -203,32 +205,32 @@ def _check_saved_tokenizer(folder: str, model_type: str) -> None:
     """For some architectures AutoTokenizer builds its own, whatever class the files name."""
     import transformers
 
-    meant = tokenizers.Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
-    with failing(f"AutoTokenizer cannot load the reduced {model_type}", _INSTEAD, Exception):
+    saved = tokenizers.Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
+    with failing(f"AutoTokenizer cannot load the reduced {model_type}", _REMEDY, Exception):
         found = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     # A rule that splits text elsewhere shows within some token, or between two.
-    words = meant.decode_batch([[i] for i in range(meant.get_vocab_size())], False)
+    words = saved.decode_batch([[i] for i in range(saved.get_vocab_size())], False)
     texts = ["".join(words), " ".join(words), "\n".join(words), "e\u0301"]
-    expected = [encoding.ids for encoding in meant.encode_batch(texts)]
-    if found.get_vocab() != meant.get_vocab() or found(texts, verbose=False).input_ids != expected:
+    expected = [encoding.ids for encoding in saved.encode_batch(texts)]
+    if found.get_vocab() != saved.get_vocab() or found(texts, verbose=False).input_ids != expected:
         raise TokpackError(
             f"For a saved {model_type} model AutoTokenizer builds a {type(found).__name__}, which "
-            f"gives other ids than this model's tokenizer. {_INSTEAD}"
+            f"gives other ids than this model's tokenizer. {_REMEDY}"
         )
 
 
 def _check_saved_weights(folder: str, small: Any) -> None:
     import torch
 
-    with failing("The reduced model does not load as it was saved", _INSTEAD, Exception):
+    with failing("The reduced model does not load as it was saved", _REMEDY, Exception):
         loaded = type(small).from_pretrained(folder, dtype="auto")
         found = dict(loaded.named_parameters(remove_duplicate=False))
-        for name, meant in small.named_parameters(remove_duplicate=False):
-            if not torch.equal(found[name], meant.to(found[name])):
+        for name, saved in small.named_parameters(remove_duplicate=False):
+            if not torch.equal(found[name], saved.to(found[name])):
                 raise ValueError(f"{name} differs")
 
 
-def _review_template(folder: Path, full: Tokenizer, vocab: VocabMap, rows: int) -> None:
+def _check_template(folder: Path, full: Tokenizer, vocab: VocabMap, rows: int) -> None:
     """Text seldom holds a template's own words, and a model has never seen them in pieces."""
     import transformers
 
@@ -264,7 +266,7 @@ def _cut(model: Any, kind: type, ids: np.ndarray, rows: int) -> Any:
     config.get_text_config().vocab_size = len(ids)
     kept = torch.tensor(ids, dtype=torch.int64)
     # Each architecture fails in its own way.
-    with failing(f"Cannot cut a {kind.__name__}", _INSTEAD, Exception):
+    with failing(f"Cannot cut a {kind.__name__}", _REMEDY, Exception):
         with torch.device("meta"):
             small = kind(config).eval()
         small.generation_config = generation
@@ -273,7 +275,7 @@ def _cut(model: Any, kind: type, ids: np.ndarray, rows: int) -> Any:
     return small
 
 
-def _weigh(model: Any) -> dict[str, float]:
+def _measure(model: Any) -> dict[str, float]:
     """Tied weights count once."""
     return {
         "vocab_size": len(model.get_output_embeddings().weight),
@@ -325,8 +327,8 @@ def _compare(small: Any, model: Any, kept: Any) -> None:
     is_given = ~expected.isneginf()  # After `reduce_head`, some are not.
     expected, found = expected[is_given], found[is_given]
     # Sums of another shape may be taken in another order.
-    slack = max(1e-4, 4 * torch.finfo(model.dtype).eps) * float(expected.abs().max())
-    if not torch.allclose(found, expected, rtol=0, atol=slack):
+    tolerance = max(1e-4, 4 * torch.finfo(model.dtype).eps) * float(expected.abs().max())
+    if not torch.allclose(found, expected, rtol=0, atol=tolerance):
         raise ValueError("the smaller model's logits differ from the full one's")
 
 
@@ -339,22 +341,22 @@ def _renumber(config: Any, new_ids: Mapping[int, int], rows: int) -> None:
             continue
         elif _NAMES_TOKENS.search(name):
             is_list = isinstance(value, list | tuple)
-            ids = [_special(name, i, new_ids, rows) for i in (value if is_list else [value])]
+            ids = [_new_id(name, i, new_ids, rows) for i in (value if is_list else [value])]
             setattr(
                 config, name, ([i for i in ids if i is not None] or None) if is_list else ids[0]
             )
         elif name in _SUPPRESSED:  # A token that is gone needs no suppressing.
             setattr(config, name, [new_ids[i] for i in value if i in new_ids] or None)
         elif name == "bad_words_ids":
-            words = [_sequence(name, ids, new_ids) for ids in value]
+            words = [_new_ids(name, ids, new_ids) for ids in value]
             setattr(config, name, [ids for ids in words if ids] or None)
         elif name == "sequence_bias":
             given = value.items() if isinstance(value, Mapping) else value
-            biased = [[_sequence(name, ids, new_ids), bias] for ids, bias in given]
+            biased = [[_new_ids(name, ids, new_ids), bias] for ids, bias in given]
             setattr(config, name, [pair for pair in biased if pair[0]] or None)
 
 
-def _special(name: str, token_id: Any, new_ids: Mapping[int, int], rows: int) -> Any:
+def _new_id(name: str, token_id: Any, new_ids: Mapping[int, int], rows: int) -> Any:
     if not isinstance(token_id, int) or token_id < 0:
         return token_id
     if token_id in new_ids or token_id >= rows:  # Past the head, it never stood for a token.
@@ -368,7 +370,7 @@ def _special(name: str, token_id: Any, new_ids: Mapping[int, int], rows: int) ->
     )
 
 
-def _sequence(name: str, ids: list[int], new_ids: Mapping[int, int]) -> list[int]:
+def _new_ids(name: str, ids: list[int], new_ids: Mapping[int, int]) -> list[int]:
     if all(i in new_ids for i in ids):
         return [new_ids[i] for i in ids]
     warn(f"The map lacks a token of {list(ids)} in the model's {name}, so that entry is left out.")

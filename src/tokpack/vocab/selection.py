@@ -119,9 +119,9 @@ class Selector:
         self.full = model.vocab_size if model else options.loaded_tokenizer.size
         self._required = np.zeros(self.full, bool)
         self._required[self._required_ids(_special_ids(options.loaded_tokenizer, model))] = True
-        self._is_foreign = np.zeros(self.full, bool)
+        self._is_excluded = np.zeros(self.full, bool)
         if options.scripts:
-            self._is_foreign = ~in_scripts(options.loaded_tokenizer, options.scripts, self.full)
+            self._is_excluded = ~in_scripts(options.loaded_tokenizer, options.scripts, self.full)
         self.smallest, self.largest = int(self._required.sum()), self.full - 1
         if self.merges:
             self.largest = min(self.largest, sum(map(self.merges.is_token, range(self.full))))
@@ -177,13 +177,13 @@ class Selector:
                 left = self._take(kept, seen, slots)
             if left:
                 free = np.flatnonzero(~kept)
-                order = np.lexsort((-inputs[free], -outputs[free], self._is_foreign[free]))
+                order = np.lexsort((-inputs[free], -outputs[free], self._is_excluded[free]))
                 self._take(kept, free[order], left)
             yield kept, left
 
     def _ranked(self, scores: np.ndarray) -> np.ndarray:
         """The ids that have a score and can be chosen, best first."""
-        seen = np.flatnonzero(~self._required & ~self._is_foreign & (scores[: self.full] > 0))
+        seen = np.flatnonzero(~self._required & ~self._is_excluded & (scores[: self.full] > 0))
         return seen[np.argsort(-scores[seen], kind="stable")]
 
     def _take(self, kept: np.ndarray, candidates: np.ndarray, slots: int) -> int:

@@ -36,13 +36,13 @@ def in_scripts(tokenizer: Tokenizer, names: Sequence[str], size: int) -> np.ndar
     # A token may end inside a character, which then must be able to become an allowed one.
     starts = {data[:n] for data in map(str.encode, allowed) for n in range(len(data))}
     is_allowed = np.zeros(size, bool)
-    for token_id, data in enumerate(_spellings(tokenizer)[:size]):
+    for token_id, data in enumerate(_token_bytes(tokenizer)[:size]):
         text, used = codecs.utf_8_decode(data, "ignore", False)
         is_allowed[token_id] = data[used:] in starts and run.fullmatch(text) is not None
     return is_allowed
 
 
-def _spellings(tokenizer: Tokenizer) -> list[bytes]:
+def _token_bytes(tokenizer: Tokenizer) -> list[bytes]:
     try:
         return [spelled.tobytes() for spelled in token_table(tokenizer)]
     except TokpackError:  # Words and word pieces stand for themselves.

@@ -28,22 +28,25 @@ def model():
     return tiny_llama().eval().requires_grad_(False)
 
 
-def plain_places(row, length, block_size):
+def plain_blocks(row, length, block_size):
     """The document and the block of each place. Each token of padding is a document."""
-    places = []
+    positions = []
     for start, stop in pairwise([0, *accumulate(row["seq_lengths"])]):
         for is_answer, turn in groupby(row["labels"][start:stop], lambda label: label != -100):
-            first = len(places)
+            first = len(positions)
             for i, _ in enumerate(turn):
-                places.append((start, first + (i // block_size if is_answer else 0)))
-    return places + [(place, place) for place in range(len(places), length)]
+                positions.append((start, first + (i // block_size if is_answer else 0)))
+    return positions + [(position, position) for position in range(len(positions), length)]
 
 
 def plain_mask(row, length, mode="full", block_size=1, clean_attention="block"):
-    places = plain_places(row, length, block_size)
+    positions = plain_blocks(row, length, block_size)
 
     def sees(query, key):
-        (document, block), (other_document, other) = places[query % length], places[key % length]
+        (document, block), (other_document, other) = (
+            positions[query % length],
+            positions[key % length],
+        )
         if mode == "full" or document != other_document:
             return document == other_document
         if query < length:
@@ -75,11 +78,11 @@ def test_a_masked_tokens_value_reaches_no_noised_logit_of_its_own_or_an_earlier_
     before = logits_of(model, batch)[0, :length]
     masked = (batch["labels"][0] != -100).nonzero().flatten().tolist()
     assert len(masked) > 3
-    for place in masked:
+    for position in masked:
         ids = batch["input_ids"].clone()
-        ids[0, length + place] = 50
+        ids[0, length + position] = 50
         moved = (logits_of(model, batch | {"input_ids": ids})[0, :length] - before).abs().amax(1)
-        stop = min(edge for edge in EDGES if edge > place)
+        stop = min(edge for edge in EDGES if edge > position)
         assert (moved[:stop] == 0).all() and (moved[stop:] > 0).all()
 
 
@@ -88,9 +91,9 @@ def test_one_pass_gives_the_logits_of_a_pass_for_each_block_on_its_clean_prefix(
     batch = DiffusionCollator(MASK, seed=0, t_range=(0.6, 0.6), **options)([ROW])
     together, (noised, clean) = logits_of(model, batch)[0], batch["input_ids"][0].chunk(2)
     for start, stop in pairwise(EDGES):
-        ids, places = torch.cat([clean[:start], noised[start:stop]]), torch.arange(stop)
-        blocks = torch.bucketize(places, torch.tensor(EDGES), right=True)
-        order = places.clamp(max=start) if options is CAUSAL else blocks
+        ids, positions = torch.cat([clean[:start], noised[start:stop]]), torch.arange(stop)
+        blocks = torch.bucketize(positions, torch.tensor(EDGES), right=True)
+        order = positions.clamp(max=start) if options is CAUSAL else blocks
         alone = model(ids[None], attention_mask=(order[:, None] >= order)[None, None]).logits[0]
         torch.testing.assert_close(together[start:stop], alone[start:], **CLOSE)
 
@@ -105,25 +108,28 @@ def test_a_packed_document_gets_the_logits_that_it_gets_alone(model, options):
         for start, stop in pairwise([0, *accumulate(row["seq_lengths"])]):
             document = {name: row[name][start:stop] for name in ("input_ids", "labels")}
             alone = collate([document | {"seq_lengths": [stop - start]}])
-            places = [p for p in range(packed.shape[1]) if start <= p % length < stop]
-            alone["input_ids"] = batch["input_ids"][[number]][:, places]
+            positions = [p for p in range(packed.shape[1]) if start <= p % length < stop]
+            alone["input_ids"] = batch["input_ids"][[number]][:, positions]
             assert (
-                alone["position_ids"][0].tolist() == batch["position_ids"][number, places].tolist()
+                alone["position_ids"][0].tolist()
+                == batch["position_ids"][number, positions].tolist()
             )
-            torch.testing.assert_close(packed[number, places], logits_of(model, alone)[0], **CLOSE)
+            torch.testing.assert_close(
+                packed[number, positions], logits_of(model, alone)[0], **CLOSE
+            )
 
 
 def made_dense(mask):
     """As a kernel reads it: whole tiles are seen, and in partial ones `mask_mod` decides."""
     rows, _, size, _ = mask.shape
-    places, tile = torch.arange(size), mask.BLOCK_SIZE[0]
+    positions, tile = torch.arange(size), mask.BLOCK_SIZE[0]
 
     def spread(counts, indices):
         is_listed = torch.arange(indices.shape[-1]) < counts[..., None]
         tiles = torch.zeros_like(is_listed).scatter(-1, indices.long(), is_listed)
-        return tiles[:, :, places // tile][..., places // tile]
+        return tiles[:, :, positions // tile][..., positions // tile]
 
-    decided = mask.mask_mod(torch.arange(rows).view(-1, 1, 1, 1), 0, places[:, None], places)
+    decided = mask.mask_mod(torch.arange(rows).view(-1, 1, 1, 1), 0, positions[:, None], positions)
     whole = spread(mask.full_kv_num_blocks, mask.full_kv_indices)
     partial = spread(mask.kv_num_blocks, mask.kv_indices)
     assert not (whole & partial).any()

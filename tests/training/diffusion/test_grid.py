@@ -23,18 +23,21 @@ def on_grid(block_size, **options):
     return DiffusionCollator(MASK, "block", block_size=block_size, **options)
 
 
-def plain_places(row, length, block_size):
+def plain_blocks(row, length, block_size):
     """The document and the block of each place. Each token of padding is a document."""
     edges = pairwise([0, *accumulate(row["seq_lengths"])])
-    places = [(start, n // block_size) for start, stop in edges for n in range(stop - start)]
-    return places + [(place, 0) for place in range(len(places), length)]
+    positions = [(start, n // block_size) for start, stop in edges for n in range(stop - start)]
+    return positions + [(position, 0) for position in range(len(positions), length)]
 
 
 def plain_mask(row, length, block_size):
-    places = plain_places(row, length, block_size)
+    positions = plain_blocks(row, length, block_size)
 
     def sees(query, key):
-        (document, block), (other_document, other) = places[query % length], places[key % length]
+        (document, block), (other_document, other) = (
+            positions[query % length],
+            positions[key % length],
+        )
         if query < length:
             return document == other_document and (
                 other == block if key < length else other < block
@@ -62,7 +65,7 @@ def test_masks_and_stored_blocks_are_those_of_a_plain_loop(rows, size):
         assert collate(stored)["attention_mask"].tolist() == expected
     for number, row in enumerate(stored):
         real = sum(row["seq_lengths"])
-        blocks = [n for n, (_, run) in enumerate(groupby(plain_places(row, 0, size))) for _ in run]
+        blocks = [n for n, (_, run) in enumerate(groupby(plain_blocks(row, 0, size))) for _ in run]
         assert row["block_idx"] == blocks + [-1] * (len(row["input_ids"]) - real)
         is_answer = [label != -100 for label in row["labels"][:real]]
         assert (batch["input_ids"][number, :real] == MASK).tolist() == is_answer

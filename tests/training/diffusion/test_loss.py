@@ -34,9 +34,9 @@ def test_the_loss_averages_the_likelihood_over_every_order_of_unmasking():
     exact = 0
     for order in itertools.permutations(range(3)):
         ids = [MASK] * 3
-        for place in order:
-            exact -= scores[tuple(ids)][place, row["input_ids"][place]].item() / 6 / 3
-            ids[place] = row["input_ids"][place]
+        for position in order:
+            exact -= scores[tuple(ids)][position, row["input_ids"][position]].item() / 6 / 3
+            ids[position] = row["input_ids"][position]
     assert diffusion_loss(logits[kinds], batch) == pytest.approx(exact, rel=0.03)
 
 
@@ -48,11 +48,11 @@ def test_the_loss_is_that_of_a_plain_loop(options, shift):
     assert batch["labels"][0, 0] > 0 and batch["labels"][0, 5] > 0
     logits = torch.randn(*batch["input_ids"].shape, 100, generator=torch.manual_seed(0))
     expected = sum(
-        -logits[row, place - shift].log_softmax(0)[batch["labels"][row, place]]
-        / batch["t"][row, place]
+        -logits[row, position - shift].log_softmax(0)[batch["labels"][row, position]]
+        / batch["t"][row, position]
         / 15
-        for row, place in (batch["labels"] != -100).nonzero().tolist()
-        if not (shift and (row, place) in [(0, 0), (0, 5)])
+        for row, position in (batch["labels"] != -100).nonzero().tolist()
+        if not (shift and (row, position) in [(0, 0), (0, 5)])
     )
     torch.testing.assert_close(diffusion_loss(logits, batch, shift), expected)
     arrays = {key: value.numpy() for key, value in batch.items()}

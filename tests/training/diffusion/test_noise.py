@@ -44,8 +44,10 @@ def test_prompts_padding_and_scaffold_are_never_noised_and_all_else_may_be(
     clean, may = np.full((len(rows), length), 98), np.zeros((len(rows), length), bool)
     for number, row in enumerate(rows):
         clean[number, : len(row["input_ids"])] = row["input_ids"]
-        for place in range(sum(row["seq_lengths"])):
-            may[number, place] = row["labels"][place] != -100 and not row["scaffold_mask"][place]
+        for position in range(sum(row["seq_lengths"])):
+            may[number, position] = (
+                row["labels"][position] != -100 and not row["scaffold_mask"][position]
+            )
 
     is_masked = batch["input_ids"][:, :length] == MASK
     assert not (is_masked & ~may).any() and np.array_equal(batch["t"] > 0, may)
@@ -124,15 +126,15 @@ def test_a_section_has_its_own_noise_and_weight(rows, calls):
     share = np.linspace(0, 1, 1000)
     # Stratified levels follow their distribution more closely than lone ones can.
     margin = 0.02 if rows > 1 else 0.06
-    for place, weight, cdf in [
+    for position, weight, cdf in [
         (5, 0.5, lambda x: 1 - (1 - x) ** 3),
         (8, 3, np.square),
         (10, 1, abs),
     ]:
-        assert np.allclose(cdf(np.sort(t[:, place])), share, atol=margin)
-        is_masked = weights[:, place] > 0
+        assert np.allclose(cdf(np.sort(t[:, position])), share, atol=margin)
+        is_masked = weights[:, position] > 0
         assert is_masked.any()
-        assert np.allclose((weights * t)[is_masked, place] * 7 * rows, weight)
+        assert np.allclose((weights * t)[is_masked, position] * 7 * rows, weight)
 
 
 def test_each_row_names_its_own_sections_and_an_invalid_answer_is_plain():

@@ -30,9 +30,9 @@ from tokpack.storage.ranges import read_ranges
 
 _TRAILER = struct.Struct("<QQQ")
 # The folder may hold a user's files too. Only these are ever listed or removed.
-_OURS = re.compile(
-    r"(?P<signed>\.?tokpack-|\.)?(?P<name>[0-9a-f]{32}\.(tokens|matches|plan|used|lock))"
-    r"(?P<draft>\.[0-9a-f]{32}\.partial)?"
+_FILE_NAME = re.compile(
+    r"(?P<prefix>\.?tokpack-|\.)?(?P<name>[0-9a-f]{32}\.(tokens|matches|plan|used|lock))"
+    r"(?P<partial>\.[0-9a-f]{32}\.partial)?"
 )
 _UNFINISHED = "(unfinished or damaged)"
 Write = Callable[[BinaryIO], None]
@@ -89,7 +89,7 @@ class TokenCache:
 
     def open(self, name: str, checksum: int | None = None) -> CacheFile | None:
         """None if it is missing or damaged."""
-        with self._naming("read"):
+        with self._failing("read"):
             return _opened(_path(self.folder, name), checksum)
 
     def has(self, name: str) -> bool:
@@ -100,29 +100,29 @@ class TokenCache:
     ) -> list[memoryview]:
         """Ranges of the bodies, for the caller to check. A map would swell it by the pages around them."""
         prefix = str(_path(self.folder, ""))
-        with self._naming("read"):
+        with self._failing("read"):
             return read_ranges([prefix + name for name in names], files, starts, sizes)
 
     def store(self, name: str, write: Write) -> CacheFile:
         path = _path(self.folder, name)
-        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-        with self._naming("write to", "with more room, or make some with `tokpack cache --clear`"):
+        partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+        with self._failing("write to", "with more room, or make some with `tokpack cache --clear`"):
             if self.is_read_only:
                 with tempfile.TemporaryFile() as file:
                     return _written(file, write)
             self.folder.mkdir(parents=True, exist_ok=True)
             try:
-                with draft.open("w+b") as file:
+                with partial.open("w+b") as file:
                     stored = _written(file, write)
                 if os.name == "nt":  # It renames no file that is open.
                     del stored
-                    with draft.replace(path).open("rb") as file:
+                    with partial.replace(path).open("rb") as file:
                         return CacheFile(file)
                 with suppress(FileNotFoundError):  # The cache was cleared meanwhile.
-                    draft.replace(path)
+                    partial.replace(path)
                 return stored
             finally:
-                draft.unlink(missing_ok=True)
+                partial.unlink(missing_ok=True)
 
     def remove(self, name: str) -> None:
         with suppress(OSError):
@@ -132,7 +132,7 @@ class TokenCache:
         """Those that a kill left of files that are now there."""
         with suppress(OSError):
             for path in self.folder.glob(".tokpack-*.partial"):
-                if (found := _OURS.fullmatch(path.name)) and found["name"] in stored:
+                if (found := _FILE_NAME.fullmatch(path.name)) and found["name"] in stored:
                     path.unlink(missing_ok=True)
 
     @contextmanager
@@ -158,7 +158,7 @@ class TokenCache:
     def survey(self) -> list[dict[str, Any]]:
         """The bytes and the last use of the entries, by their sources."""
         found: defaultdict[str, list[os.stat_result]] = defaultdict(list)
-        with self._naming("read"):
+        with self._failing("read"):
             for path, status in self._own_files():
                 if path.suffix not in (".used", ".lock"):
                     found[_source_of(path) or _UNFINISHED].append(status)
@@ -177,7 +177,7 @@ class TokenCache:
     def clear(self, unused_seconds: float = 0) -> int:
         """Return the bytes freed. A build that runs meanwhile makes what it needs again."""
         freed, now = 0, time.time()
-        with self._naming("clear"):
+        with self._failing("clear"):
             for path, status in self._own_files():
                 if not unused_seconds or now - status.st_mtime > unused_seconds:
                     freed += status.st_size
@@ -188,19 +188,19 @@ class TokenCache:
         """Earlier releases did not sign their files' names, so those are known by their content."""
         for path in sorted(self.folder.iterdir()) if self.folder.exists() else []:
             with suppress(FileNotFoundError):
-                if (name := _OURS.fullmatch(path.name)) and path.is_file():
+                if (name := _FILE_NAME.fullmatch(path.name)) and path.is_file():
                     status = path.stat()
                     is_note = path.suffix == ".used" and not status.st_size
                     if (
-                        name["signed"] not in (None, ".")
-                        or name["draft"]
+                        name["prefix"] not in (None, ".")
+                        or name["partial"]
                         or is_note
                         or _source_of(path)
                     ):
                         yield path, status
 
     @contextmanager
-    def _naming(self, verb: str, remedy: str = "that you may use") -> Iterator[None]:
+    def _failing(self, verb: str, remedy: str = "that you may use") -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -46,12 +46,12 @@ def find_blocks(
     Stored blocks are kept. Supervised tokens that are in none are cut into runs of `block_size`,
     and so are the end tokens that were added to a stored block.
     """
-    is_loose = is_supervised if stored is None else is_supervised & (stored < 0)
-    opens = _changes(is_loose) if stored is None else _changes(is_loose) | _changes(stored)
+    is_outside = is_supervised if stored is None else is_supervised & (stored < 0)
+    opens = _changes(is_outside) if stored is None else _changes(is_outside) | _changes(stored)
     opens[layout.run_starts()] = True
     if block_size is not None:
-        places = positions_in_runs(np.flatnonzero(opens), len(opens))
-        opens |= (is_loose | is_added) & (places % block_size == 0)
+        positions = positions_in_runs(np.flatnonzero(opens), len(opens))
+        opens |= (is_outside | is_added) & (positions % block_size == 0)
     return np.flatnonzero(opens)
 
 

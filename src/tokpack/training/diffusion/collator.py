@@ -92,7 +92,7 @@ class DiffusionCollator:
         for name in ("eos_fill", "pad_to"):
             if getattr(self, name) is not None:
                 setattr(self, name, number(name, getattr(self, name), int, 1, SEQ_LEN))
-        self._has_warned = self._has_warned_of_sections = False
+        self._has_warned_of_fill = self._has_warned_of_sections = False
         self.t_range = _checked_range(self.t_range)
         for name in ("block_size", "sections", "clean_attention", "grid"):
             is_set = getattr(self, name) not in (getattr(DiffusionCollator, name), {})
@@ -167,11 +167,11 @@ class DiffusionCollator:
         return batch if self.return_tensors == "np" else Batch.from_arrays(batch)
 
     def _refuse_mask_id(self, layout: Layout, is_noisable: np.ndarray) -> None:
-        if (is_taken := is_noisable & (layout.ids.values == self.mask_id)).any():
-            row = layout.ids.offsets.searchsorted(is_taken.argmax(), "right") - 1
+        if (is_mask_id := is_noisable & (layout.ids.values == self.mask_id)).any():
+            row = layout.ids.offsets.searchsorted(is_mask_id.argmax(), "right") - 1
             raise TokpackError(
                 f"Row {row} of the batch already holds the mask id {self.mask_id}, at place "
-                f"{is_taken.argmax() - layout.ids.offsets[row]:,}. Use an id that no text has: build "
+                f"{is_mask_id.argmax() - layout.ids.offsets[row]:,}. Use an id that no text has: build "
                 'with add_tokens=["<mask>"] and special_tokens="text", and get its id from '
                 "tokpack.token_id. For chats, add a token whose text none of them holds."
             )
@@ -195,12 +195,12 @@ class DiffusionCollator:
             )
         if self.grid == "answer" and self.block_size is not None:
             check_block_size(layout, stored, is_frozen, self.block_size)
-        is_settled = self.grid == "position" and self.block_size is not None
+        is_grid_known = self.grid == "position" and self.block_size is not None
         is_filled = self.mode == "block" and (self.eos_fill or 1) > 1 and layout.labels is not None
         # Added tokens move every later edge of the grid, which stored blocks do not tell.
         if (
             is_filled
-            and not is_settled
+            and not is_grid_known
             and is_on_grid(layout, stored, None)
             and len(find_answers(layout)[0])
         ):
@@ -213,14 +213,16 @@ class DiffusionCollator:
         self, layout: Layout, is_noisable: np.ndarray, is_frozen: np.ndarray | None
     ) -> Filled | None:
         has_scaffold = is_frozen is not None and is_frozen.any()
-        if self.eos_fill == 1 or (self.eos_fill is None and (has_scaffold or self._has_warned)):
+        if self.eos_fill == 1 or (
+            self.eos_fill is None and (has_scaffold or self._has_warned_of_fill)
+        ):
             return None
         if layout.labels is None:
             return None
         starts, stops = find_answers(layout)
         if self.eos_fill is None:
             if len(starts):
-                self._warn(
+                self._warn_of_fill(
                     "Each answer ends at its last masked place, so a model that samples on a fixed "
                     "canvas will not learn to stop. Set eos_fill to the canvas's length, or in "
                     '"block" mode to the block size. Set eos_fill=1 if you mean to train without it.'
@@ -230,13 +232,13 @@ class DiffusionCollator:
         if self.eos_id is not None:
             has_end &= end_ids == self.eos_id
             if len(end_ids) and self.eos_id not in end_ids:
-                self._warn(
+                self._warn_of_fill(
                     f"No answer of this batch ends in eos_id={self.eos_id}, so eos_fill adds nothing. "
                     f"The first ends in {end_ids[0]}. Unless all were cut short, set eos_id to the "
                     "token that ends a turn."
                 )
         elif (end_ids != end_ids[:1]).any():
-            self._warn(
+            self._warn_of_fill(
                 "The answers end in different tokens, and eos_fill repeats the last of each. If some "
                 "were cut short, set eos_id, so that only those that end in it are filled."
             )
@@ -244,10 +246,10 @@ class DiffusionCollator:
         starts = grid_starts(layout, stops) if self.grid == "position" else starts[has_end]
         return fill(layout, starts, stops, self.eos_fill, self.pad_id)
 
-    def _warn(self, message: str) -> None:
-        if not self._has_warned:
+    def _warn_of_fill(self, message: str) -> None:
+        if not self._has_warned_of_fill:
             warn(message)
-        self._has_warned = True
+        self._has_warned_of_fill = True
 
     def _block_sections(
         self, rows: Rows, layout: Layout, starts: np.ndarray, stored: np.ndarray | None
@@ -277,8 +279,8 @@ class DiffusionCollator:
         """Each block's level, and its section's weight over that level."""
         levels, weights = np.zeros((2, len(sections)), np.float32)
         low, high = self.t_range
-        for place, settings in enumerate([PLAIN, *(self.sections or {}).values()], start=-1):
-            blocks = np.flatnonzero(is_noisable & (sections == place))
+        for index, settings in enumerate([PLAIN, *(self.sections or {}).values()], start=-1):
+            blocks = np.flatnonzero(is_noisable & (sections == index))
             levels[blocks] = low + (high - low) * stratified(random, len(blocks), settings["noise"])
             weights[blocks] = settings["loss_weight"] / levels[blocks]
         return levels, weights

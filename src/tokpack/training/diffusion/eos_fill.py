@@ -68,11 +68,11 @@ def _align_padding(layout: Layout, stops: np.ndarray, pad_id: int) -> np.ndarray
     Rows do not mark it. It is a last run of one id with no label: `pad_id`, the end token, which most
     tokenizers pad with, or any id that ends a document twice over, as no template's text does.
     """
-    ids, runs, is_idle = layout.ids.values, layout.run_starts(), ~layout.is_supervised
+    ids, runs, no_label = layout.ids.values, layout.run_starts(), ~layout.is_supervised
     ends = np.append(runs[1:], len(ids))[runs.searchsorted(stops - 1, "right") - 1]
-    is_last = (np.diff(ends, append=-1) != 0) & is_idle[ends - 1]
+    is_last = (np.diff(ends, append=-1) != 0) & no_label[ends - 1]
     ends, stops = ends[is_last], stops[is_last]
-    opens = np.flatnonzero(np.append(True, (ids[1:] != ids[:-1]) | (is_idle[1:] != is_idle[:-1])))
+    opens = np.flatnonzero(np.append(True, (ids[1:] != ids[:-1]) | (no_label[1:] != no_label[:-1])))
     firsts, last_ids = opens[opens.searchsorted(ends - 1, "right") - 1], ids[ends - 1]
     pad_ids = np.append(last_ids[ends - firsts > 1], pad_id)
     sizes = (ends - firsts) * (np.isin(last_ids, pad_ids) | (last_ids == ids[stops - 1]))

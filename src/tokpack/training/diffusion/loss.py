@@ -41,9 +41,9 @@ def diffusion_loss(logits: Any, batch: Mapping[str, Any], shift: bool = False) -
     has_loss = labels != IGNORED
     if shift:
         has_loss &= positions[:, : labels.shape[1]] > 0
-    rows, places = has_loss.nonzero(as_tuple=True)
-    chosen = logits[rows, places - 1 if shift else places]
+    rows, columns = has_loss.nonzero(as_tuple=True)
+    chosen = logits[rows, columns - 1 if shift else columns]
     # Half precision is too coarse for a sum over the vocabulary.
     chosen = chosen.to(torch.promote_types(chosen.dtype, torch.float32))
-    losses = torch.nn.functional.cross_entropy(chosen, labels[rows, places], reduction="none")
-    return (losses * weights[rows, places]).sum()
+    losses = torch.nn.functional.cross_entropy(chosen, labels[rows, columns], reduction="none")
+    return (losses * weights[rows, columns]).sum()

@@ -7,7 +7,7 @@ import xxhash
 
 from tokpack.core.ragged import Ragged
 
-_DRAWS_A_STRATUM = 8
+_DRAWS_PER_STRATUM = 8
 
 
 def generator(seed: int | None, epoch: int, ids: Ragged) -> np.random.Generator:
@@ -29,5 +29,5 @@ def stratified(random: np.random.Generator, count: int, beta: Sequence[float]) -
     if a == b == 1:
         return (strata + random.random(count)) / count
     # NumPy has no inverse of Beta's distribution function, so a larger sample is sorted and sliced.
-    sample = np.sort(random.beta(a, b, count * _DRAWS_A_STRATUM))
-    return sample[strata * _DRAWS_A_STRATUM + random.integers(_DRAWS_A_STRATUM, size=count)]
+    sample = np.sort(random.beta(a, b, count * _DRAWS_PER_STRATUM))
+    return sample[strata * _DRAWS_PER_STRATUM + random.integers(_DRAWS_PER_STRATUM, size=count)]

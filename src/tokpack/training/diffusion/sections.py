@@ -44,9 +44,9 @@ def section_numbers(
     sections: Sections, names: list[list[str]], rows: np.ndarray, blocks: np.ndarray
 ) -> np.ndarray:
     """For these stored blocks of these rows, the place in `sections`, or -1 for a plain block."""
-    places = {"": -1} | {name: place for place, name in enumerate(sections)}
+    indices = {"": -1} | {name: index for index, name in enumerate(sections)}
     try:
-        numbers = [places[name] for row in names for name in row]
+        numbers = [indices[name] for row in names for name in row]
     except KeyError as error:
         unknown = error.args[0]
         row = next(index for index, row in enumerate(names) if unknown in row)
