@@ -28,8 +28,7 @@ from tokpack.vocab.counts import Pairs, pairs_of_chats, pairs_of_columns
 from tokpack.vocab.coverage import Tally, tally_up
 from tokpack.vocab.options import VocabOptions
 
-_TEXT_OR_ROWS = Columns(("text", "input_ids"), named("text_column"), takes_rows=True)
-_ANY = replace(_TEXT_OR_ROWS, takes_all=True)
+_TEXT_OR_IDS = ("text", "input_ids")
 
 
 def count(options: VocabOptions, width: int) -> tuple[Tally, Tally]:
@@ -96,11 +95,9 @@ def plan(options: VocabOptions, input: Input) -> tuple[list[InputUnit], Columns 
 def _plan_text(options: VocabOptions, input: Input) -> tuple[list[InputUnit], Columns] | None:
     """None if every record was skipped for being a chat."""
     name = options.text_column
-    either = replace(
-        _TEXT_OR_ROWS, option=f"{named('text_column')}, or for chats {options.chat.columns.option}"
-    )
-    if name:
-        either = replace(_TEXT_OR_ROWS, content=(name,))
+    option = named("text_column")
+    hint = option if name else f"{option}, or for chats {options.chat.columns.option}"
+    either = Columns((name,) if name else _TEXT_OR_IDS, hint, takes_rows=True)
     units = plan_units(input, either)["train"]
     if name is None:
         first = _first_columns(input, units, either)
@@ -108,15 +105,16 @@ def _plan_text(options: VocabOptions, input: Input) -> tuple[list[InputUnit], Co
             return None
         name = "input_ids" if "input_ids" in first else "text"
     if name != "input_ids":
-        return units, Columns((name,), named("text_column"))
+        return units, Columns((name,), option)
     log.info("Counting built rows, as ids of %r.", options.loaded_tokenizer.name)
     counts_all = options.text_column or _counts_prompts(options)
     layout = [column for column in LAYOUT_COLUMNS if column != "labels" or not counts_all]
-    return units, Columns((name,), named("text_column"), optional=tuple(layout), takes_rows=True)
+    return units, Columns((name,), option, optional=tuple(layout), takes_rows=True)
 
 
 def _holds_chats(options: VocabOptions, input: Input) -> bool:
-    found = list(_first_columns(input, plan_units(input, _ANY)["train"], _ANY))
+    every = Columns(_TEXT_OR_IDS, named("text_column"), takes_rows=True, takes_all=True)
+    found = list(_first_columns(input, plan_units(input, every)["train"], every))
     return any(spellings(name, found) for name in options.chat.columns.content)
 
 
