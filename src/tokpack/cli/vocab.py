@@ -11,8 +11,6 @@ from tokpack.cli.report import percent, table
 from tokpack.core.errors import TokpackError, counted
 from tokpack.core.options import Options, option
 
-_SHARES = ("tokens", "documents", "held_out_tokens", "held_out_documents")
-
 
 class _ReduceModel(Options):
     vocab: str | None = option(None, "The folder of a lossless map. Required.")
@@ -33,8 +31,7 @@ def vocab() -> Command:
     from tokpack.vocab.selection import select_vocab
 
     def action(inputs: list[str], options: dict[str, Any]) -> Result:
-        out = options.pop("out", None)
-        if not out:
+        if not (out := options.pop("out", None)):
             raise TokpackError("There is no output folder. Name one with --out.")
         # A folder that cannot take the map is refused before the corpus is read.
         replaced_files(Folder.at(out), options.get("lossless", False))
@@ -89,10 +86,12 @@ def _print_sizes(sizes: Mapping[str, Mapping[str, float]]) -> None:
 
 
 def _print_coverage(coverage: Mapping[str, Any], size: int) -> None:
-    lines = [[name.replace("held_out_", "held-out ") for name in ("size", *_SHARES)]]
+    from tokpack.vocab.coverage import SHARES
+
+    lines = [[name.replace("held_out_", "held-out ") for name in ("size", *SHARES)]]
     for line in coverage["by_size"]:
         star = "* " if line["size"] == size else ""
-        lines.append([f"{star}{line['size']:,}", *(percent(line[name]) for name in _SHARES)])
+        lines.append([f"{star}{line['size']:,}", *(percent(line[name]) for name in SHARES)])
     click.echo(table(lines, first="right"))
     whole, sampled = coverage["counted"], coverage["sampled"]
     held = whole["held_out_documents"]

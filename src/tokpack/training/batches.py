@@ -55,9 +55,7 @@ def section_names(rows: Rows) -> list[list[str]]:
     return [list(map(str, row["block_section"])) for row in rows]
 
 
-def batch_width(
-    lengths: np.ndarray, pad_to: int | None, subject: str = "Row {} of the batch"
-) -> int:
+def batch_width(lengths: np.ndarray, pad_to: int | None, subject: str) -> int:
     longest = int(lengths.max())
     if pad_to is not None and longest > pad_to:
         raise TokpackError(

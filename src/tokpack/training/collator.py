@@ -71,7 +71,11 @@ class Collator:
             "labels": layout.causal_labels(),
             **carried,
         }
-        batch = self._flattened(columns, layout) if self.flatten else self._padded(columns, layout)
+        if self.flatten:
+            columns = _flattened(columns, layout)
+            batch = self._padded(columns, np.array([layout.is_real.sum()]), "The flattened batch")
+        else:
+            batch = self._padded(columns, layout.ids.lengths, "Row {} of the batch")
         starts = layout.starts_document
         is_packed = bool(np.count_nonzero(starts) > np.count_nonzero(starts[layout.row_starts()]))
         # With `pad_to` every batch has the same keys, so that a model is compiled once.
@@ -82,27 +86,10 @@ class Collator:
             batch["block_section"] = [list(chain.from_iterable(names))] if self.flatten else names
         return batch if self.return_tensors == "np" else PackedBatch.from_arrays(batch)
 
-    def _padded(self, columns: dict[str, np.ndarray], layout: Layout) -> dict[str, Any]:
-        lengths = layout.ids.lengths
-        return self._rectangles(columns, lengths, batch_width(lengths, self.pad_to))
-
-    def _flattened(self, columns: dict[str, np.ndarray], layout: Layout) -> dict[str, Any]:
-        for name in columns.keys() & {"block_idx", "turn_idx"}:
-            # Their numbers must stay unique in the one row.
-            counts = [row.max(initial=-1) + 1 for row in layout.ids.with_values(columns[name])]
-            shift = np.repeat(offsets_of(counts)[:-1], layout.ids.lengths).astype(
-                columns[name].dtype
-            )
-            columns[name] = np.where(columns[name] < 0, columns[name], columns[name] + shift)
-        real = {name: values[layout.is_real] for name, values in columns.items()}
-        length = np.array([len(real["input_ids"])])
-        return self._rectangles(
-            real, length, batch_width(length, self.pad_to, "The flattened batch")
-        )
-
-    def _rectangles(
-        self, columns: dict[str, np.ndarray], lengths: np.ndarray, width: int
+    def _padded(
+        self, columns: dict[str, np.ndarray], lengths: np.ndarray, subject: str
     ) -> dict[str, Any]:
+        width = batch_width(lengths, self.pad_to, subject)
         fills = {"input_ids": self.pad_id, "labels": IGNORED} | _CARRIED
         return {
             name: padded_positions(values, lengths, width)
@@ -110,3 +97,13 @@ class Collator:
             else padded(values, lengths, width, fills[name])
             for name, values in columns.items()
         }
+
+
+def _flattened(columns: dict[str, np.ndarray], layout: Layout) -> dict[str, np.ndarray]:
+    """The columns without padding, with blocks and turns numbered through the whole batch."""
+    for name in columns.keys() & {"block_idx", "turn_idx"}:
+        numbers = columns[name]
+        counts = [row.max(initial=-1) + 1 for row in layout.ids.with_values(numbers)]
+        shift = np.repeat(offsets_of(counts)[:-1], layout.ids.lengths).astype(numbers.dtype)
+        columns[name] = np.where(numbers < 0, numbers, numbers + shift)
+    return {name: values[layout.is_real] for name, values in columns.items()}

@@ -87,9 +87,8 @@ def _remedy(model: Any, collator: _AnyCollator, fault: str) -> str:
     """Another setting of the collator is named only once it has been seen to pass."""
     others: dict[str, _AnyCollator]
     if isinstance(collator, Collator):
-        others = {
-            f"flatten={not collator.flatten}": replace(collator, flatten=not collator.flatten)
-        }
+        flatten = not collator.flatten
+        others = {f"flatten={flatten}": replace(collator, flatten=flatten)}
     else:
         others = {
             f'attention="{kind}"': replace(collator, attention=kind, return_tensors="pt")
@@ -204,9 +203,8 @@ class _Check:
             if isinstance(output, dict):
                 output = output["logits"]
             logits = output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
-            logits = logits.reshape(len(rows), -1, logits.shape[-1])[
-                :, np.arange(5 * self._block_size)
-            ]
+            positions = np.arange(5 * self._block_size)  # Unlike a slice, these must all exist.
+            logits = logits.reshape(len(rows), -1, logits.shape[-1])[:, positions]
         except Exception as error:
             raise _CannotRun(
                 f"a batch gives no logits ({type(error).__name__}: {first_line(error)})"

@@ -49,10 +49,8 @@ class Reader:
     def tables(self, shards: list[int]) -> Iterator[tuple[str, pa.Table]]:
         step = -(-self.groups.most_rows // _TABLES_PER_GROUP)
         for chunk in (self.chunks[shard] for shard in shards):
-            rows, order = (
-                self._rows(chunk.start, chunk.stop),
-                self._order(len(chunk), 2, chunk.start),
-            )
+            rows = self._rows(chunk.start, chunk.stop)
+            order = self._order(len(chunk), 2, chunk.start)
             for first in range(0, len(chunk), step):
                 yield str(chunk[first]), rows.take(order[first : first + step])
 
@@ -86,7 +84,6 @@ class Reader:
         A slice can lie across two chunks. And where slices are less than groups, a rank comes back to a
         group at any time, but then it has hardly more slices than its least chunks hold.
         """
-        is_sliced = (
-            self.slice_rows < self.groups.most_rows and not self.groups.built.folder.is_local
-        )
-        return RowGroups(self.groups.built, self.groups.split, _CACHED_GROUPS if is_sliced else 1)
+        groups = self.groups
+        is_sliced = self.slice_rows < groups.most_rows and not groups.built.folder.is_local
+        return RowGroups(groups.built, groups.split, _CACHED_GROUPS if is_sliced else 1)

@@ -40,17 +40,13 @@ def token_id(
     """
     if not isinstance(text, str):
         raise TokpackError(f"token_id takes a token's text first, not {shorten(text)}.")
+    has_options = tokenizer is not None or vocab is not None or add_tokens
     if location is None and tokenizer is not None:
         loaded = load_tokenizer(tokenizer, token, add_tokens=strings(add_tokens))
         name, found = loaded.name, loaded.reference().token_to_id(text)
         if vocab is not None and not isinstance(vocab, VocabMap):
             vocab = VocabMap.load(vocab, storage_options)
-    elif (
-        isinstance(location, str | os.PathLike)
-        and tokenizer is None
-        and vocab is None
-        and not add_tokens
-    ):
+    elif isinstance(location, str | os.PathLike) and not has_options:
         folder = open_dataset(location, config, revision, token, storage_options)
         stored, vocab = _stored(folder)
         name, found = f"of {folder.label}", stored.token_to_id(text)

@@ -22,7 +22,7 @@ from tokpack.vocab.counts import Counts, Pairs
 
 HELD_OUT_ONE_IN = 10
 SAMPLE_TOKENS = 2**22
-_SHARES = ("tokens", "documents", "held_out_tokens", "held_out_documents")
+SHARES = ("tokens", "documents", "held_out_tokens", "held_out_documents")
 # For each size, a mask of the ids that these counts choose, and the slots that had no candidate.
 Choose = Callable[[list[int], Counts], Iterator[tuple[np.ndarray, int]]]
 
@@ -103,7 +103,7 @@ def measure_coverage(
         if 0 < held_counts.documents < counts.documents:
             unseen = _shares(next(held_maps)[0], held_counts, held_sample)
         seen = _shares(kept, counts, sample)
-        by_size[other] = dict(zip(_SHARES, (*seen, *unseen), strict=True))
+        by_size[other] = dict(zip(SHARES, (*seen, *unseen), strict=True))
     return {
         **by_size[size],
         "counted": {

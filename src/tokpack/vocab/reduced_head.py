@@ -11,13 +11,7 @@ import numpy as np
 
 from tokpack.core.errors import TokpackError, listing, require_torch, warn
 from tokpack.tokenizing.vocab_map import VocabMap
-from tokpack.vocab.model import (
-    as_map,
-    check_rows,
-    checked_tokenizer,
-    read_model,
-    usable_head,
-)
+from tokpack.vocab.model import as_map, check_rows, checked_tokenizer, read_model, usable_head
 
 _ATTRIBUTE = "_tokpack_reduced_head"
 

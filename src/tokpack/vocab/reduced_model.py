@@ -342,9 +342,8 @@ def _renumber(config: Any, new_ids: Mapping[int, int], rows: int) -> None:
         elif _NAMES_TOKENS.search(name):
             is_list = isinstance(value, list | tuple)
             ids = [_new_id(name, i, new_ids, rows) for i in (value if is_list else [value])]
-            setattr(
-                config, name, ([i for i in ids if i is not None] or None) if is_list else ids[0]
-            )
+            kept = [i for i in ids if i is not None]
+            setattr(config, name, (kept or None) if is_list else ids[0])
         elif name in _SUPPRESSED:  # A token that is gone needs no suppressing.
             setattr(config, name, [new_ids[i] for i in value if i in new_ids] or None)
         elif name == "bad_words_ids":

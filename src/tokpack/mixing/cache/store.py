@@ -31,15 +31,12 @@ from tokpack.storage.ranges import read_ranges
 _TRAILER = struct.Struct("<QQQ")
 # The folder may hold a user's files too. Only these are ever listed or removed.
 _FILE_NAME = re.compile(
-    r"(?P<prefix>\.?tokpack-|\.)?(?P<name>[0-9a-f]{32}\.(tokens|matches|plan|used|lock))"
+    r"\.?(?P<prefix>tokpack-)?(?P<name>[0-9a-f]{32}\.(tokens|matches|plan|used|lock))"
     r"(?P<partial>\.[0-9a-f]{32}\.partial)?"
 )
-_UNFINISHED = "(unfinished or damaged)"
+# What opening a truncated or changed file raises.
+_DAMAGED = (ValueError, LookupError, TypeError, struct.error)
 Write = Callable[[BinaryIO], None]
-
-
-class Damaged(Exception):
-    """A file is missing, cut off or changed, and must be made again."""
 
 
 def write_tail(file: BinaryIO, arrays: Mapping[str, Any], about: Mapping[str, Any]) -> None:
@@ -59,17 +56,14 @@ class CacheFile:
     """
 
     def __init__(self, file: BinaryIO, checksum: int | None = None) -> None:
-        try:
-            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-            start, size, self.checksum = _TRAILER.unpack(data[-_TRAILER.size :].data)
-            self.body, tail = data[:start].data, data[start : -_TRAILER.size]
-            if self.checksum != (checksum or xxhash.xxh3_64_intdigest(tail.data)):
-                raise Damaged
-            self.about: dict[str, Any] = json.loads(tail[-size:].tobytes())
-            edges = pairwise(accumulate(self.about["arrays"].values(), initial=0))
-            arrays = [tail[start:stop] for start, stop in edges]
-        except (ValueError, LookupError, TypeError, struct.error) as error:
-            raise Damaged from error
+        data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        start, size, self.checksum = _TRAILER.unpack(data[-_TRAILER.size :].data)
+        self.body, tail = data[:start].data, data[start : -_TRAILER.size]
+        if self.checksum != (checksum or xxhash.xxh3_64_intdigest(tail.data)):
+            raise ValueError("The cache file's checksum does not match.")
+        self.about: dict[str, Any] = json.loads(tail[-size:].tobytes())
+        edges = pairwise(accumulate(self.about["arrays"].values(), initial=0))
+        arrays = [tail[start:stop] for start, stop in edges]
         self._arrays = dict(zip(self.about["arrays"], arrays, strict=True))
 
     def array(self, name: str, kind: Any) -> np.ndarray:
@@ -161,7 +155,7 @@ class TokenCache:
         with self._failing("read"):
             for path, status in self._own_files():
                 if path.suffix not in (".used", ".lock"):
-                    found[_source_of(path) or _UNFINISHED].append(status)
+                    found[_source_of(path) or "(unfinished or damaged)"].append(status)
         return [
             {
                 "source": source,
@@ -191,12 +185,7 @@ class TokenCache:
                 if (name := _FILE_NAME.fullmatch(path.name)) and path.is_file():
                     status = path.stat()
                     is_note = path.suffix == ".used" and not status.st_size
-                    if (
-                        name["prefix"] not in (None, ".")
-                        or name["partial"]
-                        or is_note
-                        or _source_of(path)
-                    ):
+                    if name["prefix"] or name["partial"] or is_note or _source_of(path):
                         yield path, status
 
     @contextmanager
@@ -239,7 +228,7 @@ def _written(file: BinaryIO, write: Write) -> CacheFile:
 
 
 def _opened(path: Path, checksum: int | None = None) -> CacheFile | None:
-    with suppress(FileNotFoundError, Damaged), path.open("rb", buffering=0) as file:
+    with suppress(FileNotFoundError), path.open("rb", buffering=0) as file, suppress(*_DAMAGED):
         return CacheFile(file, checksum)
     return None
 

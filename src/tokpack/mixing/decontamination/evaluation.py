@@ -53,9 +53,8 @@ class Evaluation:
         self.key = [rule.name, *(sha256(array.data) for array in arrays)]
         owners = self._record_of(self._starts)
         self._is_checked = np.zeros(len(self._records), bool)
-        self._is_checked[owners[self._starts + self._lengths <= self._record_edges[owners + 1]]] = (
-            True
-        )
+        is_inside = self._starts + self._lengths <= self._record_edges[owners + 1]
+        self._is_checked[owners[is_inside]] = True
         for file, count in zip(files, np.diff(owners.searchsorted(self._file_edges)), strict=True):
             if not count:
                 raise TokpackError(
@@ -185,8 +184,7 @@ def _batches(files: list[EvaluationFile]) -> list[tuple[list[list[str]], bool]]:
     for file in files:
         is_whole = file.is_one_text
         sizes = np.array([sum(map(len, record)) + 1 for record in file.records], np.int64)
-        edges = (
-            [0, len(sizes)] if is_whole or not len(sizes) else batch_edges(sizes, _BATCH_CHARACTERS)
-        )
+        is_one_batch = is_whole or not len(sizes)
+        edges = [0, len(sizes)] if is_one_batch else batch_edges(sizes, _BATCH_CHARACTERS)
         batches += [(file.records[start:stop], is_whole) for start, stop in pairwise(edges)]
     return batches

@@ -29,9 +29,8 @@ def block_spans(
 ) -> np.ndarray:
     document, _ = _bounds(layout, width, layout.run_starts())
     start, stop = _bounds(layout, width, block_starts)
-    last = (
-        np.broadcast_to(np.arange(1, width + 1, dtype=np.int32), stop.shape) if is_causal else stop
-    )
+    causal_stop = np.broadcast_to(np.arange(1, width + 1, dtype=np.int32), stop.shape)
+    last = causal_stop if is_causal else stop
     noised = np.stack([start, stop, width + document, width + start])
     clean = width + np.stack([document, last, last, last])
     return np.concatenate([noised, clean], axis=-1)

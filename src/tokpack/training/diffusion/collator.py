@@ -198,12 +198,8 @@ class DiffusionCollator:
         is_grid_known = self.grid == "position" and self.block_size is not None
         is_filled = self.mode == "block" and (self.eos_fill or 1) > 1 and layout.labels is not None
         # Added tokens move every later edge of the grid, which stored blocks do not tell.
-        if (
-            is_filled
-            and not is_grid_known
-            and is_on_grid(layout, stored, None)
-            and len(find_answers(layout)[0])
-        ):
+        moves_grid = is_filled and not is_grid_known and is_on_grid(layout, stored, None)
+        if moves_grid and len(find_answers(layout)[0]):
             raise TokpackError(
                 'These rows have blocks of grid="position". To fill their answers with eos_fill, give '
                 "the collator that grid and their block_size."
@@ -213,11 +209,8 @@ class DiffusionCollator:
         self, layout: Layout, is_noisable: np.ndarray, is_frozen: np.ndarray | None
     ) -> Filled | None:
         has_scaffold = is_frozen is not None and is_frozen.any()
-        if self.eos_fill == 1 or (
-            self.eos_fill is None and (has_scaffold or self._has_warned_of_fill)
-        ):
-            return None
-        if layout.labels is None:
+        is_silent = self.eos_fill is None and (has_scaffold or self._has_warned_of_fill)
+        if self.eos_fill == 1 or is_silent or layout.labels is None:
             return None
         starts, stops = find_answers(layout)
         if self.eos_fill is None:
@@ -255,11 +248,8 @@ class DiffusionCollator:
         self, rows: Rows, layout: Layout, starts: np.ndarray, stored: np.ndarray | None
     ) -> np.ndarray:
         """Each block's place in `sections`, or -1."""
-        if (
-            self.sections is None
-            and "block_section" in rows[0]
-            and not self._has_warned_of_sections
-        ):
+        is_ignored = self.sections is None and "block_section" in rows[0]
+        if is_ignored and not self._has_warned_of_sections:
             self._has_warned_of_sections = True
             warn(
                 "These rows have a scaffold's sections, and the collator has none, so any schema's "
@@ -289,9 +279,7 @@ class DiffusionCollator:
         if self.mode == "full":
             spans = full_spans(layout, width)
         else:
-            spans = block_spans(
-                layout, width, block_starts, is_causal=self.clean_attention == "causal"
-            )
+            spans = block_spans(layout, width, block_starts, self.clean_attention == "causal")
         if self.attention == "dense":
             return dense_mask(spans, False, True)
         if self.attention == "additive":
