@@ -79,7 +79,7 @@ def test_a_run_resumed_on_other_ranks_gives_each_row_of_each_epoch_once(
 
 
 def test_the_order_never_changes(numbered):
-    """A stored state is a place in this order."""
+    """A stored state is a position in this order."""
     assert order_of(numbered[5], seed=3, epochs=2) == [1, 4, 0, 2, 3, 1, 3, 4, 0, 2]
     assert digest(order_of(numbered[9001], epochs=2))[:16] == "29dfa019270c1d39"
 

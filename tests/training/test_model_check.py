@@ -111,7 +111,7 @@ def complaint(model, collator=None):
 def is_right(model, collator):
     """Change each token of a batch in turn: the logits that move must be those that may see it.
 
-    One document has places 0 to 3, and the other 4 to 11, which are two blocks.
+    One document has positions 0 to 3, and the other 4 to 11, which are two blocks.
     """
     batch = collator([{"input_ids": list(range(10, 22)), "seq_lengths": [4, 8]}])
     inputs = {k: v for k, v in batch.items() if k not in ("labels", "t", "loss_weights")}

@@ -1,1 +1,1 @@
-"""A built dataset, shown so that a person can check it. This private stage is `tokpack inspect`."""
+"""`tokpack inspect`: a built dataset, shown so that a person can check it."""

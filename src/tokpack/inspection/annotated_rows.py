@@ -17,7 +17,7 @@ from tokpack.packing.layout import SHIFTED, Layout, read_layout
 
 _PER_TOKEN = ("labels", "attention_mask", "position_ids", "scaffold_mask", "block_idx")
 COLUMNS = ("input_ids", *_PER_TOKEN, "seq_lengths", SHIFTED, "block_section", *ORIGINS.names)
-# From this many on, repeats of padding or of a special token are shown once, with their count.
+# This many repeats of padding or a special token, or more, are shown once with their count.
 _REPEATS = 3
 # The tokens that are shown at each end of a long row.
 _END_TOKENS = 1024
@@ -34,7 +34,7 @@ _BY_COUNT = {
 
 
 class Role(Enum):
-    """What the masks make of a token. The values are the legend's words."""
+    """How the masks treat a token. The values are the legend's words."""
 
     TEXT = "text"
     SUPERVISED = "supervised"
@@ -46,11 +46,11 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Span:
-    tokens: list[str]  # Printable, but for line feeds.
+    tokens: list[str]  # Each token's text, printable except for line feeds.
     role: Role
     is_special: bool
     in_odd_block: bool
-    block_label: str  # Where a block starts or ends.
+    block_label: str  # Empty unless a block starts or ends here.
 
     def as_dict(self) -> dict[str, Any]:
         text, block = "".join(self.tokens), self.block_label or None
@@ -70,9 +70,9 @@ class Piece:
 @dataclass(frozen=True)
 class Row:
     number: int
-    pieces: list[Piece]  # Those that are shown. The other fields cover the whole row.
+    pieces: list[Piece]  # Only the pieces shown. The other fields cover the whole row.
     documents: int
-    edges: list[int]  # Between documents and runs of padding.
+    edges: list[int]  # The boundaries of documents and runs of padding.
     roles: list[Role]
     warnings: list[str]
 
@@ -108,7 +108,7 @@ class Row:
 def annotate_row(
     number: int, row: pa.Table, decoder: Decoder, frame_eos: int | None = None, full: bool = False
 ) -> Row:
-    """`frame_eos` ends documents in rows that have no column for their boundaries."""
+    """Annotate a stored row. `frame_eos` ends documents if no column marks their boundaries."""
     ids = decoder.original("input_ids", np.array(row["input_ids"][0].as_py() or [], np.int64))
     columns, warnings = _per_token(row, len(ids))
     if "labels" in columns:
@@ -181,7 +181,7 @@ def unsupervised_answers(recipe: Mapping[str, Any], ledger: Mapping[str, Any]) -
 
 
 def _per_token(row: pa.Table, size: int) -> tuple[dict[str, np.ndarray], list[str]]:
-    """An export or a user's processor may give a column of a known name another meaning."""
+    """The columns with a number for each token, and warnings of those that hold something else."""
     columns, warnings = {}, []
     for name in (name for name in _PER_TOKEN if name in row.column_names):
         value = row[name][0].as_py()
@@ -216,7 +216,7 @@ def _layout(
 def _mask_warnings(
     ids: np.ndarray, columns: dict[str, np.ndarray], is_real: np.ndarray, starts: np.ndarray
 ) -> list[str]:
-    """What is seldom meant, and hard to see by eye."""
+    """Warnings of likely mistakes in labels and positions, which are hard to see by eye."""
     warnings = []
     if (labels := columns.get("labels")) is not None:
         is_labelled = labels != IGNORED

@@ -12,7 +12,7 @@ from tokpack.storage.folder import Folder
 from tokpack.tokenizing.vocab_map import MAP_FILE
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
-# Tokens that end inside a character this many times in a row are not text. It keeps time linear.
+# This many tokens in a row that end inside a character are not text. The limit keeps time linear.
 _MOST_PENDING = 64
 
 
@@ -25,19 +25,19 @@ class Decoder:
         self._map = _stored_map(folder) if self._reduced else np.empty(0, np.int32)
 
     def original(self, column: str, ids: np.ndarray) -> np.ndarray:
-        """The tokenizer's ids for a column's. What the map lacks, such as -100, stays."""
+        """A column's ids before any reduction. Ids outside the map, such as -100, stay."""
         if column not in self._reduced:
             return ids
         is_mapped = (ids >= 0) & (ids < len(self._map))
         return np.where(is_mapped, self._map[np.where(is_mapped, ids, 0)], ids)
 
     def texts(self, ids: list[int]) -> list[str]:
-        """A character that is split over tokens goes, whole, to the one that completes it."""
+        """Each token's text. A character split over tokens goes to the one that completes it."""
         tokenizer = self._tokenizer
         if tokenizer is None:
             return [f"{token} " for token in ids]
         texts: list[str] = []
-        # Decoders treat a first token apart, so each is decoded after the last whole characters.
+        # Decoders treat a first token specially, so each is decoded after the last whole characters.
         context: list[int] = []
         pending: list[int] = []
         text, shown = "", 0
@@ -64,6 +64,6 @@ class Decoder:
 
 
 def _stored_map(folder: Folder) -> np.ndarray:
-    """As it lies, unchecked: a folder is often inspected because something is wrong with it."""
+    """The folder's map, unchecked, since a folder is often inspected because it is faulty."""
     path = f"vocab/{MAP_FILE}"
     return read_stored(folder, path, lambda data: safetensors.numpy.load(data)["vocab_map"])

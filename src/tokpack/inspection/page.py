@@ -18,7 +18,7 @@ _OPENING = re.compile(
 
 
 def write_page(survey: Survey, path: Path) -> None:
-    """It replaces only a page, or an empty file such as `mktemp` makes."""
+    """Write the page, overwriting only an earlier page or an empty file."""
     with failing(f"Cannot write {path}", "Check the path."):
         if path.is_file() and path.stat().st_size:
             with path.open("rb") as file:

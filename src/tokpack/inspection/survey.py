@@ -46,7 +46,7 @@ class Survey:
 
     @property
     def fill_rate(self) -> str | None:
-        """The share of the rows' room that holds tokens other than padding."""
+        """The share of the rows' slots that hold tokens other than padding."""
         ledger = self.ledger
         slots = max(ledger["row_tokens"], ledger["rows"] * (self._seq_len or 0))
         if not (slots and _has_rows(self.provenance)):
@@ -134,7 +134,7 @@ def _has_rows(provenance: Mapping[str, Any]) -> bool:
 
 
 def _row_numbers(chosen: str | None, rows: int, split: str) -> list[int]:
-    """`0,5-7,-1` among `rows` rows, in order and once each."""
+    """The sorted, distinct row numbers that a text such as `0,5-7,-1` names."""
     if chosen is None:
         return sorted({0, rows - 1}) if rows else []
     numbers: set[int] = set()

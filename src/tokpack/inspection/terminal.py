@@ -80,7 +80,7 @@ def _legend(survey: Survey, has_colour: bool) -> Text:
 
 
 def _lines(piece: Piece, width: int, line_feed: str) -> Iterator[list[_Cell]]:
-    """Wrapped here rather than by rich, which would trim spaces and so shift the marks."""
+    """A piece's wrapped lines. rich's own wrapping would trim spaces and shift the marks."""
     line: list[_Cell] = []
     used = 0
     for text, style, mark in _cells(piece):
@@ -97,7 +97,7 @@ def _lines(piece: Piece, width: int, line_feed: str) -> Iterator[list[_Cell]]:
 
 
 def _cells(piece: Piece) -> Iterator[_Cell]:
-    """A word at a time, with the space before it and the line feeds after it."""
+    """A cell for each word, with the space before it and the line feeds after it."""
     for span in piece.spans:
         if span.block_label:
             yield f"[{span.block_label}]", *_BLOCK_LABEL

@@ -26,7 +26,7 @@ def column_names(rows: Rows) -> list[str]:
 def read_rows(
     rows: Rows, eos_id: int | None, others: Iterable[str]
 ) -> tuple[Layout, dict[str, np.ndarray]]:
-    """The rows' layout, and those of the `others` that they have, with a value for each token."""
+    """The rows' layout, and each per-token column of `others` that the rows have."""
     present = {name for row in rows for name in row}
     table = {name: _numbers(rows, name).to_arrow() for name in LAYOUT_COLUMNS if name in present}
     layout = read_layout(pa.table(table), eos_id)
@@ -75,7 +75,7 @@ def padded(values: np.ndarray, lengths: np.ndarray, width: int, fill: Any) -> np
 
 
 def padded_positions(positions: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:
-    """The added padding counts as one more document."""
+    """Position ids as a rectangle, in which added padding counts as one more document."""
     is_full = len(positions) == len(lengths) * width
     return padded(positions, lengths, width, 0 if is_full else np.arange(width) - lengths[:, None])
 
@@ -110,7 +110,7 @@ def _numbers(rows: Rows, name: str) -> Ragged:
 
 
 def _array(values: Any) -> np.ndarray:
-    # Reading lists is most of a collator's time, and `struct` is four times as fast at it as NumPy.
+    # Reading lists is most of a collator's time, and `struct` is four times as fast as NumPy.
     if isinstance(values, list) and values and (kind := type(values[0])) in (int, bool, float):
         code = "d" if kind is float else "q"
         with suppress(struct.error):

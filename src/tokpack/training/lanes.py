@@ -18,14 +18,14 @@ import numpy as np
 from tokpack.core.ragged import offsets_of
 from tokpack.packing.shuffle import permutation
 
-# This fixes the order, so a change would break stored states. More would serve more ranks, but a
-# single rank holds a row group for each.
+# Changing this changes the order, and breaks stored states. More lanes would serve more ranks, but
+# a single rank holds a row group for each.
 LANES = 64
 
 
 @dataclass(frozen=True)
 class _Epoch:
-    """The shuffled lanes, end to end, as pieces: the rows that one lane has of one row group."""
+    """The shuffled lanes, end to end, as slices: the rows that one lane has of one row group."""
 
     lane_starts: np.ndarray
     slice_starts: np.ndarray
@@ -42,7 +42,7 @@ class RunOrder:
         return type(self), (self._group_edges, self._seed)
 
     def rows_at(self, positions: np.ndarray) -> np.ndarray:
-        """The stored number of the row at each place. Places count on through all epochs."""
+        """The stored number of the row at each position. Positions run on through all epochs."""
         epochs, rows = np.divmod(positions, self._rows)
         if self._seed is not None:
             for epoch in np.unique(epochs).tolist():

@@ -25,7 +25,7 @@ from tokpack.training.trainers import REMEDY, refuse_prepared_loader
 
 
 class _NoDataset(TokpackError, AttributeError):
-    """Code that only looks whether there is a `dataset` finds none."""
+    """An error that also makes `hasattr(loader, "dataset")` false."""
 
 
 class Loader:
@@ -100,7 +100,7 @@ class Loader:
         self._states_loaded = 0
 
     def __len__(self) -> int:
-        """The steps of a whole loop, however much of it is done."""
+        """The steps of a whole loop, including those already taken."""
         return self._progress.whole_loop_steps
 
     def __iter__(self) -> Iterator[Any]:
@@ -137,7 +137,7 @@ class Loader:
 
     @property
     def dataset(self) -> NoReturn:
-        """accelerate's `skip_first_batches` asks for it, and so does a `Trainer` that resumes."""
+        """accelerate's `skip_first_batches` and a resuming `Trainer` read this attribute."""
         raise _NoDataset(
             "A Loader has no dataset, and its batches cannot be skipped. It resumes from its "
             "state_dict(): call accelerator.register_for_checkpointing(loader) before save_state and "

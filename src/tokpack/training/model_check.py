@@ -1,14 +1,14 @@
 """`check_model`: change some tokens of a row, and see which logits move.
 
-A row has three documents, and the logits of the middle one are watched. Each row x has a twin y that
-differs only at the places to change, and the model runs on two batches:
+A row has three documents, and the logits of the middle one are watched. Each row x has a copy y that
+differs only at the positions to change, and the model runs on two batches:
 
     first     x1 x2 x3 y1 y2 y3
     second    y1 y2 y3 x1 x2 x3
 
 The effect is how far the watched logits differ between them. Both hold the same tokens, so each expert
 of a mixture gets as many in both, and most models that do not leak give equal bits. Rounding is measured,
-not assumed: it is how far a row's logits move when it changes its place. A fixed tolerance that was
+not assumed: it is how far a row's logits move when it moves in the batch. A fixed tolerance
 wide enough for bfloat16 would hide the leaks of a model that is not yet trained.
 """
 
@@ -84,7 +84,7 @@ def check_model(model: Any, collator: Collator | DiffusionCollator | None = None
 
 
 def _remedy(model: Any, collator: _AnyCollator, fault: str) -> str:
-    """Another setting of the collator is named only once it has been seen to pass."""
+    """Advice for a fault, which names another collator setting only if that passes the check."""
     others: dict[str, _AnyCollator]
     if isinstance(collator, Collator):
         flatten = not collator.flatten
@@ -103,7 +103,7 @@ def _remedy(model: Any, collator: _AnyCollator, fault: str) -> str:
                 return f"Give the collator {setting}, with which this check passes."
             faults.add(remaining)
         except _CannotRun as error:
-            if setting == "flatten=True":  # The model's own words may name a kernel that it lacks.
+            if setting == "flatten=True":  # The model's error may name a kernel that it lacks.
                 failure = f" With {setting}, {error}."
     if isinstance(collator, Collator):
         with suppress(_CannotRun):  # A model may refuse boundaries that it cannot obey.
@@ -130,8 +130,6 @@ class _CannotRun(Exception):
 
 
 class _Check:
-    """One model with the batches of one collator."""
-
     def __init__(self, model: Any, collator: _AnyCollator, left_out: Sequence[str] = ()) -> None:
         self._model, self._collator, self._left_out = model, collator, (*_LOSS_KEYS, *left_out)
         embedding = _embedding(model)
@@ -195,7 +193,7 @@ class _Check:
         return bool(effect > _MARGIN * rounding)
 
     def _logits(self, batch: dict[str, Any], rows: np.ndarray) -> Any:
-        """[B, L, V]. In `block` mode they are those of the noised half, which is all that a loss reads."""
+        """Logits of shape [B, L, V]. In `block` mode they cover only the noised half, as a loss does."""
         inputs = dict(batch)
         ids = inputs.pop("input_ids")
         try:
@@ -232,12 +230,12 @@ def _probes(collator: _AnyCollator, block_size: int) -> Iterator[_Probe]:
         yield _Probe(document & ~is_clean & ~own, own, False, "noised blocks see each other")
     if mode != "causal" and block_size > 1:
         yield _Probe(own & ~first, first, True, "a token cannot see the noised tokens after it")
-    # This comes last because its remedy, one document to a row, mends none of the others.
+    # This comes last because its remedy, one document to a row, fixes none of the others.
     yield _Probe(~document, document & ~is_clean, False, _DOCUMENTS_LEAK)
 
 
 def _distances(logits: Any, others: Any) -> np.ndarray:
-    """For each row, how far the logits of a place differ on average, as a share of their size."""
+    """For each row, how far a position's logits differ on average, as a share of their size."""
     shares = (logits - others).norm(dim=-1) / logits.norm(dim=-1).clamp(min=1e-20)
     return np.array(shares.mean(dim=1).tolist())
 
@@ -255,7 +253,7 @@ def _embedding(model: Any) -> Any:
 
 
 def _unwrapped(model: Any) -> Any:
-    """DDP's forward would wait for the other ranks, and no wrapper shows the model's arguments."""
+    """The model inside any wrapper, which would hide its arguments or wait for other ranks."""
     import torch
 
     if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
@@ -265,7 +263,7 @@ def _unwrapped(model: Any) -> Any:
 
 @contextmanager
 def inference(model: Any) -> Iterator[None]:
-    """No dropout and no gradients. Each module then goes back to the mode that it had."""
+    """Turn off dropout and gradients, and restore each module's mode afterwards."""
     import torch
 
     modes = {module: module.training for module in model.modules()}
@@ -274,14 +272,14 @@ def inference(model: Any) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
-        for module, mode in modes.items():  # Parents come first, so each child has the last word.
+        for module, mode in modes.items():  # Parents come first, as `train` also sets children.
             if module.training != mode:
                 module.train(mode)
 
 
 @contextmanager
 def _preserving_state(model: Any) -> Iterator[None]:
-    """Nothing is compiled, and afterwards each random state is as it was."""
+    """Turn off compilation, and restore every random state afterwards."""
     import torch
 
     with ExitStack() as stack:

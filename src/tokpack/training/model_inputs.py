@@ -18,7 +18,7 @@ BOUNDARY_KEYS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "m
 
 
 def packing_arguments(position_ids: np.ndarray, has_boundaries: bool) -> dict[str, Any]:
-    """A run of padding has positions of its own, and so counts as a document.
+    """The arguments that mark a batch's documents. A run of padding counts as one.
 
     Rows of one document each need no boundaries, and a model that cannot obey them refuses them.
     """
@@ -102,7 +102,7 @@ class PackedBatch(Batch):
 
 
 class _MovableNumber(int):
-    """An int or a bool that `value.to(device)` and the like turn into its plain self."""
+    """An int or a bool that `value.to(device)` and the like turn into a plain one."""
 
     shape = ()
 
@@ -120,7 +120,7 @@ class _MovableNumber(int):
 
 @functools.cache
 def _register(kind: type[Batch]) -> None:
-    """torch looks into a plain dict in `tree_map`, and lets `torch.load` make one, but no subclass."""
+    """Make `tree_map` and `torch.load` treat a subclass of dict as they treat a plain one."""
     import torch
     from torch.utils._pytree import register_pytree_node
 
@@ -134,7 +134,7 @@ def _register(kind: type[Batch]) -> None:
 
 
 def _packing_of(position_ids: Any, labels: Any) -> Batch:
-    """Here only the labels tell a row's further documents from its padding."""
+    """Packing arguments from tensors, where only labels tell a later document from padding."""
     positions = position_ids.cpu().numpy()
     is_further = positions != np.arange(positions.shape[1])
     if labels is not None:

@@ -28,9 +28,9 @@ class Progress:
         # The positions of the current loop, from where it began or a state was loaded.
         self.loop = range(self.start_row, self.loop_rows)
         self._consumed = self.start_row  # The position after the last batch that was handed over.
-        self._ended_at: int | None = None  # Between two loops, the position that parts them.
-        self._trainer_counts_steps = False  # Whether a trainer keeps its own count of the steps.
-        self._loaded_step_rows = self.step_rows  # The steps that such a trainer has counted.
+        self._ended_at: int | None = None  # Between two loops, the position of their boundary.
+        self._trainer_counts_steps = False
+        self._loaded_step_rows = self.step_rows  # The size of the steps that a trainer counted.
 
     def steps_in(self, rows: int) -> int:
         steps, leftover = divmod(rows, self.step_rows)
@@ -43,7 +43,6 @@ class Progress:
 
     @property
     def position(self) -> int:
-        """That of the next batch."""
         return max(self._consumed, self.loop.start)
 
     def begin_loop(self) -> None:
@@ -54,19 +53,19 @@ class Progress:
             self._go_to_loop(self.loop.stop)
 
     def take_step(self, loop: range, position: int) -> int:
-        """The position after the step that starts at this one."""
+        """Record a step that starts at `position`, and return the position after it."""
         self.loop, self._ended_at = loop, None
         self._consumed = min(position + self.step_rows, loop.stop)
         return self._consumed
 
     def end_loop(self, loop: range, position: int) -> None:
-        """Like `take_step`, it is told of its loop, since another may have run inside that."""
+        """Record the end of `loop`, which is passed in because another may have run inside it."""
         self.loop, self._consumed, self._ended_at = loop, position, loop.stop
         if not self.is_train:
             self.loop = range(self.start_row, self.loop_rows)
 
     def set_epoch(self, index: int) -> None:
-        """A trainer says which of its loops comes next. It never skips the rest of one that has begun."""
+        """Go to the loop that a trainer names, but never skip the rest of one that has begun."""
         if self.is_train and (start := index * self.loop_rows) >= self.loop.stop:
             if not self._steps_left:
                 self._go_to_loop(self.loop.stop)
@@ -74,7 +73,7 @@ class Progress:
                 self._go_to_loop(start)
 
     def set_lightning_epoch(self, index: int) -> None:
-        """The same for Lightning, which ends a resumed epoch when its own count of steps is full."""
+        """`set_epoch` for Lightning, which ends a resumed epoch when its own count of steps is full."""
         if self.is_train and self._loaded_step_rows < self.step_rows and self._steps_left:
             raise TokpackError(
                 f"This checkpoint has steps of {self._loaded_step_rows:,} rows, and the Loader's have "

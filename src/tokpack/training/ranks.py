@@ -36,7 +36,7 @@ class Ranks:
         return cls(rank, size, world_size is not None)
 
     def check_job(self, reader: str) -> None:
-        """Raise if several processes would each read all the rows, and nobody said that they should."""
+        """Raise if several processes would each read all the rows, and no `world_size` asks for that."""
         if not self.is_given and (processes := _job_size()) > 1:
             raise TokpackError(
                 f"This {reader} has no world_size, so each of the job's {processes:,} processes would "

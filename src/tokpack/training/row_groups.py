@@ -1,4 +1,4 @@
-"""A built split as numbered row groups, which are the least that can be read of it."""
+"""A built split as numbered row groups, the smallest parts of it that can be read."""
 
 import functools
 import io
@@ -31,7 +31,7 @@ class _Footer(NamedTuple):
 
 
 class RowGroups:
-    """Reads exactly the bytes of each group that is asked for, and keeps those of the last `kept`."""
+    """A reader that fetches only a row group's own bytes, and caches the last `cache_size` groups."""
 
     def __init__(self, built: Built, split: str, cache_size: int = 0) -> None:
         self.built, self.split, self._cache_size = built, split, cache_size
@@ -53,7 +53,7 @@ class RowGroups:
 
     @functools.cached_property
     def ids_checksum(self) -> str | None:
-        """It is the same for all builds of the same ids in the same row groups, which fix their order."""
+        """A hash that is equal for all builds with the same ids in the same row groups."""
         hashes = [shard.get(IDS_HASH) for shard in self.shards]
         return digest([self.most_rows, hashes]) if all(hashes) else None
 

@@ -15,7 +15,7 @@ Row = dict[str, Any]
 
 
 class RowReader:
-    """It keeps a row group for each lane, so that a loop which goes on reads none again."""
+    """A reader that caches a row group for each lane, so that a loop reads no group twice."""
 
     def __init__(self, groups: RowGroups, lanes: int) -> None:
         self._groups, self._lanes = groups, lanes

@@ -20,7 +20,7 @@ from tokpack.core.ragged import cut_runs, offsets_of
 from tokpack.packing.shuffle import permutation
 from tokpack.training.row_groups import RowGroups
 
-# These fix the order and what a checkpoint counts, so a change would break the stored ones.
+# These fix the order and what a checkpoint counts, so a change would break stored checkpoints.
 _SLICES_PER_CHUNK = 8
 _LEAST_CHUNKS = 16
 _TABLES_PER_GROUP = 8
@@ -32,7 +32,7 @@ _CACHED_GROUPS = 2 * _LEAST_CHUNKS * _SLICES_PER_CHUNK
 class Reader:
     groups: RowGroups
     key: tuple[int, int] | None
-    start: int  # This rank's run of the order.
+    start: int  # This rank's first position in the order.
     rows: int
 
     @property
@@ -41,7 +41,7 @@ class Reader:
 
     @functools.cached_property
     def chunks(self) -> list[range]:
-        """Each chunk's places in the order."""
+        """Each chunk's positions in the order."""
         positions = range(self.start, self.start + self.rows)
         step = self.slice_rows * _SLICES_PER_CHUNK
         return [positions[first : first + step] for first in range(0, self.rows, step)]
@@ -79,10 +79,10 @@ class Reader:
 
     @functools.cached_property
     def _cached_groups(self) -> RowGroups:
-        """The groups, with the downloaded bytes of those that will be needed again.
+        """The row groups, with a cache of the downloaded bytes that will be needed again.
 
-        A slice can lie across two chunks. And where slices are less than groups, a rank comes back to a
-        group at any time, but then it has hardly more slices than its least chunks hold.
+        A slice can span two chunks. If slices are smaller than groups, a rank may return to any
+        group, but then it has only about `_LEAST_CHUNKS` chunks.
         """
         groups = self.groups
         is_sliced = self.slice_rows < groups.most_rows and not groups.built.folder.is_local

@@ -31,7 +31,7 @@ def token_id(
 ) -> int:
     """The id of the token `text` in the `input_ids` of an output folder or a Hub dataset.
 
-    For rows from `load_dataset` or a stream, give the builder's `tokenizer` and `add_tokens` in place
+    For rows from `load_dataset` or a stream, give the builder's `tokenizer` and `add_tokens` instead
     of a `location`, and the `vocab` of a `ReduceVocab` that changed their `input_ids`.
 
     >>> import tokpack

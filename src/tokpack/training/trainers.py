@@ -36,11 +36,11 @@ class _Division(NamedTuple):
 
 @dataclass
 class StreamGuard:
-    """Called before a stream is divided or read. It raises if ranks would lose or repeat rows."""
+    """A check, made before a stream is divided or read, that no rank loses or repeats rows."""
 
     ranks: Ranks
     has_even_rows: bool
-    # It is remembered for spawned workers, whose callers do not show it.
+    # Spawned workers need this stored, as accelerate is not among their callers.
     is_with_accelerate: bool = False
 
     def __post_init__(self) -> None:
@@ -94,7 +94,7 @@ def _divided_again(reader: str, world_size: int, ranks: int) -> TokpackError:
 
 
 def is_accelerate_operation() -> bool:
-    """Whether the method that asks was called by one of accelerate's operations on nested tensors."""
+    """Whether the caller's caller is one of accelerate's operations on nested tensors."""
     import torch
 
     if torch.compiler.is_compiling():

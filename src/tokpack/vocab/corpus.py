@@ -93,7 +93,7 @@ def plan(options: VocabOptions, input: Input) -> tuple[list[InputUnit], Columns 
 
 
 def _plan_text(options: VocabOptions, input: Input) -> tuple[list[InputUnit], Columns] | None:
-    """None if every record was skipped for being a chat."""
+    """The units and columns of plain text or ids, or None if the input holds chats."""
     name = options.text_column
     option = named("text_column")
     hint = option if name else f"{option}, or for chats {options.chat.columns.option}"
@@ -119,13 +119,13 @@ def _holds_chats(options: VocabOptions, input: Input) -> bool:
 
 
 def _first_columns(input: Input, units: list[InputUnit], columns: Columns) -> Collection[str]:
-    """The first records tell what all are, so that no record's meaning depends on its batch."""
+    """The columns of the first records, which decide how every batch is read."""
     batches = (batch for unit in units for batch in read_unit(input, unit, columns, Ledger()))
     return next((batch.columns for batch in batches if batch.columns), {})
 
 
 def _counts_prompts(options: VocabOptions) -> bool:
-    """A model that is cut down to a lossless map must also read with it."""
+    """Whether prompts count too, as a model cut down to a lossless map also reads with it."""
     return options.lossless and options.method == "frequency"
 
 
@@ -213,7 +213,7 @@ def _documents_in_rows(
 ) -> Ragged:
     """The supervised tokens of each document or piece. With no labels, all but the padding.
 
-    `names` are the columns of the layout to heed, where the records have them.
+    `names` are the columns of the layout to use, where the records have them.
     """
     columns = {"input_ids": ids.to_arrow()}
     try:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tokpack.core.ragged import Ragged, offsets_of
 
-# Stands for an output token that its own request brings.
+# Marks an output token that also occurs in its own input.
 COPIED = -1
 
 
@@ -21,7 +21,7 @@ class Pairs(NamedTuple):
 
     outputs: Ragged
     inputs: Ragged | None = None
-    uncopied: Ragged | None = None  # The outputs with `COPIED` in them, if the method heeds that.
+    uncopied: Ragged | None = None  # The outputs with `COPIED` in them, for vocab_tailor.
 
     def take(self, order: np.ndarray) -> "Pairs":
         return Pairs(self.outputs.take(order), *(p and p.take(order) for p in self[1:]))
@@ -30,7 +30,7 @@ class Pairs(NamedTuple):
 def pairs_of_columns(outputs: Ragged, inputs: Ragged, marks_copies: bool) -> Pairs:
     if not marks_copies:
         return Pairs(outputs, inputs)
-    # The value past all others gives every search a place to end.
+    # A sentinel keeps every search in bounds.
     known = np.append(np.sort(_keys(inputs)), np.iinfo(np.int64).max)
     wanted = _keys(outputs)
     return Pairs(outputs, inputs, _without(outputs, known[known.searchsorted(wanted)] == wanted))
@@ -43,13 +43,13 @@ def pairs_of_chats(ids: Ragged, is_output: np.ndarray, marks_copies: bool) -> Pa
     if not marks_copies:
         return Pairs(outputs, inputs)
     _, firsts, kinds = np.unique(_keys(ids), return_index=True, return_inverse=True)
-    # The last place before each token's answer. One in an earlier document is before all `firsts`.
+    # The last position before each token's answer. One in an earlier document is before all `firsts`.
     prompt_ends = np.maximum.accumulate(np.where(is_output, -1, np.arange(len(is_output))))
     return Pairs(outputs, inputs, _without(outputs, (firsts[kinds] <= prompt_ends)[is_output]))
 
 
 def _distinct(documents: Ragged) -> np.ndarray:
-    """Each document's ids once, but for `COPIED`."""
+    """Each document's distinct ids, except `COPIED`."""
     keys = np.sort(_keys(documents)[documents.values != COPIED])
     return keys[np.diff(keys, prepend=-1) != 0] & 0xFFFFFFFF
 
@@ -68,8 +68,8 @@ def _without(outputs: Ragged, is_copied: np.ndarray) -> Ragged:
 class Counts:
     outputs: np.ndarray
     inputs: np.ndarray
-    copied: np.ndarray  # Of the outputs, those that their own input holds.
-    needs: np.ndarray  # The documents that have it in their output, and cannot copy it.
+    copied: np.ndarray  # Output tokens that also occur in their own input.
+    needs: np.ndarray  # For each id, the documents that output it and cannot copy it.
     documents: int = 0
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Count a corpus in flat memory, and tell what share of its tokens and documents a map covers.
+"""Count a corpus in constant memory, and tell what share of its tokens and documents a map covers.
 
 Tokens are counted exactly. Whether a map covers a whole document can be told only once the map is
 chosen, and reading the corpus again would double the time. So some documents are kept: those of
@@ -8,7 +8,7 @@ held out together.
 
 The map itself is chosen from every document. The held-out figures are those of a second map, chosen
 by the same rules without the held-out documents and judged on them alone. They tell how the map
-will do on new text, and no document is lost to it for their sake.
+will do on new text, at no cost to the map itself.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -47,7 +47,7 @@ class Tally:
         self._add_to_sample(other.sample(), other._hashes[0])
 
     def sample(self) -> Ragged:
-        """The documents of the sample so far. All others are let go."""
+        """Drop the documents that no longer fit the sample, and return the rest."""
         documents, hashes = Ragged.concat(self._sample), np.concatenate(self._hashes)
         self._sample.clear()
         order = hashes.argsort()
@@ -71,7 +71,7 @@ class Tally:
 
 
 def tally_up(batches: Iterable[Pairs], width: int) -> tuple[Tally, Tally]:
-    """All documents, and the held-out ones."""
+    """The tallies of all documents and of the held-out ones."""
     whole, held = Tally(width), Tally(width)
     for pairs in batches:
         outputs = pairs.outputs.with_values(np.ascontiguousarray(pairs.outputs.values, "<i4"))
@@ -86,7 +86,7 @@ def tally_up(batches: Iterable[Pairs], width: int) -> tuple[Tally, Tally]:
         if len(chosen):
             held.add(hashes[chosen], pairs.take(chosen))
     for tally in (whole, held):
-        tally.sample()  # So that what a merge would let go of is not sent to another process.
+        tally.sample()  # This trims the tally before it is sent to another process.
     return whole, held
 
 
@@ -120,7 +120,7 @@ def measure_coverage(
 def _shares(kept: np.ndarray, counts: Counts, documents: Ragged) -> tuple[float, float]:
     # A tokenizer may have added tokens past the end of the model's head.
     kept = np.pad(kept, (0, len(counts.outputs) - len(kept)))
-    is_there = np.append(kept, True).take(documents.values)  # The last is that of `COPIED`.
+    is_there = np.append(kept, True).take(documents.values)  # `COPIED` indexes the last.
     is_covered = np.logical_and.reduceat(is_there, documents.offsets[:-1])
     covered = np.where(kept, counts.outputs, counts.copied).sum()
     return float(covered / counts.outputs.sum()), float(is_covered.mean())

@@ -1,4 +1,4 @@
-"""Bits per byte: what a model pays for a text, in a unit that does not depend on its tokenizer.
+"""Bits per byte: a model's loss on a text, in a unit that does not depend on its tokenizer.
 
 text   <s> The wal rus           Each document is scored alone, and a text follows BOS or else EOS.
 chat   <u> Hi <a> Hel lo </s>    Of a chat, only the answers are scored.
@@ -45,7 +45,7 @@ def read_scored(files: Any, tokenizers: Sequence[Tokenizer], token: Any) -> list
         input = options.find()
         units, columns = plan(options, input)
         text_column = columns.content[0] if columns else None
-        # Each reads on its own, since records count in their ledger whenever they are encoded.
+        # Each tokenizer reads anew, since records count in their ledger whenever they are encoded.
         for documents, tokenizer, ledger in zip(found, tokenizers, ledgers, strict=True):
             for unit in units:
                 for records in read_unit(input, unit, columns or options.chat.columns, ledger):
@@ -86,7 +86,7 @@ def _scored(
 
 
 def score(model: Any, documents: Sequence[Scored]) -> dict[str, float]:
-    """A long document is cut into windows, each of which starts with the last token of the one before."""
+    """Bits per byte and scored tokens. A long document is cut into windows that share one token."""
     import torch
 
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0

@@ -51,7 +51,7 @@ class MergeTree:
             )
 
     def with_ancestors(self, ids: Iterable[int], kept: np.ndarray) -> set[int]:
-        """These ids and those that they are merged from, less the ones already kept."""
+        """The ids and all that they are merged from, except those already kept."""
         found, waiting = set(), list(ids)
         while waiting:
             token_id = waiting.pop()
@@ -65,7 +65,7 @@ class MergeTree:
     def take(self, kept: np.ndarray, candidates: np.ndarray, slots: int) -> int:
         """Keep each candidate that fits together with its ancestors. Return the slots left.
 
-        Given every id, it leaves none: a token whose parents end up kept would have fitted.
+        If all ids are candidates, no slot is left: a token whose parents are kept would have fitted.
         """
         for candidate in candidates.tolist():
             if not slots:

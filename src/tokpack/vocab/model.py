@@ -33,7 +33,7 @@ class Model(NamedTuple):
 
 
 def read_model(model: Any, token: Any = None) -> Model:
-    """`model` is a Hub name, a folder, a config.json, or a transformers model or config."""
+    """Read the config of a Hub name, a folder, a config.json, or a transformers model or config."""
     if isinstance(model, str | os.PathLike):
         name, path = os.fspath(model), Path(model).expanduser()
         file = path / "config.json" if path.is_dir() else path
@@ -60,7 +60,7 @@ def read_model(model: Any, token: Any = None) -> Model:
         )
     stops = [section.get("eos_token_id") for section in (*sections, generation)]
     eos_ids = [i for stop in stops for i in (stop if isinstance(stop, list) else [stop])]
-    # From a folder with a config alone, AutoTokenizer makes an empty tokenizer without a word.
+    # From a folder with a config alone, AutoTokenizer silently makes an empty tokenizer.
     is_bare = Path(origin).is_dir() and not any(Path(origin, f).exists() for f in _TOKENIZER_FILES)
     return Model(
         name,
@@ -76,7 +76,7 @@ def _sections(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """A saved config may leave out the values that are its architecture's defaults."""
+    """The config with its architecture's defaults, which a saved one may leave out."""
     import transformers
 
     try:
@@ -86,7 +86,7 @@ def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _download(name: str, token: Any) -> Path:
-    """Its config. The generation config lies beside it, if the model has one."""
+    """Download a model's config and any generation config, and return the first's path."""
 
     def download() -> Path:
         config = Path(hf_hub_download(name, "config.json", token=token))

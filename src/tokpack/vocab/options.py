@@ -72,7 +72,7 @@ class VocabOptions(TokenizerOptions, InputOptions):
     lossless: bool = option(False, "Also make a tokenizer of this size that takes any text.")
     workers: int | None = option(None, "Processes to use. Default: all cores.", minimum=1)
     chat: ChatEncoding
-    chat_option: str | None = None  # One that is given, and so says that the input is chats.
+    chat_option: str | None = None  # A given chat option, which marks the input as chats.
 
     @classmethod
     def from_keywords(
@@ -138,6 +138,6 @@ class VocabOptions(TokenizerOptions, InputOptions):
 
 
 def chat_options() -> dict[str, Option]:
-    """Those that only chats have."""
+    """The options that only chats have."""
     shared = TokenizerOptions.declared()
     return {name: o for name, o in ChatEncoding.declared().items() if name not in shared}

@@ -19,7 +19,7 @@ _ATTRIBUTE = "_tokpack_reduced_head"
 def reduce_head(model: Any, vocab: Any, *, tokenizer: Any = None) -> Any:
     """Make a loaded model compute only the logits of a map's ids, and give -inf for the rest.
 
-    The model is changed in place and returned, and still speaks original ids. Another call swaps
+    The model is changed in place and returned, and still uses original ids. Another call swaps
     the map, and `None` restores the head. The map is checked against `tokenizer`, which by default
     is the one that lies with the model.
 
@@ -57,7 +57,7 @@ def _check(model: Any, vocab: VocabMap, rows: int, tokenizer: Any) -> None:
 
 
 class _ReducedHead:
-    """Takes the place of a head's `forward` until it is removed."""
+    """A replacement for a head's `forward`, which `remove` undoes."""
 
     def __init__(self, model: Any, head: Any, ids: np.ndarray, checked: object) -> None:
         import torch
@@ -88,7 +88,7 @@ class _ReducedHead:
         return logits.index_copy_(-1, self._ids, kept)
 
     def mask_again(self, model: Any, _: Any, output: Any) -> Any:
-        """A model may cap its logits after the head, as Gemma 2 does, which makes -inf finite."""
+        """Restore -inf after a model that caps its logits, as Gemma 2 does, has made it finite."""
         if model.get_output_embeddings() is not self._head:
             raise TokpackError("The model's head was replaced after reduce_head. Call that again.")
         if isinstance(output, tuple):  # The logits come first, or after the loss.
@@ -102,7 +102,7 @@ class _ReducedHead:
         return logits.masked_fill(is_dropped.to(logits.device), -math.inf)
 
     def _kept_rows(self) -> list[Any]:
-        """Those of the weight and any bias. Taking them costs more than using them, so a copy is kept."""
+        """The map's rows of the weight and any bias, cached as selecting costs more than using them."""
         import torch
 
         whole = [p for p in (self._head.weight, self._head.bias) if p is not None]
@@ -115,6 +115,6 @@ class _ReducedHead:
                 self._rows = [p.index_select(0, self._ids) for p in whole]
             self._copied_at = state
         if torch.is_grad_enabled() and any(p.requires_grad for p in whole):
-            self._copied_at = None  # A fused optimizer changes weights and leaves no trace.
+            self._copied_at = None  # A fused optimizer changes weights but not `_version`.
             return [p.index_select(0, self._ids) for p in whole]
         return self._rows

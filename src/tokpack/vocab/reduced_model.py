@@ -116,7 +116,7 @@ def _empty_folder(out: Location) -> Path:
 
 
 def _tokenizer_files(vocab: VocabMap, full: Tokenizer | None, rows: int) -> dict[str, bytes]:
-    """The map may be a base model's, whose tokenizer has the same tokens but no template."""
+    """The reduced tokenizer's files, from `full` if known, as the map's may lack its template."""
     if full is None:
         return vocab._tokenizer_files
     if lacking := np.setdiff1d([i for i in full.special_ids if i < rows], vocab.ids).tolist():
@@ -128,7 +128,7 @@ def _tokenizer_files(vocab: VocabMap, full: Tokenizer | None, rows: int) -> dict
 
 
 def _tokenizer_pair(full: Tokenizer | None, files: dict[str, bytes]) -> list[Tokenizer]:
-    """The full tokenizer, and the reduced one of these files."""
+    """The full tokenizer, and the reduced one that `files` hold."""
     if full is None:
         raise TokpackError(
             f"{named('evaluate')} needs the model's tokenizer. Set {named('tokenizer')}."
@@ -166,7 +166,7 @@ def _causal_class(config: Any, actual: type | None, name: str) -> Any:
     import transformers
 
     kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    # Of some models that also see images, that class is the text half. They are cut whole.
+    # For some vision models that class is only the text half, but the whole model is cut.
     whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     if kind and whole and actual and issubclass(actual, whole):
         kind = whole
@@ -202,7 +202,7 @@ def _save(small: Any, files: dict[str, bytes], vocab: VocabMap, folder: Path) ->
 
 
 def _check_saved_tokenizer(folder: str, model_type: str) -> None:
-    """For some architectures AutoTokenizer builds its own, whatever class the files name."""
+    """Raise if AutoTokenizer gives other ids, as some architectures ignore the saved class."""
     import transformers
 
     saved = tokenizers.Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
@@ -231,7 +231,7 @@ def _check_saved_weights(folder: str, small: Any) -> None:
 
 
 def _check_template(folder: Path, full: Tokenizer, vocab: VocabMap, rows: int) -> None:
-    """Text seldom holds a template's own words, and a model has never seen them in pieces."""
+    """Warn if the map lacks chat template tokens, which the model has never seen in pieces."""
     import transformers
 
     small, texts = transformers.PreTrainedTokenizerFast.from_pretrained(folder), []
@@ -252,7 +252,7 @@ def _check_template(folder: Path, full: Tokenizer, vocab: VocabMap, rows: int) -
 
 
 def _cut(model: Any, kind: type, ids: np.ndarray, rows: int) -> Any:
-    """`kind` is the model's class in transformers, and `rows` its number of ids."""
+    """A model of the class `kind` that has only `ids` of the full model's `rows` ids."""
     import torch
 
     config, generation = copy.deepcopy(model.config), copy.deepcopy(model.generation_config)
@@ -276,7 +276,7 @@ def _cut(model: Any, kind: type, ids: np.ndarray, rows: int) -> Any:
 
 
 def _measure(model: Any) -> dict[str, float]:
-    """Tied weights count once."""
+    """A model's sizes, in which tied weights count once."""
     return {
         "vocab_size": len(model.get_output_embeddings().weight),
         "parameters": sum(p.numel() for p in model.parameters()),
@@ -316,7 +316,7 @@ def _cut_tensor(name: str, tensor: Any, shape: Any, kept: Any, rows: int) -> Any
 
 
 def _compare(small: Any, model: Any, kept: Any) -> None:
-    """A model may use ids in a way that no shape shows. Its logits then differ."""
+    """Raise if the logits differ, as when a model uses ids in a way that no shape shows."""
     import torch
 
     reduced = torch.linspace(0, len(kept) - 1, _PROBED_TOKENS).long()[None]
@@ -333,7 +333,7 @@ def _compare(small: Any, model: Any, kept: Any) -> None:
 
 
 def _renumber(config: Any, new_ids: Mapping[int, int], rows: int) -> None:
-    """Change a config or a generation config in place. `rows` is the full model's size."""
+    """Renumber the ids of a config or generation config in place. `rows` is the full size."""
     for name, value in list(vars(config).items()):
         if hasattr(value, "sub_configs"):
             _renumber(value, new_ids, rows)

@@ -94,7 +94,7 @@ def _with_source(source: Any, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _resolved(options: VocabOptions, model: Model | None) -> VocabOptions:
-    """The same options, with an output folder as its shards, and the tokenizer settled."""
+    """The same options, with an output folder as its shards, and the tokenizer loaded."""
     if built := built_folder(options):
         options = with_rows_of(built, options)
     if options.tokenizer is None:
@@ -111,7 +111,7 @@ def _resolved(options: VocabOptions, model: Model | None) -> VocabOptions:
 
 
 class Selector:
-    """Makes maps of any size from `smallest` to `largest`, as masks over the `full` vocabulary."""
+    """Maps of any size from `smallest` to `largest`, as masks over the `full` vocabulary."""
 
     def __init__(self, options: VocabOptions, model: Model | None) -> None:
         self._options = options
@@ -151,7 +151,7 @@ class Selector:
             )
 
     def size_at(self, miss_rate: float, counts: Counts) -> int:
-        """What is left when the rarest are dropped, while their counts sum to that share of pairs."""
+        """The size left after dropping the rarest ids, whose counts sum to `miss_rate` of pairs."""
         allowed = int(Fraction(str(miss_rate)) * counts.documents)  # As floats, 0.29 * 100 < 29.
         dropped = np.cumsum(counts.needs[self._ranked(counts.needs)[::-1]])
         # Even where the inputs bring every token, a map has an id.
@@ -187,7 +187,7 @@ class Selector:
         return seen[np.argsort(-scores[seen], kind="stable")]
 
     def _take(self, kept: np.ndarray, candidates: np.ndarray, slots: int) -> int:
-        """Spend slots on the first candidates that are not yet kept. Return how many are left."""
+        """Fill slots with the first candidates that are not yet kept. Return the slots left."""
         candidates = candidates[~kept[candidates]]
         if self.merges:
             return self.merges.take(kept, candidates, slots)
@@ -215,7 +215,7 @@ class Selector:
 
 
 def _special_ids(tokenizer: Tokenizer, model: Model | None) -> list[int]:
-    """Those of both that the model's head has a row for, if the two belong together."""
+    """The tokenizer's special ids and the model's EOS ids, if the head has rows for them."""
     if model is None:
         return tokenizer.special_ids
     sizes = (

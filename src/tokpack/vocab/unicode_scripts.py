@@ -45,7 +45,7 @@ def in_scripts(tokenizer: Tokenizer, names: Sequence[str], size: int) -> np.ndar
 def _token_bytes(tokenizer: Tokenizer) -> list[bytes]:
     try:
         return [spelled.tobytes() for spelled in token_table(tokenizer)]
-    except TokpackError:  # Words and word pieces stand for themselves.
+    except TokpackError:  # A word or word piece is its own text.
         return [(token or "").encode() for token in tokens_of(tokenizer)]
 
 

@@ -29,7 +29,7 @@ def model():
 
 
 def plain_blocks(row, length, block_size):
-    """The document and the block of each place. Each token of padding is a document."""
+    """The document and the block of each position. Each token of padding is a document."""
     positions = []
     for start, stop in pairwise([0, *accumulate(row["seq_lengths"])]):
         for is_answer, turn in groupby(row["labels"][start:stop], lambda label: label != -100):

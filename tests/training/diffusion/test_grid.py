@@ -24,7 +24,7 @@ def on_grid(block_size, **options):
 
 
 def plain_blocks(row, length, block_size):
-    """The document and the block of each place. Each token of padding is a document."""
+    """The document and the block of each position. Each token of padding is a document."""
     edges = pairwise([0, *accumulate(row["seq_lengths"])])
     positions = [(start, n // block_size) for start, stop in edges for n in range(stop - start)]
     return positions + [(position, 0) for position in range(len(positions), length)]

@@ -72,7 +72,7 @@ def test_a_batch_with_nothing_to_noise_has_a_loss_and_gradients_of_zero():
 
 def test_logits_and_batches_that_do_not_fit_are_refused():
     batch = DiffusionCollator(MASK)([chat_row([0, 4])])
-    with pytest.raises(TokpackError, match="for every place and unshifted"):
+    with pytest.raises(TokpackError, match="for every position and unshifted"):
         diffusion_loss(torch.zeros(1, 3, 100), batch)
     with pytest.raises(TokpackError, match="Pass the output's .logits"):
         diffusion_loss({"logits": torch.zeros(1, 4, 100)}, batch)

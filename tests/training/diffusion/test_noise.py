@@ -28,7 +28,7 @@ def collate(rows, **options):
 
 
 def blocks_of(row, **options):
-    """The places that may be noised, in groups that share a level."""
+    """The positions that may be noised, in groups that share a level."""
     t = collate([row], **options)["t"][0]
     return sorted(np.flatnonzero(t == level).tolist() for level in set(t) - {0})
 
@@ -213,7 +213,7 @@ IN_PAIRS = chat_row([0, 4]) | {"block_idx": [0, 0, 1, 1]}
 @pytest.mark.parametrize(
     "rows, options, message",
     [
-        ([TEXT, chat_row([90, 9]) | {"input_ids": [MASK] * 99}], {}, "Row 1 .* mask id 99, at place 90.*add_tokens"),
+        ([TEXT, chat_row([90, 9]) | {"input_ids": [MASK] * 99}], {}, "Row 1 .* mask id 99, at position 90.*add_tokens"),
         ([TEXT], {"mode": "block"}, "no block_idx. Set block_size"),
         ([IN_PAIRS], BLOCK, "stored blocks of 2 tokens. Leave block_size out"),
         ([IN_PAIRS], BLOCK | {"block_size": 1}, "stored blocks of 2 tokens"),

@@ -1,8 +1,8 @@
-"""The token cache only stores files and reads them. Their layout is no promise to later releases.
+"""The files of the token cache, whose layout is private and may change.
 
     body | arrays | JSON | where the arrays start, the JSON's size, and a hash of both
 
-A file appears whole, by a rename. The body is not under that hash, as it is checked piecewise.
+A file is written atomically, by a rename. The hash leaves out the body, which readers check by range.
 """
 
 import json
@@ -29,7 +29,7 @@ from tokpack.storage.locks import has_locks, holding
 from tokpack.storage.ranges import read_ranges
 
 _TRAILER = struct.Struct("<QQQ")
-# The folder may hold a user's files too. Only these are ever listed or removed.
+# The folder may hold a user's files too. Only names like these are listed or removed.
 _FILE_NAME = re.compile(
     r"\.?(?P<prefix>tokpack-)?(?P<name>[0-9a-f]{32}\.(tokens|matches|plan|used|lock))"
     r"(?P<partial>\.[0-9a-f]{32}\.partial)?"
@@ -50,7 +50,7 @@ def write_tail(file: BinaryIO, arrays: Mapping[str, Any], about: Mapping[str, An
 
 
 class CacheFile:
-    """It is mapped, so it can be read even once it is removed.
+    """A memory-mapped file, which stays readable after it is removed.
 
     With a `checksum` that was seen before, its arrays are not hashed again.
     """
@@ -72,7 +72,7 @@ class CacheFile:
 
 @dataclass(frozen=True)
 class TokenCache:
-    """It stores files by name and reads them. If it is read-only, what it stores is not kept."""
+    """A folder of files by name. A read-only cache writes to temporary files instead."""
 
     folder: Path
     is_read_only: bool = False
@@ -82,7 +82,7 @@ class TokenCache:
         return cls(cache_folder(given), is_read_only)
 
     def open(self, name: str, checksum: int | None = None) -> CacheFile | None:
-        """None if it is missing or damaged."""
+        """The named file, or None if it is missing or damaged."""
         with self._failing("read"):
             return _opened(_path(self.folder, name), checksum)
 
@@ -92,7 +92,7 @@ class TokenCache:
     def read(
         self, names: Sequence[str], files: np.ndarray, starts: np.ndarray, sizes: np.ndarray
     ) -> list[memoryview]:
-        """Ranges of the bodies, for the caller to check. A map would swell it by the pages around them."""
+        """Unchecked ranges of the files' bodies. Mapping them would load nearby pages too."""
         prefix = str(_path(self.folder, ""))
         with self._failing("read"):
             return read_ranges([prefix + name for name in names], files, starts, sizes)
@@ -108,7 +108,7 @@ class TokenCache:
             try:
                 with partial.open("w+b") as file:
                     stored = _written(file, write)
-                if os.name == "nt":  # It renames no file that is open.
+                if os.name == "nt":  # Windows cannot rename an open file.
                     del stored
                     with partial.replace(path).open("rb") as file:
                         return CacheFile(file)
@@ -123,7 +123,7 @@ class TokenCache:
             _path(self.folder, name).unlink()
 
     def remove_drafts(self, stored: Collection[str]) -> None:
-        """Those that a kill left of files that are now there."""
+        """Remove the partial copies of the `stored` files, which a killed process leaves."""
         with suppress(OSError):
             for path in self.folder.glob(".tokpack-*.partial"):
                 if (found := _FILE_NAME.fullmatch(path.name)) and found["name"] in stored:
@@ -131,9 +131,9 @@ class TokenCache:
 
     @contextmanager
     def making(self, name: str, on_waiting: Callable[[], None]) -> Iterator[None]:
-        """One process at a time, where the folder can be locked."""
+        """Hold the named file's lock, if the folder supports locks."""
         with ExitStack() as held:
-            with suppress(OSError):  # It may be another user's.
+            with suppress(OSError):  # The folder may be another user's.
                 if has_locks(self.folder):
                     lock = _path(self.folder, name).with_suffix(".lock")
                     held.enter_context(holding(lock, on_waiting))
@@ -145,7 +145,7 @@ class TokenCache:
                 os.utime(_path(self.folder, name))
 
     def leave_note(self, name: str) -> None:
-        """An empty file, for `has_note`."""
+        """Create an empty marker file, which `has_note` finds."""
         with suppress(OSError):
             _path(self.folder, name).touch()
 
@@ -169,7 +169,7 @@ class TokenCache:
         ]
 
     def clear(self, unused_seconds: float = 0) -> int:
-        """Return the bytes freed. A build that runs meanwhile makes what it needs again."""
+        """Remove files and return the bytes freed. A running build remakes what it needs."""
         freed, now = 0, time.time()
         with self._failing("clear"):
             for path, status in self._own_files():
@@ -179,7 +179,7 @@ class TokenCache:
         return freed
 
     def _own_files(self) -> Iterator[tuple[Path, os.stat_result]]:
-        """Earlier releases did not sign their files' names, so those are known by their content."""
+        """The cache's files. Old ones have no prefix, and are recognized by their content."""
         for path in sorted(self.folder.iterdir()) if self.folder.exists() else []:
             with suppress(FileNotFoundError):
                 if (name := _FILE_NAME.fullmatch(path.name)) and path.is_file():
@@ -213,7 +213,7 @@ def cache_folder(given: str | None) -> Path:
 
 
 def has_note(name: str) -> bool:
-    """Whether the default folder has it. One that cannot be read does not."""
+    """Whether the default folder is readable and has the named marker file."""
     return os.path.exists(_path(cache_folder(None), name))  # noqa: PTH110
 
 

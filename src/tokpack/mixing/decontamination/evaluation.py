@@ -34,7 +34,7 @@ _PHRASE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{5
 
 
 class Evaluation:
-    """Records are numbered through all the files, and so are their words."""
+    """The runs of all evaluation files, whose records and words are numbered consecutively."""
 
     def __init__(self, files: list[EvaluationFile], ngram: int, rule: Rule) -> None:
         self._files, self.rule = files, rule
@@ -69,11 +69,11 @@ class Evaluation:
         return NgramIndex(self._words, self._starts, self._lengths)
 
     def has(self, source: Source) -> bool:
-        """By its size, since a file may have been renamed."""
+        """Whether an evaluation file has the source's size. Names may have changed."""
         return any(file.source.size == source.size for file in self._files)
 
     def records_of(self, runs: np.ndarray) -> np.ndarray:
-        """Those in which they start."""
+        """The record in which each run starts."""
         return self._record_of(self._starts[runs])
 
     def place(self, record: int) -> dict[str, str | int]:
@@ -91,7 +91,7 @@ class Evaluation:
         return " ".join("".join(spaced).split())
 
     def doubts(self) -> Ledger:
-        """What could not be checked."""
+        """A ledger of the records and strings that cannot be checked."""
         ledger, notes = Ledger(), []
         for file, (start, stop) in zip(self._files, pairwise(self._file_edges), strict=True):
             if count := int((~self._is_checked[start:stop]).sum()):
@@ -138,8 +138,8 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class _Runs:
-    words: np.ndarray  # Their hashes.
-    starts: np.ndarray  # In order.
+    words: np.ndarray  # The hash of each word.
+    starts: np.ndarray  # Each run's first word, ascending.
     lengths: np.ndarray
     record_sizes: np.ndarray
     short_strings: int
@@ -147,7 +147,7 @@ class _Runs:
 
     @classmethod
     def of(cls, records: Sequence[list[str]], ngram: int, is_whole: bool, rule: Rule) -> "_Runs":
-        """With `is_whole`, all the records joined are one more."""
+        """Find the records' runs. With `is_whole`, a run may span records."""
         found = rule.words([text for record in records for text in record])
         hashes = found.hashes()
         is_word = hashes != BREAK

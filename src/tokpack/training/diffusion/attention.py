@@ -37,7 +37,7 @@ def block_spans(
 
 
 def dense_mask(spans: np.ndarray, hidden: Any, seen: Any) -> np.ndarray:
-    """[B, 1, S, S], written as five runs a query, so that nothing else of that size is made."""
+    """A [B, 1, S, S] mask, written as five runs a query so that no temporary is as large."""
     _, rows, size = spans.shape
     runs = np.diff(spans, axis=0, prepend=0, append=size).transpose(1, 2, 0)
     values = np.tile(np.array([hidden, seen, hidden, seen, hidden]), rows * size)
@@ -45,7 +45,7 @@ def dense_mask(spans: np.ndarray, hidden: Any, seen: Any) -> np.ndarray:
 
 
 def _bounds(layout: Layout, width: int, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each place of the padded batch, where in its row the run that holds it starts and stops."""
+    """For each token of the padded batch, where its run starts and stops in the row."""
     opens = ~layout.is_real
     opens[starts] = True
     opens = padded(opens, layout.ids.lengths, width, True)

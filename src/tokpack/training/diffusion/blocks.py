@@ -26,7 +26,7 @@ def find_targets(layout: Layout, has_positions: bool) -> np.ndarray:
     is_supervised = layout.is_supervised
     targets = np.where(is_supervised, layout.labels.astype(np.int64, copy=False), IGNORED)
     # `Positions` hides the first label of a text, which only a causal model cannot learn. Its id can
-    # stand in for it where labels are plain copies of ids.
+    # replace it where labels are plain copies of ids.
     if has_positions and is_supervised.any() and ((targets == ids) | ~is_supervised).all():
         starts = layout.run_starts()
         firsts = starts[np.logical_and.reduceat(is_supervised | layout.starts_document, starts)]
@@ -80,7 +80,7 @@ def is_on_grid(layout: Layout, stored: np.ndarray, block_size: int | None) -> bo
 def check_block_size(
     layout: Layout, stored: np.ndarray, is_frozen: np.ndarray | None, block_size: int
 ) -> None:
-    """Refuse a `block_size` that the stored blocks show to be other than theirs."""
+    """Refuse a `block_size` that differs from the size of the stored blocks."""
     opens = _changes(stored)
     opens[layout.row_starts()] = True
     starts = np.flatnonzero(opens)

@@ -170,7 +170,7 @@ class DiffusionCollator:
         if (is_mask_id := is_noisable & (layout.ids.values == self.mask_id)).any():
             row = layout.ids.offsets.searchsorted(is_mask_id.argmax(), "right") - 1
             raise TokpackError(
-                f"Row {row} of the batch already holds the mask id {self.mask_id}, at place "
+                f"Row {row} of the batch already holds the mask id {self.mask_id}, at position "
                 f"{is_mask_id.argmax() - layout.ids.offsets[row]:,}. Use an id that no text has: build "
                 'with add_tokens=["<mask>"] and special_tokens="text", and get its id from '
                 "tokpack.token_id. For chats, add a token whose text none of them holds."
@@ -216,7 +216,7 @@ class DiffusionCollator:
         if self.eos_fill is None:
             if len(starts):
                 self._warn_of_fill(
-                    "Each answer ends at its last masked place, so a model that samples on a fixed "
+                    "Each answer ends at its last masked position, so a model that samples on a fixed "
                     "canvas will not learn to stop. Set eos_fill to the canvas's length, or in "
                     '"block" mode to the block size. Set eos_fill=1 if you mean to train without it.'
                 )
@@ -247,7 +247,7 @@ class DiffusionCollator:
     def _block_sections(
         self, rows: Rows, layout: Layout, starts: np.ndarray, stored: np.ndarray | None
     ) -> np.ndarray:
-        """Each block's place in `sections`, or -1."""
+        """Each block's index in `sections`, or -1."""
         is_ignored = self.sections is None and "block_section" in rows[0]
         if is_ignored and not self._has_warned_of_sections:
             self._has_warned_of_sections = True
@@ -259,7 +259,7 @@ class DiffusionCollator:
         if not self.sections:
             return np.full(len(starts), -1)
         names = section_names(rows)
-        assert stored is not None  # Or there would be no names.
+        assert stored is not None  # `section_names` requires block_idx.
         owners = layout.ids.offsets.searchsorted(starts, "right") - 1
         return section_numbers(self.sections, names, owners, stored[starts])
 

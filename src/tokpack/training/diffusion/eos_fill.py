@@ -17,7 +17,7 @@ from tokpack.packing.layout import Layout
 @dataclass(frozen=True)
 class Filled:
     layout: Layout
-    sources: np.ndarray  # The stored place of each token.
+    sources: np.ndarray  # Each token's position in the stored rows.
     is_added: np.ndarray
 
 
@@ -63,7 +63,7 @@ def fill(
 
 
 def _align_padding(layout: Layout, stops: np.ndarray, pad_id: int) -> np.ndarray:
-    """The places of the padding that `align` put at the ends of these answers' documents.
+    """The positions of the padding that `align` put at the ends of these answers' documents.
 
     Rows do not mark it. It is a last run of one id with no label: `pad_id`, the end token, which most
     tokenizers pad with, or any id that ends a document twice over, as no template's text does.

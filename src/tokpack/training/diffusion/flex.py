@@ -13,13 +13,13 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask
 
 _SMALLEST_TILE = 128
-# The lists take room for every tile. Past this many a side, tiles grow and the lists do not.
+# The lists have an entry for every tile. Past this many a side, tiles grow and the lists do not.
 _MOST_TILES = 512
 
 
 class SpanMask(BlockMask):
     def to(self, device: Any) -> BlockMask:
-        """`BlockMask.to` would leave the spans behind, where a GPU's kernel cannot read them."""
+        """Move the spans too, which `BlockMask.to` would leave where a GPU cannot read them."""
         moved = super().to(device)
         moved.mask_mod = functools.partial(_sees, *(end.to(device) for end in self.mask_mod.args))
         moved.__class__ = SpanMask

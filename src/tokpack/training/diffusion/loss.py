@@ -10,7 +10,7 @@ _KEYS = ("labels", "loss_weights", "position_ids")
 
 
 def diffusion_loss(logits: Any, batch: Mapping[str, Any], shift: bool = False) -> Any:
-    """The weighted sum of cross entropies at the masked places, as a torch scalar.
+    """The weighted sum of cross entropies at the masked positions, as a torch scalar.
 
     With the default noise, it estimates the bound on the negative log-likelihood, in nats a token.
     `logits` cover the whole input, or only its noised half. With `shift`, those at i - 1 predict
@@ -36,7 +36,7 @@ def diffusion_loss(logits: Any, batch: Mapping[str, Any], shift: bool = False) -
     if logits.shape[:-1] not in (labels.shape, positions.shape):
         raise TokpackError(
             f"logits have the shape {list(logits.shape)}, and the batch's input_ids "
-            f"{list(positions.shape)}. Pass the logits of this batch, for every place and unshifted."
+            f"{list(positions.shape)}. Pass the logits of this batch, for every position and unshifted."
         )
     has_loss = labels != IGNORED
     if shift:

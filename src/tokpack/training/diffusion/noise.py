@@ -11,7 +11,7 @@ _DRAWS_PER_STRATUM = 8
 
 
 def generator(seed: int | None, epoch: int, ids: Ragged) -> np.random.Generator:
-    """With no seed it is new on each call, so forked workers share no state."""
+    """A batch's generator. With no seed each call makes a new one, so forked workers differ."""
     if seed is None:
         return np.random.default_rng()
     content = np.concatenate([ids.offsets, ids.values]).astype("<i8")
@@ -21,8 +21,8 @@ def generator(seed: int | None, epoch: int, ids: Ragged) -> np.random.Generator:
 def stratified(random: np.random.Generator, count: int, beta: Sequence[float]) -> np.ndarray:
     """One draw from each of `count` equally likely slices of a Beta distribution.
 
-    The slices are dealt out at random. In order, as MDLM deals them to its equal rows, they would tie
-    a block's level to its place, and bias the loss wherever blocks differ.
+    The slices are assigned at random. In order, as MDLM assigns them to its equal rows, they would tie
+    a block's level to its position, and bias the loss wherever blocks differ.
     """
     strata = random.permutation(count)
     a, b = beta

@@ -18,10 +18,10 @@ PLAIN: dict[str, Any] = {"loss_weight": 1.0, "noise": [1.0, 1.0]}
 
 
 def read_sections(source: Any) -> Sections:
-    """`source` is a `Scaffold`, its `sections`, a schema or a built dataset."""
+    """The sections of a `Scaffold`, a mapping, a schema or a built dataset."""
     if isinstance(source, Mapping) and not source:
         return {}
-    # These load tokenizers and the Hub client, which a collator with no sections need not wait for.
+    # Imported late, since they load tokenizers and the Hub client.
     from tokpack.processors import Scaffold
     from tokpack.processors.scaffold.schema import load_schema
 
@@ -43,7 +43,7 @@ def read_sections(source: Any) -> Sections:
 def section_numbers(
     sections: Sections, names: list[list[str]], rows: np.ndarray, blocks: np.ndarray
 ) -> np.ndarray:
-    """For these stored blocks of these rows, the place in `sections`, or -1 for a plain block."""
+    """Each stored block's index in `sections`, or -1 for a plain block."""
     indices = {"": -1} | {name: index for index, name in enumerate(sections)}
     try:
         numbers = [indices[name] for row in names for name in row]
