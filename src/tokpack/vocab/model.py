@@ -23,6 +23,7 @@ from tokpack.tokenizing.vocab_map import MOST_IDS, VocabMap
 
 _GENERATION_FILE = "generation_config.json"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt")
+CHOOSE_AGAIN = "Choose a map for this model: `tokpack vocab --model MODEL`."
 
 
 class Model(NamedTuple):
@@ -166,15 +167,14 @@ def checked_tokenizer(
             raise TokpackError(
                 f"The map was made for another tokenizer ({made_for['name']}, with "
                 f"{made_for['size']:,} tokens) than that of {model.name} ({own.name}, with "
-                f"{own.size:,}). Choose a map for this one: `tokpack vocab --model MODEL`."
+                f"{own.size:,}). {CHOOSE_AGAIN}"
             )
     elif full and full != rows:  # With either tokenizer unknown, the sizes are all to go by.
         sizes = f"The map is of {full:,} ids, and the head of {model.name} has {rows:,}"
         if not is_padding(*sorted((full, rows))):
             origin = f" ({made_for['name']})" if made_for else ""
             raise TokpackError(
-                f"{sizes}, so it was made for another tokenizer{origin}. Choose a map for this "
-                "model: `tokpack vocab --model MODEL`."
+                f"{sizes}, so it was made for another tokenizer{origin}. {CHOOSE_AGAIN}"
             )
         warn(f"{sizes}. Check that they belong together.")
     check_rows(vocab, model.name, rows)
@@ -185,6 +185,5 @@ def check_rows(vocab: VocabMap, name: str, rows: int) -> None:
     if vocab.ids[-1] >= rows:
         raise TokpackError(
             f"The map has the id {vocab.ids[-1]}, but the head of {name} has only {rows:,} rows. It "
-            "may be for another tokenizer. Choose a map for this model: `tokpack vocab --model "
-            "MODEL`."
+            f"may be for another tokenizer. {CHOOSE_AGAIN}"
         )

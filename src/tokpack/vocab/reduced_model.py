@@ -31,7 +31,7 @@ from tokpack.tokenizing.vocab_map import VocabMap
 from tokpack.training.model_check import inference
 from tokpack.vocab.evaluation import read_scored, score
 from tokpack.vocab.lossless_tokenizer import reduced_files, template_ids
-from tokpack.vocab.model import as_map, checked_tokenizer, read_model, usable_head
+from tokpack.vocab.model import CHOOSE_AGAIN, as_map, checked_tokenizer, read_model, usable_head
 
 _TURNS = [{"role": role, "content": "1"} for role in ("system", "user", "assistant", "user")]
 _PROBED_TOKENS = 16
@@ -121,8 +121,7 @@ def _tokenizer_files(vocab: VocabMap, full: Tokenizer | None, rows: int) -> dict
         return vocab._tokenizer_files
     if lacking := np.setdiff1d([i for i in full.special_ids if i < rows], vocab.ids).tolist():
         raise TokpackError(
-            f"The map lacks the special ids {listing(lacking)} of {full.name}. Choose it again for "
-            "this model: `tokpack vocab --model MODEL`."
+            f"The map lacks the special ids {listing(lacking)} of {full.name}. {CHOOSE_AGAIN}"
         )
     return vocab._tokenizer_files | reduced_files(full, vocab.ids)
 

@@ -114,14 +114,14 @@ class Selector:
     """Maps of any size from `smallest` to `largest`, as masks over the `full` vocabulary."""
 
     def __init__(self, options: VocabOptions, model: Model | None) -> None:
-        self._options = options
-        self.merges = MergeTree(options.loaded_tokenizer) if options.lossless else None
-        self.full = model.vocab_size if model else options.loaded_tokenizer.size
+        self._options, tokenizer = options, options.loaded_tokenizer
+        self.merges = MergeTree(tokenizer) if options.lossless else None
+        self.full = model.vocab_size if model else tokenizer.size
         self._required = np.zeros(self.full, bool)
-        self._required[self._required_ids(_special_ids(options.loaded_tokenizer, model))] = True
+        self._required[self._required_ids(_special_ids(tokenizer, model))] = True
         self._is_excluded = np.zeros(self.full, bool)
         if options.scripts:
-            self._is_excluded = ~in_scripts(options.loaded_tokenizer, options.scripts, self.full)
+            self._is_excluded = ~in_scripts(tokenizer, options.scripts, self.full)
         self.smallest, self.largest = int(self._required.sum()), self.full - 1
         if self.merges:
             self.largest = min(self.largest, sum(map(self.merges.is_token, range(self.full))))
@@ -195,7 +195,7 @@ class Selector:
         return max(0, slots - len(candidates))
 
     def _required_ids(self, special_ids: list[int]) -> list[int]:
-        options = self._options
+        options, tokenizer = self._options, self._options.loaded_tokenizer
         if outside := [i for i in options.keep if i >= self.full]:
             raise TokpackError(
                 f"{named('keep')} has the id {outside[0]}, but the ids end at {self.full - 1}."
@@ -207,10 +207,10 @@ class Selector:
             return ids
         if unused := [i for i in ids if not self.merges.is_token(i)]:
             raise TokpackError(
-                f"The id {unused[0]} is required, but {options.loaded_tokenizer.name} has no token for it, "
+                f"The id {unused[0]} is required, but {tokenizer.name} has no token for it, "
                 f"so no tokenizer can hold it. Leave out that id, or {named('lossless')}."
             )
-        ids += [i for i in template_ids(options.loaded_tokenizer) if i < self.full]
+        ids += [i for i in template_ids(tokenizer) if i < self.full]
         return list(self.merges.with_ancestors(ids + self.merges.byte_ids, self._required))
 
 
