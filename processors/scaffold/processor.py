@@ -46,9 +46,6 @@ def invalid_remedy() -> str:
     return f"Fix it, or set {named('on_invalid', 'blocks')} to give such answers plain blocks."
 
 
-INVALID_REMEDY = invalid_remedy()
-
-
 class Scaffold(Processor):
     """Adds `scaffold_mask`, `block_idx`, `turn_idx` and `block_section` for answers in JSON.
 

@@ -194,10 +194,9 @@ class ChatEncoding(Encoding):
         rewrite = self.rewrite and self.rewrite.settings
         return [*super().settings(), self.template_digest, rewrite, str(self.kept)]
 
-    @functools.cached_property
-    def loaded_tokenizer(self) -> Tokenizer:
+    def load_tokenizer(self) -> Tokenizer:
         """A part of a text mix may have a template that the mix's tokenizer lacks."""
-        tokenizer, own = super().loaded_tokenizer, self.tokenizer_changes()["chat_template"]
+        tokenizer, own = super().load_tokenizer(), self.tokenizer_changes()["chat_template"]
         return replace(tokenizer, chat_templates={"default": own}) if own else tokenizer
 
     @property
@@ -207,15 +206,16 @@ class ChatEncoding(Encoding):
             return NO_TEMPLATE
         return digest([self.loaded_tokenizer.chat_templates, self.loaded_tokenizer.special_tokens])
 
-    @functools.cached_property
-    def finders(self) -> dict[str, AnswerFinder]:
-        return self.check_template()
+    def check_template(self) -> None:
+        """Refuse a missing or broken template, or with none a tokenizer that has no EOS."""
+        if not self._finders:
+            self.role_id("eos", f"set {named('chat_template')}")
 
-    def check_template(self) -> dict[str, AnswerFinder]:
-        """Refuse a missing or broken template, or return a finder for each template's name."""
+    @functools.cached_property
+    def _finders(self) -> dict[str, AnswerFinder]:
+        """A finder for each of the tokenizer's templates, by name."""
         tokenizer = self.loaded_tokenizer
         if not self.has_template:
-            self.role_id("eos", f"set {named('chat_template')}")
             return {}
         finders = {
             name: AnswerFinder(
@@ -234,6 +234,7 @@ class ChatEncoding(Encoding):
         return finders
 
     def encode(self, records: Records, ledger: Ledger) -> Documents:
+        self.check_template()
         found = [_NO_SAMPLE] * len(records)
         skipped = {reason: np.zeros(len(records), bool) for reason in _SKIP_REASONS}
         unread: dict[int, Unread] = {}
@@ -326,7 +327,7 @@ class ChatEncoding(Encoding):
         return samples or _NO_SAMPLE
 
     def _finder(self, transcript: Transcript) -> AnswerFinder | None:
-        if not (finders := self.finders):
+        if not (finders := self._finders):
             return None
         name = "tool_use" if transcript.tools and "tool_use" in finders else "default"
         if name not in finders:
@@ -377,7 +378,7 @@ class ChatEncoding(Encoding):
 
     @functools.cached_property
     def _template_words(self) -> set[str]:
-        sources = [finder.template.source for finder in self.finders.values()]
+        sources = [finder.template.source for finder in self._finders.values()]
         return set(re.findall(r"\w+", " ".join(sources)))
 
     def _no_template(self) -> TokpackError:

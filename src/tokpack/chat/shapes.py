@@ -20,8 +20,9 @@ from tokpack.chat.events import Event, Transcript
 from tokpack.chat.stored_turns import is_clearly_a_turn, read_events, standard_role, written_role
 from tokpack.chat.tool_calls import as_list, first_of, is_declaration, parsed, read_tools
 from tokpack.chat.train_flags import apply_flag_columns, is_flag_column
-from tokpack.chat.unread_fields import COLUMNS, is_blank, keys_beside
+from tokpack.chat.unread_fields import is_blank, keys_beside
 from tokpack.core.errors import listing, named, shorten
+from tokpack.core.ledger import UNREAD_COLUMNS
 from tokpack.sources.nested import holder_of
 from tokpack.sources.records import Records
 from tokpack.sources.source import BadRecord
@@ -68,7 +69,7 @@ def read_transcript(record: dict[str, Any], columns: ChatColumns) -> Transcript 
         apply_flag_columns(others, events, columns.extra)
         _add_system(transcript, record, others, name, completion, columns)
         _add_context(transcript, others)
-        unread |= {(COLUMNS, k) for k, v in others.items() if _is_unread(k, v, columns)}
+        unread |= {(UNREAD_COLUMNS, k) for k, v in others.items() if _is_unread(k, v, columns)}
     return transcript
 
 
@@ -285,7 +286,7 @@ def _add_system(
     elif first.kind in ("text", "keys") and not str(joined([first.value])).strip():
         first.kind, first.value = system.kind, system.value
     elif first.kind != "text" or joined([first.value]) != joined([system.value]):
-        transcript.unread.add((COLUMNS, name))
+        transcript.unread.add((UNREAD_COLUMNS, name))
 
 
 def _add_context(transcript: Transcript, record: dict[str, Any]) -> None:

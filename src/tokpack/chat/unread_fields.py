@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tokpack.chat.conversations import REASONING, RESULT_ROLES, Conversation, Message, Unread
-from tokpack.core.errors import named
+from tokpack.core.ledger import UNREAD_COLUMNS
 from tokpack.sources.records import Records, is_null
 
-COLUMNS = "did not read these columns"
 KEYS = "did not read these keys of turns"
 ROLES = "took no turn of these unknown roles for an answer"
 
@@ -51,11 +50,10 @@ def add_unrendered_keys(
 def count_unread(records: Records, found: dict[int, Unread]) -> None:
     names: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for columns, count in Counter(map(records.unread.__getitem__, found)).items():
-        names[COLUMNS].update(dict.fromkeys(columns, count))
+        names[UNREAD_COLUMNS].update(dict.fromkeys(columns, count))
     for unread in found.values():
         for phrase, name in unread:
-            if phrase != COLUMNS or name not in records.paths:
+            if phrase != UNREAD_COLUMNS or name not in records.paths:
                 names[phrase][name] += 1
-    see = f" (see {named('prompt_format')}, {named('system_column')} and {named('keep_columns')})"
     for phrase, counts in names.items():
-        records.count_unread(phrase + see if phrase == COLUMNS else phrase, counts)
+        records.count_unread(phrase, counts)

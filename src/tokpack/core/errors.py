@@ -6,9 +6,7 @@ A message names an option as its reader wrote it:
                                 on the command line    --packing none
                                 in a recipe file       packing: none
 
-A message may be begun on import, or stored with a ledger and shown by a later run. So `named` only
-leaves a placeholder, which `worded` fills in when an error or a warning is made. The rest of the
-message, which may quote the user's files and columns, is never searched for names.
+So `named` is called where a message is made, and never on import.
 """
 
 import difflib
@@ -17,8 +15,7 @@ import json
 import logging
 import re
 import shlex
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -27,9 +24,6 @@ log = logging.getLogger("tokpack")
 
 # Control characters other than the line feed, direction overrides, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-# Unicode keeps these two code points for a program's own use. A user's text may hold them all the
-# same, so only what comes with its checksum is a placeholder.
-_PLACEHOLDER = re.compile("\ufdd0([ -~]+)([0-9a-f]{8})\ufdd1")
 
 
 class TokpackError(Exception):
@@ -47,12 +41,12 @@ class TokpackError(Exception):
     _keys: tuple[str, ...] = ()
 
     def __init__(self, message: str) -> None:
-        super().__init__(printable(worded(message)))
+        super().__init__(printable(message))
 
 
 @contextmanager
 def option_context(*keys: str) -> Iterator[None]:
-    """An error raised inside is about this option."""
+    """Mark each error raised inside as being about the option that `keys` lead to."""
     try:
         yield
     except TokpackError as error:
@@ -72,7 +66,7 @@ def refuse(message: str, *keys: str) -> NoReturn:
 
 
 def warn(message: str) -> None:
-    log.warning("%s", printable(worded(message)))
+    log.warning("%s", printable(message))
 
 
 def printable(text: str) -> str:
@@ -86,7 +80,7 @@ def shorten(value: object, limit: int = 60) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as "1 row" and "2,048 rows"."""
+    """A count with its noun, such as "1 row" and "2,048 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -110,28 +104,19 @@ def first_line(error: BaseException) -> str:
 
 def named(name: str, *value: Any, python: str | None = None) -> str:
     """An option for a message, alone or set to a value. `python` is for where that differs."""
-    content = json.dumps([name, value, python])
-    return f"\ufdd0{content}{_checksum(content)}\ufdd1"
-
-
-def worded(message: str) -> str:
-    def filled(placeholder: re.Match[str]) -> str:
-        is_ours = placeholder[2] == _checksum(placeholder[1])
-        return current_syntax().spelling(*json.loads(placeholder[1])) if is_ours else placeholder[0]
-
-    return _PLACEHOLDER.sub(filled, message)
+    return current_syntax().spelling(name, value, python)
 
 
 @dataclass(frozen=True, eq=False)
 class OptionSyntax:
-    """Where the user gave the options."""
+    """How the user gave the options: as keywords, as flags, or as the keys of a file."""
 
     # On the command line, the flags by their keywords. In Python, None.
     flags: Mapping[str, str] | None = None
     # The options that belong in a recipe file.
     keys: frozenset[str] = frozenset()
 
-    def spelling(self, name: str, values: list[Any], python: str | None) -> str:
+    def spelling(self, name: str, values: Sequence[Any], python: str | None) -> str:
         if name in self.keys:
             return ": ".join([name, *map(_as_yaml, values)])
         if self.flags is None:
@@ -183,10 +168,6 @@ def flag_words(flag: str, value: Any) -> list[str]:
         value = [f"{name}={item}" for name, item in value.items()]
     items = value if isinstance(value, list | tuple) else ["none" if value is None else value]
     return [word for item in items for word in (flag, str(item))]
-
-
-def _checksum(content: str) -> str:
-    return f"{zlib.crc32(content.encode()):08x}"
 
 
 def _as_python(value: Any) -> str:

@@ -27,11 +27,8 @@ _MOST_NAMES = 40
 URGENT = "!"
 # A count whose name starts with this only serves a warning or a decision, and is not published.
 PRIVATE = "_"
+UNREAD_COLUMNS = "did not read these columns"
 LABELS_CHANGED = f"{PRIVATE}labels_changed"
-_DROP_REMEDIES = {
-    "short_rows": f"at the ends of windows or units ({named('short_rows', 'pad')} keeps them)",
-    "overflow": f"of documents longer than a row (see {named('seq_len')} and {named('overflow')})",
-}
 
 
 @dataclass
@@ -81,7 +78,7 @@ class Ledger:
             self.exact_lengths.update(other.exact_lengths)
 
     def count_unread(self, phrase: str, names: Mapping[str, int]) -> None:
-        """The first names in sorted order stay, so their counts are exact however work is cut."""
+        """Keep only the first names in sorted order, so that their counts are exact however work is cut."""
         total = Counter(self.unread.get(phrase)) + Counter(names)
         self.unread[phrase] = dict(sorted(total.items())[: _MOST_NAMES + 1])
 
@@ -121,7 +118,7 @@ class Ledger:
         urgent = {name for name in self.examples if name.startswith(URGENT)}
         phrases = [str(self.examples[name]) for name in sorted(urgent)]
         phrases += [
-            f"dropped {counted(tokens, 'token')} {_DROP_REMEDIES[reason]}"
+            f"dropped {counted(tokens, 'token')} {_where_dropped(reason)}"
             for reason, tokens in sorted((+self.dropped).items())
         ]
         for reason, documents in sorted((+self.skipped).items()):
@@ -141,6 +138,9 @@ class Ledger:
         for phrase, names in sorted(self.unread.items()):
             shown = [f"{name} ({counted(n, 'record')})" for name, n in sorted(names.items())]
             more = " and more" * (len(shown) > _MOST_NAMES)
+            if phrase == UNREAD_COLUMNS:
+                options = f"{named('prompt_format')}, {named('system_column')} and "
+                phrase += f" (see {options}{named('keep_columns')})"
             phrases.append(f"{phrase}: {', '.join(shown[:_MOST_NAMES])}{more}")
         return phrases
 
@@ -197,7 +197,7 @@ class Ledger:
         return cls(**fields, counts=Counter(others), details=details)
 
     def as_receipt(self) -> dict[str, Any]:
-        """With what its warning needs, for another process of the same build."""
+        """The stored form with what its warning needs, for another process of the same build."""
         private = {k: int(n) for k, n in self.counts.items() if k.startswith(PRIVATE)}
         own = {"examples": self.examples, "unread": self.unread, "private": private}
         return {"ledger": self.as_dict(), **own}
@@ -208,6 +208,13 @@ class Ledger:
         ledger.examples, ledger.unread = receipt["examples"], receipt["unread"]
         ledger.counts.update(receipt.get("private", {}))
         return ledger
+
+
+def _where_dropped(reason: str) -> str:
+    return {
+        "short_rows": f"at the ends of windows or units ({named('short_rows', 'pad')} keeps them)",
+        "overflow": f"of documents longer than a row (see {named('seq_len')} and {named('overflow')})",
+    }[reason]
 
 
 def figures(stored: Mapping[str, Any]) -> dict[str, int]:

@@ -25,7 +25,7 @@ from tokpack.planning.corpus import Corpus, Stage, about_stage
 from tokpack.processors.scaffold import Scaffold
 from tokpack.processors.scaffold.options import ScaffoldOptions
 from tokpack.processors.scaffold.outline import InvalidAnswer
-from tokpack.processors.scaffold.processor import INVALID_REMEDY
+from tokpack.processors.scaffold.processor import invalid_remedy
 from tokpack.recipes.chat import PackedChatRecipe
 from tokpack.recipes.documents import DocumentRecipe
 from tokpack.recipes.parts import PartOptions
@@ -140,7 +140,7 @@ def _normalized(scaffold: Scaffold, answer: str, note: Note) -> str:
         return scaffold._normalize(answer, note)
     except InvalidAnswer as error:
         raise BadRecord(
-            f"has the answer {shorten(answer, 40)}, which {error}. {INVALID_REMEDY}"
+            f"has the answer {shorten(answer, 40)}, which {error}. {invalid_remedy()}"
         ) from None
 
 
@@ -172,7 +172,7 @@ def _templates(recipe: DocumentRecipe, parts: list[MixPart]) -> dict[str, str]:
     for given, part in zip(recipe.parts, parts, strict=True):
         if isinstance(part.encoding, ChatEncoding):
             with option_context(*given.keys("builder")), part.in_errors():
-                _ = part.encoding.finders
+                part.encoding.check_template()
             digests.append(part.encoding.template_digest)
     if len(set(digests)) > 1:
         digests = [digest(digests)]

@@ -54,7 +54,7 @@ class VocabOptions(TokenizerOptions, InputOptions):
     )
     miss_rate: float | None = option(
         None,
-        "For vocab_tailor, in place of size: the share of pairs that may lack a token.",
+        "For vocab_tailor, instead of size: the share of pairs that may lack a token.",
         minimum=0,
         maximum=1,
     )

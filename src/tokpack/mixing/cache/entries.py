@@ -26,7 +26,7 @@ from tokpack.sources.reading import InputUnit
 from tokpack.sources.records import Records
 from tokpack.sources.source import Source
 
-LAYOUT = 3  # Raise it when what an entry holds changes.
+LAYOUT = 4  # Raise it when what an entry holds changes.
 BATCH_TOKENS = 2**19  # Decoded at a time. Many more would fall out of a core's cache.
 # Both count from the entry's own start, so that no other file matters to it.
 PLACE = [("source", "<u4"), ("record", "<i8")]
