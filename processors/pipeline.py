@@ -156,7 +156,7 @@ def arguments_of(step: Processor) -> Any:
     return [step.function, getattr(step.function, "__dict__", None), paths]
 
 
-def settle_columns(
+def schema_after(
     steps: Sequence[Processor],
     schema: pa.Schema,
     context: Context,

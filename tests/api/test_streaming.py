@@ -75,9 +75,9 @@ def test_five_rows_for_two_ranks_leave_one_that_changes_with_the_epoch(caplog):
 
 @pytest.mark.parametrize("form", [None, "numpy"])
 def test_a_checkpoint_anywhere_resumes_without_reading_earlier_parts(built, form, monkeypatch):
-    expected, read, rows = numbers(tokpack.stream(built)), [], streaming.Reader._rows
+    expected, read, rows = numbers(tokpack.stream(built)), [], streaming.StreamReader._rows
     monkeypatch.setattr(
-        streaming.Reader, "_rows", lambda self, a, b: read.append((a, b)) or rows(self, a, b)
+        streaming.StreamReader, "_rows", lambda self, a, b: read.append((a, b)) or rows(self, a, b)
     )
     # A part is eight slices, which are a row group or 1/128 of the rows.
     part = 8 * min(tokpack.verify(built)["row_group_rows"], 24)

@@ -12,7 +12,7 @@ from tokpack.identity.hashing import digest
 from tokpack.storage.urls import Location
 from tokpack.training.ranks import Ranks
 from tokpack.training.row_groups import open_split
-from tokpack.training.streams import Reader
+from tokpack.training.streams import StreamReader
 from tokpack.training.trainers import StreamGuard
 
 
@@ -55,7 +55,7 @@ def stream(
             f"{leftover:,} of the {total:,} rows of {split} {'is' if leftover == 1 else 'are'} left "
             f"over, so that {world_size:,} ranks get {share:,} each."
         )
-    reader = Reader(groups, key, rank * share, share)
+    reader = StreamReader(groups, key, rank * share, share)
     # Ranks move in step, so one rank's checkpoint serves them all.
     order = digest([split, total, world_size, key])[:16]
     digests = {

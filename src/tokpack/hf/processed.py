@@ -71,7 +71,7 @@ class ProcessedBuilder(TableBuilder):
             plain.info.features = datasets.Features.from_arrow_schema(sample.schema)
         before = plain.info.features
         # No one length is promised, so a processor that needs one checks the rows as they come.
-        schema = pipeline.settle_columns(
+        schema = pipeline.schema_after(
             self._steps, before.arrow_schema, Context(None, (), (), 0), first_table
         )
         kept = {f.name: before[f.name] for f in before.arrow_schema if schema.field(f.name) == f}

@@ -27,7 +27,7 @@ from tokpack.hf.attributes import (
     own_classes,
     preset_names,
 )
-from tokpack.hf.tables import UNSETTLED, as_if_in_a_file, cache_key, move_cache
+from tokpack.hf.tables import UNRESOLVED, as_if_in_a_file, cache_key, move_cache
 from tokpack.identity.fingerprint import Identity
 from tokpack.identity.hashing import digest, sha256
 from tokpack.identity.user_code import hash_code
@@ -120,7 +120,7 @@ def plain_builder(builder: Any, keywords: dict[str, Any]) -> datasets.DatasetBui
         keywords = keywords | {"data_files": files_under(Path.cwd(), given)}
     try:
         with as_if_in_a_file(builder):
-            made = builder(**{"hash": UNSETTLED} | keywords)
+            made = builder(**{"hash": UNRESOLVED} | keywords)
     except (TypeError, ValueError) as error:
         ours = {name for recipe in RECIPES.values() for name in recipe.declared()}
         if not (

@@ -24,7 +24,7 @@ ArrowWriter = import_private("arrow_writer", "ArrowWriter")
 ParquetWriter = import_private("arrow_writer", "ParquetWriter")
 filenames_for_dataset_split = import_private("naming", "filenames_for_dataset_split")
 
-UNSETTLED = "unsettled"  # Stands for the key of a builder's cache until `move_cache`.
+UNRESOLVED = "unresolved"  # Stands for the key of a builder's cache until `move_cache`.
 _TABLES_IN_FLIGHT = 8
 # The methods that it and its subclasses call or override.
 _STOCK_METHODS = (
@@ -73,7 +73,7 @@ class TableBuilder(datasets.GeneratorBasedBuilder):
     def __init__(self, **arguments: Any) -> None:
         require_private(datasets.GeneratorBasedBuilder, *_STOCK_METHODS)
         with as_if_in_a_file(type(self)):
-            super().__init__(hash=UNSETTLED, **arguments)
+            super().__init__(hash=UNRESOLVED, **arguments)
         require_private(self, "_cache_downloaded_dir", "_fs")
 
     def __copy__(self) -> Self:

@@ -22,7 +22,7 @@ def _lapsed_decontamination(history: History, evaluation: object) -> Ledger:
     """What an earlier stage skipped is unseen, so a later one draws it before any repeat."""
     for stage in history.stages:
         for file in stage.evaluation_files:
-            if not (isinstance(evaluation, Evaluation) and evaluation.has(file)):
+            if not (isinstance(evaluation, Evaluation) and evaluation.has_file(file)):
                 phrase = (
                     f"the earlier stage {stage.label} was decontaminated against {file.name}, but "
                     "this one is not, and may train on what that skipped (add it to "

@@ -86,7 +86,7 @@ def _replayed(index: Index, split: str, units: list[InputUnit]) -> list[Replayed
             zip(units_of(number, events).tolist(), events["kind"].tolist(), strict=True)
         )
         for (unit, kind), count in cases.items():
-            is_skip, name = file.about["kinds"][kind]
+            is_skip, name = file.metadata["kinds"][kind]
             (ledgers[unit].skipped if is_skip else ledgers[unit].counts)[name] += count
             ledgers[unit].documents += count * is_skip
             unplaced.counts[name] -= 0 if is_skip else count
@@ -94,7 +94,7 @@ def _replayed(index: Index, split: str, units: list[InputUnit]) -> list[Replayed
                 ledgers[unit].examples.setdefault(name, unplaced.examples[name])
         # What belongs to no one record goes to the unit in which the entry starts.
         (first,) = units_of(number, np.zeros(1, EVENT))
-        placed = {name for _, name in file.about["kinds"]}
+        placed = {name for _, name in file.metadata["kinds"]}
         examples = {name: case for name, case in unplaced.examples.items() if name not in placed}
         ledgers[first].add(
             Ledger(counts=+unplaced.counts, examples=examples, unread=unplaced.unread)

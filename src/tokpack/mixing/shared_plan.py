@@ -53,7 +53,7 @@ class SharedMix:
             return stored
         if engine.rank is None:
             return self.mix().arrange(engine)
-        with self.cache.making(self.name, lambda: log.info("Another rank is planning the mix.")):
+        with self.cache.locking(self.name, lambda: log.info("Another rank is planning the mix.")):
             return self._stored() or self._made(engine)
 
     def _made(self, engine: Engine) -> Arrangement:
@@ -63,7 +63,7 @@ class SharedMix:
             self.cache.store(self.name, functools.partial(_write, index, units, inputs))
         except TokpackError as error:
             warn(f"Each rank plans the mix itself. {error}")
-        self.cache.remove_drafts([self.name])
+        self.cache.remove_partial_files([self.name])
         return self._stored() or Arrangement(
             units, functools.partial(fetch_unit, index, self.has_labels)
         )
@@ -73,18 +73,18 @@ class SharedMix:
             return None
         wanted = entry_units(self.parts)
         names = [unit.name for unit in wanted]
-        if file.about["inputs"] != self._inputs(names) or not all(map(self.cache.has, names)):
+        if file.metadata["inputs"] != self._inputs(names) or not all(map(self.cache.has, names)):
             return None
         self.cache.mark_used([self.name, *names])
         entries = [
             Entry(self.cache, self.parts[unit.part], unit, *summary)
-            for unit, summary in zip(wanted, file.about["entries"], strict=True)
+            for unit, summary in zip(wanted, file.metadata["entries"], strict=True)
         ]
         units = {
             split: [StoredUnit(**unit) for unit in own]
-            for split, own in file.about["units"].items()
+            for split, own in file.metadata["units"].items()
         }
-        kinds = {s: np.dtype(list(map(tuple, k))) for s, k in file.about["columns"].items()}
+        kinds = {s: np.dtype(list(map(tuple, k))) for s, k in file.metadata["columns"].items()}
         log.info("Found the plan of the mix in the token cache.")
         index = Index(self.parts, entries)
         read = functools.partial(_read, self.cache, index, self.name, kinds, self.has_labels)
@@ -106,13 +106,13 @@ def _write(index: Index, units: dict[str, list[LocatedUnit]], inputs: str, file:
             | {"receipt": None if unit.index else unit.ledger.as_receipt()}
         )
         file.write(data)
-    about = {
+    metadata = {
         "source": "(the plans of ranks)",
         "inputs": inputs,
         "units": listed,
         "columns": columns,
     }
-    write_tail(file, {}, about | {"entries": [entry.summary for entry in index.entries]})
+    write_tail(file, {}, metadata | {"entries": [entry.summary for entry in index.entries]})
 
 
 def _read(

@@ -68,7 +68,7 @@ class Content(ABC):
         context = Context(
             self.tokenizer, (), (), None if self.keeps_short_rows else self.row_length
         )
-        return pipeline.settle_columns(steps, self.schema, context, lambda: sample)
+        return pipeline.schema_after(steps, self.schema, context, lambda: sample)
 
     def check_split(self, split: str, ledger: Ledger) -> None:  # noqa: B027
         """Refuse a finished split that lost too much."""

@@ -29,7 +29,7 @@ _CACHED_GROUPS = 2 * _LEAST_CHUNKS * _SLICES_PER_CHUNK
 
 
 @dataclass(frozen=True)
-class Reader:
+class StreamReader:
     groups: RowGroups
     key: tuple[int, int] | None
     start: int  # This rank's first position in the order.

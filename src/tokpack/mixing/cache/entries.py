@@ -155,18 +155,18 @@ class Entry:
 
     def ledger(self) -> Ledger:
         """What was skipped and counted as it was read."""
-        about, names = self.open().about, [source.name for source in self.sources]
-        whole = Ledger.from_dict(about["ledger"])
+        metadata, names = self.open().metadata, [source.name for source in self.sources]
+        whole = Ledger.from_dict(metadata["ledger"])
         examples = {
             name: case | {"source": names[case["source"]]} if isinstance(case, dict) else case
-            for name, case in about["examples"].items()
+            for name, case in metadata["examples"].items()
         }
         own = Ledger(
             whole.skipped.total(),
             skipped=whole.skipped,
             counts=whole.counts,
             examples=examples,
-            unread=about["unread"],
+            unread=metadata["unread"],
         )
         return Ledger.total([own, self.filter_warnings])
 
@@ -200,9 +200,9 @@ def read_stored(entries: Sequence[Entry], owners: np.ndarray, rows: Rows) -> lis
 
 
 def summary_of(file: CacheFile) -> Summary:
-    tokens = Ledger.from_dict(file.about["ledger"]).document_tokens
+    tokens = Ledger.from_dict(file.metadata["ledger"]).document_tokens
     return Summary(
-        file.checksum, len(file.array("index", INDEX)), tokens, file.about["last_records"]
+        file.checksum, len(file.array("index", INDEX)), tokens, file.metadata["last_records"]
     )
 
 
@@ -260,9 +260,13 @@ def _write(part: Part, unit: EntryUnit, file: BinaryIO) -> None:
         for name, case in ledger.examples.items()
     }
     more = f" and {len(sources) - 1:,} more" * (len(sources) > 1)
-    about = {"source": sources[0].label + more, "last_records": last_records, "kinds": list(kinds)}
-    about |= {"ledger": ledger.as_dict(), "examples": examples, "unread": ledger.unread}
-    write_tail(file, arrays, about)
+    metadata = {
+        "source": sources[0].label + more,
+        "last_records": last_records,
+        "kinds": list(kinds),
+    }
+    metadata |= {"ledger": ledger.as_dict(), "examples": examples, "unread": ledger.unread}
+    write_tail(file, arrays, metadata)
 
 
 def _stored(documents: Documents, encoding: Encoding, rows: np.ndarray) -> list[Any]:

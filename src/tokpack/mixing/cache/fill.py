@@ -14,7 +14,7 @@ from tokpack.engines.engine import Engine
 from tokpack.identity.fingerprint import ROWS_VERSION, version_of
 from tokpack.identity.hashing import digest
 from tokpack.mixing.cache.entries import LAYOUT, Entry, EntryUnit, summary_of, tokenize
-from tokpack.mixing.cache.store import CacheFile, TokenCache, has_note, write_tail
+from tokpack.mixing.cache.store import CacheFile, TokenCache, has_marker, write_tail
 from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import check_filter_columns
 
@@ -39,13 +39,13 @@ def fill(
     with engine.run(work, missing, "Tokenizing", lambda _, summary: summary.tokens) as finished:
         made = dict(finished)
     if made:
-        cache.remove_drafts({unit.name for unit in made})
+        cache.remove_partial_files({unit.name for unit in made})
     log.info(
         "Found %s in the token cache, and tokenized %s.",
         counted(sum(summary.tokens for summary in found.values()), "token"),
         f"{sum(summary.tokens for summary in made.values()):,}",
     )
-    cache.leave_note(_note(parts))
+    cache.write_marker(_marker(parts))
     cache.mark_used(unit.name for unit in found)
     found |= made
     return [Entry(cache, parts[unit.part], unit, *found[unit], warnings[unit]) for unit in units]
@@ -53,7 +53,7 @@ def fill(
 
 def filled_cache(part: Part) -> TokenCache | None:
     """The default cache, to be read only, if it has every entry of this part."""
-    if not has_note(_note([part])):
+    if not has_marker(_marker([part])):
         return None
     cache = TokenCache.at(None, is_read_only=True)
     try:
@@ -83,7 +83,7 @@ def scan(
         work = functools.partial(_scan_entry, scanner(), by_unit, names)
         with engine.run(work, missing, title, lambda unit, _: by_unit[unit].tokens) as finished:
             found.update(finished)
-        entries[0].cache.remove_drafts({names[unit] for unit in missing})
+        entries[0].cache.remove_partial_files({names[unit] for unit in missing})
     return [found[entry.unit] for entry in entries]
 
 
@@ -112,8 +112,10 @@ def _scan_entry(
     unit: EntryUnit,
 ) -> np.ndarray:
     with (entry := entries[unit]).part.in_errors():
-        arrays, about = {"found": find(entry).view(np.uint8)}, {"source": entry.sources[0].label}
-    return _found_in(entry.cache.store(names[unit], lambda file: write_tail(file, arrays, about)))
+        arrays, metadata = {"found": find(entry).view(np.uint8)}, {"source": entry.sources[0].label}
+    return _found_in(
+        entry.cache.store(names[unit], lambda file: write_tail(file, arrays, metadata))
+    )
 
 
 def _found_in(file: CacheFile) -> np.ndarray:
@@ -162,7 +164,7 @@ def _settings(part: Part) -> str:
     )
 
 
-def _note(parts: Sequence[Part]) -> str:
+def _marker(parts: Sequence[Part]) -> str:
     """It spares a build that has no entries the work of naming them."""
     sources = [[s.local_version, s.version] for part in parts for s in part.input]
     return f"{digest([list(map(_settings, parts)), sources])[:32]}.used"

@@ -39,10 +39,10 @@ _DAMAGED = (ValueError, LookupError, TypeError, struct.error)
 Write = Callable[[BinaryIO], None]
 
 
-def write_tail(file: BinaryIO, arrays: Mapping[str, Any], about: Mapping[str, Any]) -> None:
+def write_tail(file: BinaryIO, arrays: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
     start, checksum = file.tell(), xxhash.xxh3_64()
     sizes = {name: memoryview(array).nbytes for name, array in arrays.items()}
-    text = json.dumps({**about, "arrays": sizes}).encode()
+    text = json.dumps({**metadata, "arrays": sizes}).encode()
     for data in (*arrays.values(), text):
         file.write(data)
         checksum.update(data)
@@ -61,10 +61,10 @@ class CacheFile:
         self.body, tail = data[:start].data, data[start : -_TRAILER.size]
         if self.checksum != (checksum or xxhash.xxh3_64_intdigest(tail.data)):
             raise ValueError("The cache file's checksum does not match.")
-        self.about: dict[str, Any] = json.loads(tail[-size:].tobytes())
-        edges = pairwise(accumulate(self.about["arrays"].values(), initial=0))
+        self.metadata: dict[str, Any] = json.loads(tail[-size:].tobytes())
+        edges = pairwise(accumulate(self.metadata["arrays"].values(), initial=0))
         arrays = [tail[start:stop] for start, stop in edges]
-        self._arrays = dict(zip(self.about["arrays"], arrays, strict=True))
+        self._arrays = dict(zip(self.metadata["arrays"], arrays, strict=True))
 
     def array(self, name: str, kind: Any) -> np.ndarray:
         return self._arrays[name].view(kind)
@@ -122,7 +122,7 @@ class TokenCache:
         with suppress(OSError):
             _path(self.folder, name).unlink()
 
-    def remove_drafts(self, stored: Collection[str]) -> None:
+    def remove_partial_files(self, stored: Collection[str]) -> None:
         """Remove the partial copies of the `stored` files, which a killed process leaves."""
         with suppress(OSError):
             for path in self.folder.glob(".tokpack-*.partial"):
@@ -130,7 +130,7 @@ class TokenCache:
                     path.unlink(missing_ok=True)
 
     @contextmanager
-    def making(self, name: str, on_waiting: Callable[[], None]) -> Iterator[None]:
+    def locking(self, name: str, on_waiting: Callable[[], None]) -> Iterator[None]:
         """Hold the named file's lock, if the folder supports locks."""
         with ExitStack() as held:
             with suppress(OSError):  # The folder may be another user's.
@@ -144,8 +144,8 @@ class TokenCache:
             with suppress(OSError):  # The folder may be another user's.
                 os.utime(_path(self.folder, name))
 
-    def leave_note(self, name: str) -> None:
-        """Create an empty marker file, which `has_note` finds."""
+    def write_marker(self, name: str) -> None:
+        """Create an empty marker file, which `has_marker` finds."""
         with suppress(OSError):
             _path(self.folder, name).touch()
 
@@ -212,7 +212,7 @@ def cache_folder(given: str | None) -> Path:
     return Path(given).expanduser().absolute()
 
 
-def has_note(name: str) -> bool:
+def has_marker(name: str) -> bool:
     """Whether the default folder is readable and has the named marker file."""
     return os.path.exists(_path(cache_folder(None), name))  # noqa: PTH110
 
@@ -235,4 +235,4 @@ def _opened(path: Path, checksum: int | None = None) -> CacheFile | None:
 
 def _source_of(path: Path) -> str | None:
     file = _opened(path)
-    return file.about.get("source") if file else None
+    return file.metadata.get("source") if file else None

@@ -35,7 +35,7 @@ def skip_contaminated(selection: Selection, evaluation: Evaluation, engine: Engi
         )
     found, is_used = np.concatenate(runs, 1), selection.is_used_in("train")
     documents, matched = found[:, is_used[found[0]]]
-    ledger = Ledger.total([evaluation.doubts(), _report(index, evaluation, documents, matched)])
+    ledger = Ledger.total([evaluation.unchecked(), _report(index, evaluation, documents, matched)])
     for number, part in enumerate(index.parts):
         own = index.in_part(number)
         skipped, count = (

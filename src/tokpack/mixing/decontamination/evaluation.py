@@ -68,7 +68,7 @@ class Evaluation:
     def index(self) -> NgramIndex:
         return NgramIndex(self._words, self._starts, self._lengths)
 
-    def has(self, source: Source) -> bool:
+    def has_file(self, source: Source) -> bool:
         """Whether an evaluation file has the source's size. Names may have changed."""
         return any(file.source.size == source.size for file in self._files)
 
@@ -90,7 +90,7 @@ class Evaluation:
         spaced = (f" {word} " if weight == WORD else word for word, weight in pairs)
         return " ".join("".join(spaced).split())
 
-    def doubts(self) -> Ledger:
+    def unchecked(self) -> Ledger:
         """A ledger of the records and strings that cannot be checked."""
         ledger, notes = Ledger(), []
         for file, (start, stop) in zip(self._files, pairwise(self._file_edges), strict=True):
