@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 OLD := $(abspath $(VENV))/old
 # The tests that go through `datasets`, transformers or the Hub's client, which run again on the
 # oldest supported version of each.
-THROUGH_DATASETS := tests/hf tests/api tests/sources/test_hub_datasets.py tests/storage/test_download_cache.py \
+THROUGH_DATASETS := tests/hf tests/test_datasets_internals.py tests/api tests/sources/test_hub_datasets.py tests/storage/test_download_cache.py \
 	tests/hub/test_large_pushes.py::test_a_lost_answer_makes_no_second_request_or_commit \
 	tests/hub/test_pushing.py::test_stock_datasets_loads_what_was_pushed \
 	tests/sources/test_inputs.py tests/sources/test_iterable_datasets.py tests/processors/test_processor.py \

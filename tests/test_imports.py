@@ -12,7 +12,7 @@ from support import ROOT, run_python, write_jsonl
 
 # A package may import from itself and from those before it.
 LAYERS = """
-    core identity storage engines packing tokenizing formats sources documents chat mixing
+    core identity storage engines datasets_internals packing tokenizing formats sources documents chat mixing
     processors recipes planning output hub training vocab inspection hf builders api cli __init__ __main__
 """.split()  # noqa: SIM905
 

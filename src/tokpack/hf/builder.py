@@ -33,7 +33,7 @@ from tokpack.hf.checkpoints import MarkedShards, Stream
 from tokpack.hf.downloads import Downloads
 from tokpack.hf.examples import script_fields
 from tokpack.hf.recipes import open_recipe
-from tokpack.hf.tables import TableBuilder, cache_key, move_cache
+from tokpack.datasets_internals import TableBuilder, cache_key, move_cache
 from tokpack.planning.plan import Plan, RowMaker, make_plan
 from tokpack.planning.resolved import Resolved
 from tokpack.planning.resolving import resolve

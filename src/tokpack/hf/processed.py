@@ -15,7 +15,7 @@ from tokpack.engines.engine import Engine
 from tokpack.engines.unit import RowRange, Unit
 from tokpack.hf.checkpoints import ArrowExamplesIterable
 from tokpack.hf.examples import of_shards, shard_count
-from tokpack.hf.tables import ArrowWriter, TableBuilder, cache_key, move_cache
+from tokpack.datasets_internals import ArrowWriter, TableBuilder, cache_key, move_cache
 from tokpack.identity.fingerprint import Identity
 from tokpack.processors import pipeline
 from tokpack.processors.processor import Context, Processor, Tally

@@ -27,7 +27,7 @@ from tokpack.hf.attributes import (
     own_classes,
     preset_names,
 )
-from tokpack.hf.tables import UNRESOLVED, as_if_in_a_file, cache_key, move_cache
+from tokpack.datasets_internals import UNRESOLVED, as_if_in_a_file, cache_key, move_cache
 from tokpack.identity.fingerprint import Identity
 from tokpack.identity.hashing import digest, sha256
 from tokpack.identity.user_code import hash_code
