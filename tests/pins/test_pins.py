@@ -54,6 +54,8 @@ UNSET_SINCE_0_4 |= {
         ("on_invalid", "'error'"),
     )
 }
+# The one public module that was removed. docs/upgrading.md says where its names are.
+REMOVED_MODULE = "tokpack.processors.vocab"
 
 
 def stored(name, release=1):
@@ -220,9 +222,12 @@ def test_a_loaders_state_of_the_third_release_resumes(name, settings):
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_public_names_keep_their_arguments_and_gain_only_optional_ones(release):
+def test_public_names_keep_their_arguments_and_gain_only_optional_ones(release, monkeypatch):
+    monkeypatch.delitem(pinned.MODULES, REMOVED_MODULE)
     today = pinned.public_names()
     for name, released in public("name", release).items():
+        if name.startswith(f"{REMOVED_MODULE}."):
+            continue
         arguments, released = today[name] or [], released or []
         released = [
             [key, kind, "None" if UNSET_SINCE_0_4.get((name, key)) == default else default]
