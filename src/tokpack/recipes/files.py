@@ -43,7 +43,9 @@ _BUILDER = Option(
 )
 _SOURCE = {"data_files", "dataset", "mix"}
 _JSON_STRING_OR_TAB = re.compile(r'"(?:[^"\\]++|\\.)*+"?|\t')
+# JSON allows these in a string, where YAML refuses them or reads a line break.
 _MISREAD = re.compile("[\t\x7f-\x9f\u2028\u2029\ufffe\uffff]")
+_SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _QUOTES = "put quotes around a value that starts with * or holds `: ` or braces"
 # Aliases can make a small file stand for a huge value.
 _MOST_VALUES = 2_000_000
@@ -72,7 +74,8 @@ class RecipeFile:
         self._name, path = os.fspath(path), Path(path).expanduser()
         self._lines: dict[tuple[str, ...], int] = {}
         with self._reading():
-            root, is_written = self._load(path)
+            root = self._load(path)
+            is_written = _text_of(root.start_mark).startswith(WRITTEN_HEAD.strip())
             self._values = FileValues(self._name, path.absolute().parent, is_written)
             self._nodes = self._values.by_key(root)
         own = {k: self._nodes.pop(k) for k in ["builder"] if k in self._nodes}
@@ -125,22 +128,18 @@ class RecipeFile:
                 raise
             raise TokpackError(f"{self._name}, line {self._lines[keys]}: {error}") from None
 
-    def _load(self, path: Path) -> tuple[yaml.MappingNode, bool]:
-        """Its nodes, and whether a build wrote it."""
+    def _load(self, path: Path) -> yaml.MappingNode:
         if path.stat().st_size > limits.RECIPE_FILE_BYTES:
             raise TokpackError(
                 f"{self._name} is too large for a recipe. Name the builder first, then the data."
             )
-        data = path.read_bytes()
-        # YAML tells UTF-16 by its BOM.
-        text = _json_as_yaml(data) if path.suffix.lower() == ".json" else data
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = yaml.compose(path.read_bytes(), _JsonLoader if _is_json(path) else _YamlLoader)
         if not isinstance(root, yaml.MappingNode):
             raise TokpackError(
                 f"{self._name} must hold keys and values, such as `builder: packed_text`."
             )
         self._note_lines(root)
-        return root, data.startswith(WRITTEN_HEAD.strip().encode())
+        return root
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -186,14 +185,32 @@ class RecipeFile:
         )
 
 
-def _json_as_yaml(data: bytes) -> str:
-    """YAML gives the lines that errors name, but reads tabs and a few characters in its own way."""
+class _YamlLoader(yaml.SafeLoader):
+    def scan_flow_scalar(self, style: str) -> Any:
+        """PyYAML keeps the two escapes of an emoji apart, so `json` reads a string that has them."""
+        start, token = self.pointer, super().scan_flow_scalar(style)
+        if _SURROGATE_PAIR.search(token.value):
+            try:
+                token.value = json.loads(self.buffer[start : self.pointer])
+            except ValueError:
+                problem = "only a JSON string can hold an emoji as two escapes, so type the emoji"
+                raise yaml.MarkedYAMLError(None, None, problem, token.start_mark) from None
+        return token
 
-    def readable(found: re.Match[str]) -> str:
-        text = " " if found[0] == "\t" else found[0]
-        return _MISREAD.sub(lambda each: f"\\u{ord(each[0]):04x}", text)
 
-    return _JSON_STRING_OR_TAB.sub(readable, data.decode(json.detect_encoding(data)))
+class _JsonLoader(_YamlLoader):
+    """JSON is read as YAML, whose nodes have the line numbers that errors need."""
+
+    def __init__(self, data: bytes) -> None:
+        def escaped(found: re.Match[str]) -> str:
+            text = " " if found[0] == "\t" else found[0]
+            return _MISREAD.sub(lambda each: f"\\u{ord(each[0]):04x}", text)
+
+        super().__init__(data)
+        self.buffer: str = _JSON_STRING_OR_TAB.sub(escaped, self.buffer)
+
+    def check_printable(self, data: str) -> None:
+        super().check_printable(_MISREAD.sub(" ", data))
 
 
 class FileValues:
@@ -204,7 +221,7 @@ class FileValues:
     def by_key(self, node: yaml.MappingNode) -> dict[str, yaml.Node]:
         """Its values, by their keys as typed, with those that `<<` merges in."""
         self._yaml.flatten_mapping(node)
-        return {_text(key): value for key, value in node.value}
+        return {key.value: value for key, value in node.value}
 
     def keywords(
         self, nodes: Mapping[str, yaml.Node], declared: Mapping[str, Option]
@@ -288,10 +305,10 @@ class FileValues:
         elif _tag(node) == "null":
             return None
         elif kind is Path:
-            return Path(self._located(_text(node)))
+            return Path(self._located(node.value))
         elif kind in (int, float, bool) or get_origin(kind) is Literal:
             try:
-                return from_text(_text(node), kind)
+                return from_text(node.value, kind)
             except ValueError:
                 if not is_loose:
                     raise
@@ -300,10 +317,10 @@ class FileValues:
             return self._yaml.construct_object(node)
         elif is_loose or not inner:
             return self._guessed(node)
-        return _text(node)
+        return node.value
 
     def _guessed(self, node: yaml.Node) -> Any:
-        tag, text = _tag(node), _text(node)
+        tag, text = _tag(node), node.value
         if tag == "bool":
             value = SWITCH_WORDS.get(text.lower(), text)
             if text.lower() not in ("true", "false"):
@@ -325,7 +342,7 @@ class FileValues:
             return None if _tag(node) == "null" else self._typed(node, str)
         if is_condition([item.value for item in node.value]):
             column, operator, operand = node.value
-            return [_text(column), _text(operator), self._operand(operand)]
+            return [column.value, operator.value, self._operand(operand)]
         return list(map(self._filters, node.value))
 
     def _operand(self, node: yaml.Node) -> Any:
@@ -432,6 +449,10 @@ def _is_bare(node: yaml.Node) -> bool:
     return isinstance(node, yaml.ScalarNode) and node.style is None
 
 
-def _text(node: yaml.Node) -> str:
-    """JSON escapes an emoji as two halves, which YAML leaves apart."""
-    return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+def _text_of(mark: Any) -> str:
+    """The text of the whole file that a mark points into."""
+    return mark.buffer.removeprefix("\ufeff")
+
+
+def _is_json(path: str | Path) -> bool:
+    return os.fspath(path).lower().endswith(".json")
