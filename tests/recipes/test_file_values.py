@@ -116,11 +116,13 @@ def test_a_value_has_its_options_type(line, value, caplog):
         ("doc_separator: ###", None, "line 2: # starts a comment, so the value is empty. If that is part of it, put quotes around it: '###'"),
         ("doc_separator: --- #1", "---", "'--- #1'"),
         ("doc_separator: \\n\\n", "\\n\\n", 'double quotes around the value, as in "\\n"'),
+        ("doc_separator: “a”", "“a”", "'“a”' starts with a curly quote"),
+        ("doc_separator: \xa0a", "\xa0a", "or a no-break space, which is read as part of it"),
         ("seq_len: 4K", 4000, "seq_len is 4K, which is 4,000. For 4,096, type 4096."),
         ("chat_template_kwargs: {think: no}", {"think": False}, 'Type false, or "no" for the text'),
     ],
 )  # fmt: skip
-def test_a_likely_slip_is_read_as_before_with_a_warning(line, value, advice, caplog):
+def test_a_likely_mistake_is_read_as_before_with_a_warning(line, value, advice, caplog):
     assert [*read(line, "packed_chat").values()] == [value]
     assert advice in caplog.text and len(caplog.records) == 1
 
@@ -158,7 +160,7 @@ def test_a_later_variable_stays_with_a_warning(monkeypatch, caplog):
     assert read("out: /s/$WHO") == {"out": "/s/$WHO"} and "taken as it stands" in caplog.text
 
 
-def test_a_value_that_is_overridden_or_idle_is_not_read():
+def test_a_value_that_is_overridden_or_unused_is_not_read():
     Path("r.yaml").write_text("builder: synthetic\nout: $NOWHERE\nseed: many")
     with opened("r.yaml", None, {"seed": 3}, Options) as (recipe, _):
         assert recipe.seed == 3
@@ -196,6 +198,66 @@ def test_json_is_read_as_json_reads_it(encoding, ensure_ascii):
         tokpack.stats("r.json")
 
 
+KEYS = {"builder": "packed_text", "doc_separator": "é 😀", "seq_len": 8}
+CLEAN = {
+    "r.yaml": 'builder: packed_text\ndoc_separator: "é 😀"\nseq_len: 8\n',
+    "r.json": json.dumps(KEYS, indent=2, ensure_ascii=False),
+}
+
+
+def read_saved(name, change):
+    saved = change(CLEAN[name])
+    Path(name).write_bytes(saved if isinstance(saved, bytes) else saved.encode())
+    with with_recipe_file(name, {}, Options) as (builder, keywords):
+        return {"builder": builder, **keywords}
+
+
+@pytest.mark.parametrize("name", CLEAN)
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: text.replace("\n", "  \n\n"),
+        lambda text: text.replace('"é 😀"', json.dumps("é 😀")),
+        lambda text: json.dumps(KEYS, separators=(",", ":")),
+    ],
+)
+def test_how_a_file_is_saved_changes_no_value(name, change, caplog):
+    assert read_saved(name, change) == KEYS and not caplog.text
+
+
+@pytest.mark.parametrize("name", CLEAN)
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda text: text.encode("cp1252", "replace"), "saved as UTF-8"),
+        (lambda text: text.encode("utf-16-le"), "saved as UTF-8"),
+        (lambda text: f"```\n{text}\n```", "Line 1 is a code fence"),
+        (lambda text: f"// rows\n{text}", "Line 1 has a comment"),
+        (lambda text: text.replace("é 😀", r"C:\data"), "Line . has a path with backslashes"),
+        (lambda text: text.replace("é 😀", r"\xe9 \ud83d\ude00"), "so type the emoji"),
+        (lambda text: f"{text}\n---\n{text}", "expected a single document"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_refused_with_the_cause(name, change, cause):
+    with pytest.raises(TokpackError, match=f"{name}.*{cause}"):
+        read_saved(name, change)
+
+
+def test_a_no_break_space_is_a_space_in_json_and_is_named_in_yaml():
+    assert read_saved("r.json", lambda text: text.replace(": ", ":\xa0")) == KEYS
+    with pytest.raises(TokpackError, match="Line 1 has a no-break space"):
+        read_saved("r.yaml", lambda text: text.replace(": ", ":\xa0", 1))
+
+
+def test_null_in_json_is_never_a_name():
+    Path("r.json").write_text('{"builder": "packed_text", "text_column": null}')
+    with pytest.raises(TokpackError, match="line 1: text_column must be a string, not None"):
+        tokpack.stats("r.json")
+
+
 SCRIPT = """
 import datetime
 from pathlib import Path
@@ -226,15 +288,17 @@ def test_a_scripts_own_options_have_their_types_and_the_untyped_ones_any():
         read("size: many", "mine.py", "sub/r.yaml")
 
 
-def test_what_an_earlier_build_wrote_reads_to_the_same_values(caplog):
+@pytest.mark.parametrize("head", [HEAD, f"\ufeff{HEAD}"])
+def test_what_an_earlier_build_wrote_reads_to_the_same_values(head, caplog):
     values = [*NAMES, "null", "###", "a #1", "\\n", "\n", "😀", "", 1e-05, 1e16, -3, True]
+    values += ["é\udce9", "“a”"]
     keys = {
         "filters": [[[name, "in", values] for name in NAMES]],
         "chat_template_kwargs": {str(value): value for value in values},
         "doc_separator": "\\n",
         "splits": None,
     }
-    assert read(yaml.dump(keys), "packed_chat", head=HEAD) == keys and not caplog.text
+    assert read(yaml.dump(keys), "packed_chat", head=head) == keys and not caplog.text
 
 
 @pytest.mark.parametrize("path", ["out/../$HOME.txt", "out/$HOME/a.txt", "out/~/a.txt"])
@@ -284,17 +348,19 @@ def drawn(option, rng):
     return value, [option.flag, word], text
 
 
-def settled(options):
+def all_values(options):
     """Every option's value, through all parts."""
     values = {name: getattr(options, name) for name in options._own}
-    return values | {k: v for p in options._groups for k, v in settled(getattr(options, p)).items()}
+    return values | {
+        k: v for p in options._groups for k, v in all_values(getattr(options, p)).items()
+    }
 
 
 def outcome(builder, keywords):
     try:
         with opened(builder, None, keywords, OutputOptions) as (recipe, output):
             steps = {"processors": flag_values(recipe.processors)}
-            return settled(recipe) | settled(output) | steps
+            return all_values(recipe) | all_values(output) | steps
     except TokpackError:
         return "refused"
 
@@ -337,7 +403,7 @@ ROWS = "seq_len: 8\npacking: best_fit\noverflow: drop\nshort_rows: keep\norigins
 
 
 @pytest.mark.parametrize("lines", ["seq_len: 8", "positions: true", ROWS])
-def test_the_error_of_an_unpacked_format_gives_flags_that_mend_it(tiny, lines):
+def test_the_error_of_an_unpacked_format_gives_flags_that_fix_it(tiny, lines):
     path = write_jsonl("a.jsonl", ["1 2"])
     read(f"data_files: {path}\ntokenizer: {tiny}\n{lines}")
     with pytest.raises(TokpackError, match="To override the recipe file, give --") as error:

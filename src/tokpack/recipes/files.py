@@ -42,11 +42,18 @@ _BUILDER = Option(
     "A name or a script.", holds="path or name", presets=tuple(RECIPES), annotation=str
 )
 _SOURCE = {"data_files", "dataset", "mix"}
-_JSON_STRING_OR_TAB = re.compile(r'"(?:[^"\\]++|\\.)*+"?|\t')
+_JSON_STRING_OR_SPACE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\t\xa0]')
 # JSON allows these in a string, where YAML refuses them or reads a line break.
 _MISREAD = re.compile("[\t\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _QUOTES = "put quotes around a value that starts with * or holds `: ` or braces"
+# Causes of syntax errors that PyYAML's own message does not name.
+_SYNTAX_HINTS = {
+    r"^```": "is a code fence: remove it",
+    r"\xa0": "has a no-break space: type a plain one",
+    r"(^|[\s,])(//|/\* )": "has a comment that does not start with #: remove it",
+    r'"[A-Z]:\\\w': "has a path with backslashes in double quotes: use / instead",
+}
 # Aliases can make a small file stand for a huge value.
 _MOST_VALUES = 2_000_000
 # The first line of the recipe file that a build leaves in its folder.
@@ -146,10 +153,7 @@ class RecipeFile:
         try:
             yield
         except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise TokpackError(
-                f"{self._name}, line {line}: {error.problem}. Indent with spaces, and {_QUOTES}."
-            ) from None
+            raise TokpackError(f"{self._name}, {_syntax_message(error)}") from None
         except (OSError, yaml.YAMLError, ValueError, RecursionError) as error:
             raise TokpackError(
                 f"Cannot read the recipe file {self._name}: {first_line(error)}. "
@@ -185,6 +189,20 @@ class RecipeFile:
         )
 
 
+def _syntax_message(error: yaml.MarkedYAMLError) -> str:
+    mark: Any = error.problem_mark
+    lines = _text_of(mark).splitlines()[: mark.line + 1]
+    hints = [
+        f"Line {number} {hint}."
+        for number, line in enumerate(lines, 1)
+        for pattern, hint in _SYNTAX_HINTS.items()
+        if re.search(pattern, line)
+    ]
+    problem = ", ".join(filter(None, [error.context, error.problem]))
+    advice = [*hints[:1], f"Check the commas, indent with spaces, and {_QUOTES}."]
+    return f"line {mark.line + 1}: {problem}. {' '.join(advice)}"
+
+
 class _YamlLoader(yaml.SafeLoader):
     def scan_flow_scalar(self, style: str) -> Any:
         """PyYAML keeps the two escapes of an emoji apart, so `json` reads a string that has them."""
@@ -203,11 +221,11 @@ class _JsonLoader(_YamlLoader):
 
     def __init__(self, data: bytes) -> None:
         def escaped(found: re.Match[str]) -> str:
-            text = " " if found[0] == "\t" else found[0]
+            text = " " if found[0].isspace() else found[0]
             return _MISREAD.sub(lambda each: f"\\u{ord(each[0]):04x}", text)
 
         super().__init__(data)
-        self.buffer: str = _JSON_STRING_OR_TAB.sub(escaped, self.buffer)
+        self.buffer: str = _JSON_STRING_OR_SPACE.sub(escaped, self.buffer)
 
     def check_printable(self, data: str) -> None:
         super().check_printable(_MISREAD.sub(" ", data))
@@ -271,8 +289,9 @@ class FileValues:
         if _tag(node) == "null":
             if option.flag_type is str:
                 self._warn_of_comment(node)
-            # Where None is no value, the word can only be a name, as of a column.
-            return node.value if kind is str and option.default and node.value.isalpha() else None
+            # If the option cannot be None, YAML's bare word is a name, such as a column's.
+            is_name = kind is str and option.default and node.value.isalpha()
+            return node.value if is_name and not _is_json(self._name) else None
         if option.means_none(node.value):
             return None
         if option.cli == "repeated" and not option.convert and not _is_loose(kind):
@@ -300,6 +319,9 @@ class FileValues:
         if isinstance(node, yaml.MappingNode):
             key, item = inner if len(inner) == 2 else (str, str) if kind is str else (Any, Any)
             return {_key(k, key): self._typed(v, item) for k, v in self.by_key(node).items()}
+        if _is_bare(node) and node.value.startswith(("“", "‘", "„", "\xa0")):
+            problem = "starts with a curly quote or a no-break space, which is read as part of it"
+            self._warn(node, f"{shorten(node.value)} {problem}.")
         if kind is str and not is_loose:
             self._warn_of_comment(node)
         elif _tag(node) == "null":
