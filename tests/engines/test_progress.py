@@ -71,6 +71,16 @@ def test_a_terminal_gets_a_bar_with_the_rate_and_the_time_left(shown, monkeypatc
     assert "━" in drawn and "25%, 500 tokens/s, 0:00:24 left" in drawn
 
 
+def test_text_that_is_written_under_the_bar_is_not_markup(shown, monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    unit = Unit("train", 0, 10)
+    for _ in with_progress([(unit, 1)], [unit], "[/a]", lambda *_: 1):
+        print("[/INST] :smile:", end="", file=sys.stderr, flush=True)
+    drawn = capsys.readouterr().err
+    assert "[/a]" in drawn and "[/INST] :smile:" in drawn
+
+
 def test_a_log_is_told_of_a_wait(shown, caplog):
     unit = Unit("train", 0, 10)
     waiting = ((unit, wait(0.01, "the Hub's rate limit", "")) for _ in range(1))

@@ -1,9 +1,12 @@
-"""Progress over units, on standard error: a bar in a terminal, and elsewhere a line now and then."""
+"""Progress over units, on standard error: a bar in a terminal, and elsewhere a line now and then.
+
+`rich.progress` would be imported by every small build, so `rich` only draws the bar.
+"""
 
 import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from time import monotonic
 
@@ -26,7 +29,7 @@ class _Meter:
         self._latest = monotonic()
 
     def figures(self) -> str:
-        """While any worker waits for the Hub, that takes the place of the others."""
+        """The percentage with the rate and the time left, or with a worker's wait for the Hub."""
         share, taken = f"{100 * self.done // self.total}%", self._latest - self._start
         if self.done < self.total and (waiting := current_wait()):
             return f"{share}, {waiting}"
@@ -45,21 +48,25 @@ def with_progress(
     title: str,
     tokens: Callable[[AnyUnit, Result], int],
 ) -> Generator[tuple[AnyUnit, Result], None, None]:
-    """Pass on finished units. `tokens` says how many one of them went through."""
+    """Yield the finished units and show progress. `tokens` counts the tokens of one unit."""
     if not units or _is_turned_off():
         yield from finished
         return
-    meter = _Meter(title, units)
+    meter, shown_at = _Meter(title, units), monotonic()
     is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-    with (_bar if is_terminal else _lines)(meter) as show:
+    with _bar(meter) if is_terminal else nullcontext():
         for unit, result in finished:
             meter.add(unit, tokens(unit, result))
-            show()
+            is_due = meter.done == meter.total or monotonic() - shown_at >= _SECONDS_BETWEEN_LINES
+            if is_due and not is_terminal:
+                shown_at = monotonic()
+                print(f"{meter.title}: {meter.figures()}", file=sys.stderr, flush=True)
             yield unit, result
 
 
 @contextmanager
-def _bar(meter: _Meter) -> Iterator[Callable[[], None]]:
+def _bar(meter: _Meter) -> Iterator[None]:
+    """A thread redraws the bar, so workers must be forked before this is entered."""
     from rich.console import Console
     from rich.live import Live
     from rich.progress_bar import ProgressBar
@@ -72,22 +79,11 @@ def _bar(meter: _Meter) -> Iterator[Callable[[], None]]:
         grid.add_row(Text(meter.title), ProgressBar(meter.total, meter.done, width=16), figures)
         return grid
 
-    live = Live(console=Console(stderr=True), get_renderable=line, redirect_stdout=False)
-    with live, drawing_waits(live.console.is_interactive):
-        yield lambda: None  # It redraws itself four times a second.
-
-
-@contextmanager
-def _lines(meter: _Meter) -> Iterator[Callable[[], None]]:
-    shown = monotonic()
-
-    def show() -> None:
-        nonlocal shown
-        if meter.done == meter.total or monotonic() - shown >= _SECONDS_BETWEEN_LINES:
-            shown = monotonic()
-            print(f"{meter.title}: {meter.figures()}", file=sys.stderr, flush=True)
-
-    yield show
+    # A user's own writes to standard error pass through this console too.
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    live = Live(console=console, get_renderable=line, redirect_stdout=False)
+    with live, drawing_waits(console.is_interactive):
+        yield
 
 
 def _weight(unit: Unit) -> int:
@@ -106,7 +102,7 @@ def _rounded(count: float) -> str:
 
 
 def _is_turned_off() -> bool:
-    """The switches of `datasets` rule this too, but are no reason to import that library."""
+    """Whether the progress bars of `datasets` are disabled, found without importing it."""
     if datasets := sys.modules.get("datasets"):
         return datasets.utils.are_progress_bars_disabled()
     setting = os.environ.get("HF_DATASETS_DISABLE_PROGRESS_BARS", "")
