@@ -55,6 +55,12 @@ def test_a_line_edited_on_the_hub_outlasts_builds(cards, caplog):
     assert "Check its figures" in caplog.text
 
 
+def test_a_figure_beside_an_edited_line_is_still_updated(cards):
+    cards.edit("hub", "| `rows` |", "| All rows |")
+    cards.build(24)
+    assert "| All rows |" in cards.push() and "| `row_tokens` | 240 |" in cards.hub
+
+
 def test_a_section_removed_on_the_hub_stays_away(cards):
     cards.edit(
         "hub", cards.hub[cards.hub.index("## Ledger") : cards.hub.index("## Rebuilding")], ""
