@@ -157,7 +157,7 @@ def test_a_variable_that_opens_a_path_is_expanded(name, monkeypatch, caplog):
 
 def test_a_later_variable_stays_with_a_warning(monkeypatch, caplog):
     monkeypatch.setenv("WHO", "me")
-    assert read("out: /s/$WHO") == {"out": "/s/$WHO"} and "taken as it stands" in caplog.text
+    assert read("out: /s/$WHO") == {"out": "/s/$WHO"} and "is not expanded" in caplog.text
 
 
 def test_a_value_that_is_overridden_or_unused_is_not_read():

@@ -154,7 +154,7 @@ def test_keywords_and_flags_override_a_file(tiny):
     ],
 )  # fmt: skip
 def test_a_bad_recipe_is_refused_with_its_line(tiny, lines, message, monkeypatch):
-    monkeypatch.setattr("tokpack.recipes.files._MOST_VALUES", 1000)
+    monkeypatch.setattr("tokpack.recipes.files._MAX_VALUES", 1000)
     write_part(0, [2] * 10)
     Path("r.yaml").write_text(f"builder: packed_text\ntokenizer: {tiny}\n{lines}\n")
     for run in (lambda: tokpack.build("r.yaml", out="out"), lambda: tokpack.load_dataset("r.yaml")):

@@ -1,4 +1,4 @@
-"""The commands on what is stored. Each declares its flags, calls one function and prints the result."""
+"""The commands that work on built datasets and on the token cache."""
 
 import io
 import re
@@ -57,10 +57,10 @@ def export() -> Command:
 
     def action(caches: list[str], options: dict[str, Any]) -> Result:
         with value_of("splits"):
-            named = pairs(options.pop("splits", None))
-        if len(caches) + bool(named) != 1:
+            by_split = pairs(options.pop("splits", None))
+        if len(caches) + bool(by_split) != 1:
             raise TokpackError("Name one CACHE, or give each of several as --split NAME=CACHE.")
-        provenance = building.export(named or caches[0], **options)
+        provenance = building.export(by_split or caches[0], **options)
         return Result(provenance, lambda: print_ledgers(provenance))
 
     split = Option(
@@ -87,9 +87,8 @@ def push() -> Command:
         commit = pushing.push(*words, **options)
         return Result({"commit": commit}, lambda: click.echo(commit))
 
-    places = {"DIR": "An output folder.", "REPO_ID": "USER/NAME. It is made if it is missing."}
-    panels = {"Options": _Push.declared() | JSON}
-    return Command(panels, action, places)
+    paths = {"DIR": "An output folder.", "REPO_ID": "USER/NAME. It is made if it is missing."}
+    return Command({"Options": _Push.declared() | JSON}, action, paths)
 
 
 class _Inspect(Options):

@@ -21,7 +21,7 @@ JSON = {
         annotation=bool,
     )
 }
-_PLACEHOLDERS = {int: "N", float: "X", Path: "PATH"}
+_METAVARS = {int: "N", float: "X", Path: "PATH"}
 # What messages call the keywords that no flag stands for.
 _NO_FLAGS = {"data_files": "INPUT", "processors": "processors"}
 
@@ -32,11 +32,11 @@ class Result(NamedTuple):
 
 
 class Command(click.Command):
-    """`panels` are the options, grouped for `--help`, as a builder has too many for one list.
+    """A command whose flags are made from options, which `panels` groups for `--help`.
 
-    `action` gets the positional words, and only the options that are given. `positional` has names
-    with their help: all required, or one name in brackets, which takes any number of words.
-    `in_file` are the options that a recipe file or a class sets, which `none` and `--no-` flags then unset.
+    `action` gets the positional arguments, and only the options that are given. `positional` maps
+    names to help: all are required, or one name in brackets takes any number of arguments.
+    `in_file` are the options that a recipe file or a class sets, which `none` and `--no-` flags unset.
     """
 
     allow_extra_args = True
@@ -68,7 +68,7 @@ class Command(click.Command):
         }
         as_json = given.pop("json", False)
         flags = {key: str(option.flag) for key, option in self._options.items()}
-        # A user's script or a library may print, which must not spoil the JSON.
+        # A user's script or a library may print, which must not corrupt the JSON.
         with (
             using_syntax(OptionSyntax(flags | _NO_FLAGS)),
             redirect_stdout(sys.stderr if as_json else sys.stdout),
@@ -103,7 +103,7 @@ def spelling(option: Option) -> str:
     if kind is bool:
         return ", ".join(_switches(option))
     kind = int if option.kinds[0] is int else kind  # A count such as 500M is parsed as text.
-    takes = get_args(kind) if get_origin(kind) is Literal else [_PLACEHOLDERS.get(kind, "TEXT")]
+    takes = get_args(kind) if get_origin(kind) is Literal else [_METAVARS.get(kind, "TEXT")]
     # Where None is the default, the word would only look like one more choice.
     shows_none = option.takes_none and option.default is not None
     return f"{option.flag} {'|'.join([*map(str, takes), *['none'] * shows_none])}"
@@ -126,7 +126,7 @@ def _flag(name: str, option: Option, in_file: Collection[str] | None) -> click.O
     if kind is bool:
         return click.Option(["/".join(_switches(option, in_file is not None)), name], is_flag=True)
     is_choice = get_origin(kind) is Literal
-    # "none" may be a value of its own. Any text may, unless there is something to unset.
+    # "none" stays a string where it is a choice or a preset's name, or there is nothing to unset.
     unsets = in_file is not None and (name in in_file or kind in (int, float) or is_choice)
     unsets = unsets and "none" not in (*get_args(kind), *option.presets)
     unsets = unsets and (object not in option.kinds or option.default is None)
@@ -149,4 +149,4 @@ class _Value(click.ParamType):  # type: ignore[type-arg]
         try:
             return self._option.parse(self._keyword, value)
         except ValueError:
-            return self._type.convert(value, param, ctx)  # It words the refusal.
+            return self._type.convert(value, param, ctx)  # click raises its usual error.

@@ -12,20 +12,20 @@ _BAR_WIDTH = 16
 
 
 def table(lines: list[list[str]], first: Literal["left", "right"] = "left") -> str:
-    """The first line holds the heads. Further columns are figures, or bars if they have no head."""
+    """Align lines under a header. Later columns are figures, or bars if their header is empty."""
     columns = []
     for position, column in enumerate(zip(*lines, strict=True)):
         cells = list(map(printable, column))
         is_figure = bool(cells[0]) if position else first == "right"
         justify, width = str.rjust if is_figure else str.ljust, max(map(len, cells))
         columns.append([justify(cell, width) for cell in cells])
-    heads, *rows = ("  " + "   ".join(row) for row in zip(*columns, strict=True))
-    rule = " " + _stroke("\N{BOX DRAWINGS LIGHT HORIZONTAL}", "-") * len(heads)
-    return "\n".join(["", heads, rule, *rows, ""])
+    header, *rows = ("  " + "   ".join(row) for row in zip(*columns, strict=True))
+    rule = " " + _glyph("\N{BOX DRAWINGS LIGHT HORIZONTAL}", "-") * len(header)
+    return "\n".join(["", header, rule, *rows, ""])
 
 
-def _stroke(wanted: str, plain: str) -> str:
-    return wanted if (sys.stdout.encoding or "utf").lower().startswith("utf") else plain
+def _glyph(unicode: str, plain: str) -> str:
+    return unicode if (sys.stdout.encoding or "utf").lower().startswith("utf") else plain
 
 
 def ledger_table(ledgers: Mapping[str, Mapping[str, Any]]) -> str:
@@ -53,28 +53,28 @@ def print_stats(
         if counts:
             limits = [f"{n:,} ({key}%)" for key, n in stats[split]["length_percentiles"].items()]
             click.echo(f"Tokens a document in {printable(split)}: up to {', '.join(limits)}.")
-            click.echo(table(_length_lines(counts, _stroke("\N{BLACK SQUARE}", "#"))))
+            click.echo(table(_length_lines(counts, _glyph("\N{BLACK SQUARE}", "#"))))
 
 
-def _length_lines(counts: Mapping[int, int], stroke: str) -> list[list[str]]:
+def _length_lines(counts: Mapping[int, int], glyph: str) -> list[list[str]]:
     """For each power of two, a bar of a histogram, and what a row of that length would not hold."""
     import numpy as np
 
     lengths, documents = np.array(list(counts.items())).T
-    tops = [
+    limits = [
         2**bit for bit in range((min(counts) - 1).bit_length(), (max(counts) - 1).bit_length() + 1)
     ]
-    bars = [int(documents[(lengths > top // 2) & (lengths <= top)].sum()) for top in tops]
+    bars = [int(documents[(lengths > limit // 2) & (lengths <= limit)].sum()) for limit in limits]
     lines = [["seq_len", "documents", "", "longer", "their tokens", "past the end"]]
-    for top, bar in zip(tops, bars, strict=True):
-        longer, tokens = documents * (lengths > top), documents @ lengths
+    for limit, bar in zip(limits, bars, strict=True):
+        longer, tokens = documents * (lengths > limit), documents @ lengths
         shares = (
             longer.sum() / documents.sum(),
             longer @ lengths / tokens,
-            longer @ (lengths - top) / tokens,
+            longer @ (lengths - limit) / tokens,
         )
-        drawn = stroke * max(round(_BAR_WIDTH * bar / max(bars)), bar > 0)
-        lines.append([f"{top:,}", f"{bar:,}", drawn, *(f"{s:.1%}" for s in shares)])
+        drawn = glyph * max(round(_BAR_WIDTH * bar / max(bars)), bar > 0)
+        lines.append([f"{limit:,}", f"{bar:,}", drawn, *(f"{s:.1%}" for s in shares)])
     return lines
 
 

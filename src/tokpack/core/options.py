@@ -36,35 +36,35 @@ class Option:
     help: str
     minimum: float | None = None
     maximum: float | None = None
-    # Brings the several forms that a user may pass to one, and checks it.
+    # Checks a value, and normalizes the several forms that a user may pass.
     convert: Callable[[Any], Any] | None = None
-    # The command line takes the annotated type, one text, a repeated text, or nothing.
+    # What the flag takes: the annotated type, one string, repeated strings, or there is no flag.
     cli: Literal["typed", "text", "repeated", "none"] = "typed"
     flag: str | None = None
-    # False for paths, credentials and objects, whose content is recorded in their place.
+    # False for paths, credentials and objects, whose content is recorded instead.
     recorded: bool = True
-    # What a recipe file must know. It takes "paths" from its own folder, and a "path or name" if
-    # that lies there. Each of several named "parts" has options of its own.
+    # A recipe file resolves "paths" from its own folder, and a "path or name" if it exists there.
+    # "parts" maps names to options of their own.
     holds: Literal["values", "paths", "path or name", "parts"] = "values"
     presets: tuple[str, ...] = ()  # The names that are never taken for a path.
-    is_length: bool = False  # Of a row, where people say 4K for 4,096.
+    is_length: bool = False  # True for a row's length, where people mean 4,096 by 4K.
     default: Any = None
     annotation: Any = None
 
     @property
     def kinds(self) -> tuple[Any, ...]:
-        """The types that its annotation allows."""
+        """The types that the annotation allows."""
         return kinds_of(self.annotation)
 
     @property
     def flag_type(self) -> Any:
-        """What the word after its flag becomes. A `convert` reads repeated texts itself."""
+        """The type of the flag's argument. A `convert` gets repeated arguments as strings."""
         if self.cli == "repeated" and not self.convert:
             return next(iter(get_args(self.kinds[0])), str)
         return self.kinds[0] if self.cli == "typed" else str
 
     def parse(self, name: str, text: str) -> Any:
-        """The value that a flag's word, or the text in a recipe file, stands for."""
+        """Convert a flag's argument, or a scalar of a recipe file, to the option's type."""
         if self.means_none(text):
             return None
         value = from_text(text, self.flag_type)
@@ -84,17 +84,16 @@ class Option:
         return type(value) in kinds and not self.means_none(value)
 
     def means_none(self, value: Any) -> bool:
-        """Whether `value` is the word for None. Where text is wanted, "none" may be just that."""
         return self.takes_none and isinstance(value, str) and value.lower() == "none"
 
     @property
     def allows_none(self) -> bool:
-        """Whether None is a value of its own. `object` stands for a script's option with no type."""
+        """Whether None is a valid value. A script's untyped option has the type `object`."""
         return type(None) in self.kinds or object in self.kinds
 
     @property
     def takes_none(self) -> bool:
-        """Text takes the word only where leaving the flag out does not give None."""
+        """Whether "none" means None. For a string option, only if the default is not None."""
         kind = self.kinds[0]
         is_choice = get_origin(kind) is Literal and "none" not in get_args(kind)
         is_needed = kind in (str, Path) and self.default is not None
@@ -114,7 +113,7 @@ def kinds_of(annotation: Any) -> tuple[Any, ...]:
 
 
 def from_text(text: str, kind: Any) -> Any:
-    """Text as a value of this type. A ValueError says what the type wants."""
+    """Convert text to this type, or raise a ValueError that says what was expected."""
     if get_origin(kind) is Literal:
         choices = {str(choice): choice for choice in get_args(kind)}
         choices |= {w: v for w, v in SWITCH_WORDS.items() if str(v) in choices and w not in choices}
@@ -130,7 +129,7 @@ def from_text(text: str, kind: Any) -> Any:
         for read in (kind, lambda text: kind(int(text, 0))):
             with suppress(ValueError, OverflowError):
                 return read(text)
-        if kind is int and isinstance(count := written_out(text), int):
+        if kind is int and isinstance(count := _parse_count(text), int):
             return count
         raise ValueError("a whole number" if kind is int else "a finite number")
     return Path(text) if kind is Path else text
@@ -171,10 +170,10 @@ class Options:
         self.check()
 
     def check(self) -> None:
-        """Refuse options that contradict each other, and settle the defaults that depend on others."""
+        """Refuse options that contradict each other, and fill in defaults that depend on others."""
 
     def set(self, name: str, value: Any) -> None:
-        """For use while it is being made."""
+        """Set a frozen field, which is allowed only during construction."""
         object.__setattr__(self, name, value)
 
     @classmethod
@@ -185,7 +184,7 @@ class Options:
     def from_keywords(
         cls, keywords: Mapping[str, Any], also_known: Iterable[str] = (), **fields: Any
     ) -> Self:
-        """`fields` are those that are no options. Each goes to the group that has it."""
+        """Give each group its keywords, and any of `fields`, which are not options."""
         for name in keywords:
             if name not in cls.declared():
                 hint = suggestion(name, [*cls.declared(), *also_known])
@@ -196,7 +195,7 @@ class Options:
 
     @classmethod
     def among(cls, keywords: Mapping[str, Any]) -> dict[str, Any]:
-        """The keywords that are its own."""
+        """The keywords that this class declares."""
         return {name: keywords[name] for name in cls.declared() if name in keywords}
 
     def recorded(self) -> dict[str, Any]:
@@ -204,13 +203,13 @@ class Options:
         return {k: v for g in self._groups for k, v in getattr(self, g).recorded().items()} | own
 
     def changed(self) -> dict[str, Any]:
-        """The recorded options that are off their defaults."""
+        """The recorded options that differ from their defaults."""
         declared = self.declared()
         return {name: v for name, v in self.recorded().items() if v != declared[name].default}
 
 
 def off_defaults(values: Mapping[str, Any], declared: Mapping[str, Option]) -> dict[str, Any]:
-    """The same for values that have been through JSON, which makes lists of tuples."""
+    """The values that differ from their defaults, given as JSON, where a tuple is a list."""
     return {
         name: value
         for name, value in values.items()
@@ -219,9 +218,8 @@ def off_defaults(values: Mapping[str, Any], declared: Mapping[str, Option]) -> d
 
 
 def _checked(name: str, value: Any, declared: Option) -> Any:
-    if value is None and (type(None) in declared.kinds or declared.default is None):
-        return None
-    if declared.means_none(value):
+    is_optional = type(None) in declared.kinds or declared.default is None
+    if (value is None and is_optional) or declared.means_none(value):
         return None
     if declared.convert:
         with value_of(name):
@@ -260,8 +258,8 @@ def number(
     return plain
 
 
-def written_out(value: Any) -> Any:
-    """A count such as "500M", "1.5B" or 1e9 as an int. Anything else stays as it is."""
+def _parse_count(value: Any) -> Any:
+    """Convert a count such as "500M", "1.5B" or 1e9 to an int. Return anything else as it is."""
     match = _COUNT.fullmatch(str(value).strip()) if isinstance(value, str | float) else None
     if not match:
         return value
@@ -274,14 +272,14 @@ def count_of(name: str, maximum: int) -> Callable[[Any], int]:
 
     def convert(value: Any) -> int:
         with suppress(ValueError):
-            value = from_text(value, int) if isinstance(value, str) else written_out(value)
+            value = from_text(value, int) if isinstance(value, str) else _parse_count(value)
         return number(named(name), value, int, 1, maximum)
 
     return convert
 
 
-class _Misshapen(TokpackError):
-    """Raised by helpers that many options share, and that do not know whose value they have."""
+class _MalformedValue(TokpackError):
+    """An error of a shared converter, which does not know the option's name."""
 
 
 @contextmanager
@@ -289,7 +287,7 @@ def value_of(name: str) -> Iterator[None]:
     """Name this option in the errors of `strings` and `pairs`."""
     try:
         yield
-    except _Misshapen as error:
+    except _MalformedValue as error:
         raise TokpackError(f"Cannot read {named(name)}. {error}") from None
 
 
@@ -297,7 +295,7 @@ def strings(value: Any) -> tuple[str, ...]:
     """One string or several, as a tuple."""
     items = [] if value is None else value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(item, str) and item for item in items):
-        raise _Misshapen(f"Expected a list of strings, none empty, not {shorten(value)}.")
+        raise _MalformedValue(f"Expected a list of strings, none empty, not {shorten(value)}.")
     return tuple(items)
 
 
@@ -307,7 +305,9 @@ def pairs(value: Any) -> dict[str, Any]:
         return {str(name): item for name, item in value.items()}
     given = [text.partition("=") for text in strings(value)]
     if not all(name and item for name, _, item in given):
-        raise _Misshapen(f"Expected NAME=VALUE pairs or a dict, not {shorten(value)}.")
+        raise _MalformedValue(f"Expected NAME=VALUE pairs or a dict, not {shorten(value)}.")
     if len({name for name, _, _ in given}) < len(given):
-        raise _Misshapen(f"A name is given twice in {listing(strings(value))}. Give each once.")
+        raise _MalformedValue(
+            f"A name is given twice in {listing(strings(value))}. Give each once."
+        )
     return {name: item for name, _, item in given}

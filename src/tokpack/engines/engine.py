@@ -20,8 +20,8 @@ class Engine(Options):
     world_size: int | None = option(None, "The number of ranks.", minimum=1)
 
     def check(self) -> None:
-        is_inside = (self.rank or 0) < (self.world_size or 1)
-        if (self.rank is None) != (self.world_size is None) or not is_inside:
+        is_in_range = (self.rank or 0) < (self.world_size or 1)
+        if (self.rank is None) != (self.world_size is None) or not is_in_range:
             raise TokpackError(
                 f"Give both {named('rank')} and {named('world_size')}, with a rank from 0 to one "
                 "below the world size."
@@ -33,7 +33,7 @@ class Engine(Options):
 
     @property
     def share(self) -> slice:
-        """This rank's, of a list of units."""
+        """The slice of a list of units that this rank builds."""
         return slice(self.rank, None, self.world_size)
 
     @contextmanager
@@ -44,7 +44,7 @@ class Engine(Options):
         title: str,
         tokens: Callable[[AnyUnit, Result], int],
     ) -> Iterator[Iterator[tuple[AnyUnit, Result]]]:
-        """Give each unit with its result as they finish, and show the progress in `tokens`."""
+        """Yield each unit with its result as it finishes. `tokens` counts them for the progress."""
         work = functools.partial(_with_syntax, current_syntax(), work)
         running = (
             run_on_ray(work, units, self.workers)
@@ -56,6 +56,6 @@ class Engine(Options):
 
 
 def _with_syntax(syntax: OptionSyntax, work: Callable[[AnyUnit], Result], unit: AnyUnit) -> Result:
-    """A worker that was not forked does not know how the user gave the options."""
+    """Run `work` with the parent's option syntax, which only a forked worker inherits."""
     with using_syntax(syntax):
         return work(unit)

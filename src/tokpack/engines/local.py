@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 # A forked worker starts at once, with `datasets` imported and the tokenizer loaded.
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
-_MOST_ON_WINDOWS = 61  # Its process pools take no more.
+_MAX_WINDOWS_WORKERS = 61  # The limit of `ProcessPoolExecutor`.
 _work: Callable[[Any], Any]
 _failures: list[Exception] = []
 
@@ -29,7 +29,7 @@ class _TokpackWorker(SpawnProcess):
     """A process is named for its class, and has that name before it imports the main script."""
 
 
-class _Spawning(SpawnContext):
+class _WorkerContext(SpawnContext):
     Process = _TokpackWorker
 
 
@@ -51,26 +51,26 @@ def available_cores() -> int:
 def run_locally(
     work: Callable[[Task], Result], tasks: Sequence[Task], workers: int
 ) -> Iterator[Iterator[tuple[Task, Result]]]:
-    """Give each task with its result, as they finish. Leaving the block stops the workers."""
-    workers = min(workers, len(tasks), _MOST_ON_WINDOWS if sys.platform == "win32" else workers)
+    """Yield each task with its result as it finishes. Leaving the block stops the workers."""
+    workers = min(workers, len(tasks), _MAX_WINDOWS_WORKERS if sys.platform == "win32" else workers)
     if workers <= 1:
         yield ((task, work(task)) for task in tasks)
         return
     exit_if_rerunning_script()
-    context = _Spawning() if _START_METHOD == "spawn" else multiprocessing.get_context("fork")
+    context = _WorkerContext() if _START_METHOD == "spawn" else multiprocessing.get_context("fork")
     stopped, stop = context.Pipe(duplex=False)
     started = context.RawValue("b")
-    shipped: Any = work
+    payload: Any = work
     if _START_METHOD == "spawn":
         # dill also takes the lambdas that users pass as processors. The bytes go by shared memory,
         # as a write to the pipe of a worker that died while starting would never return.
         import dill
 
         pickled = dill.dumps(work, recurse=True)
-        shipped = context.RawArray("c", len(pickled))
-        shipped.raw = pickled
+        payload = context.RawArray("c", len(pickled))
+        payload.raw = pickled
     threads = max(1, available_cores() // workers)
-    settings = shipped, started, stopped, threads, sys.stdout is sys.stderr
+    settings = payload, started, stopped, threads, sys.stdout is sys.stderr
     pool = ProcessPoolExecutor(workers, context, _start_worker, settings)
     try:
         futures = {pool.submit(_run_task, task): task for task in tasks}
@@ -97,11 +97,11 @@ def limit_threads(threads: int) -> None:
 
 
 def _start_worker(
-    work: Any, started: Any, stopped: Connection, threads: int, is_aside: bool
+    work: Any, started: Any, stopped: Connection, threads: int, is_redirected: bool
 ) -> None:
     global _work
     started.value = 1
-    if is_aside:  # The parent keeps standard output for its JSON.
+    if is_redirected:  # The parent keeps standard output for its JSON.
         sys.stdout = sys.stderr
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     limit_threads(threads)
@@ -121,7 +121,7 @@ def _exit_with_parent(stopped: Connection) -> None:
 
 
 def _run_task(task: Any) -> Any:
-    # A failure may have left the user's code in a state that would spoil the next unit.
+    # A failure may have left the user's code in a state that would corrupt the next unit.
     if _failures:
         raise _failures[0]
     try:

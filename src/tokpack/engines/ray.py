@@ -1,4 +1,4 @@
-"""Run one function over many units on a Ray cluster. It keeps the contract of `run_locally`."""
+"""Run one function over many units on a Ray cluster, as `run_locally` does on one machine."""
 
 import functools
 import sys
@@ -11,7 +11,7 @@ from tokpack.core.errors import TokpackError, first_line
 from tokpack.engines.local import Result, Task, limit_threads
 
 # Enough to fill a large cluster and to show its autoscaler the demand. Waiting costs time for each.
-_MOST_IN_FLIGHT = 10_000
+_MAX_IN_FLIGHT = 10_000
 _RETRIES = 5
 
 
@@ -24,15 +24,15 @@ def run_on_ray(
         import ray
     except ImportError:
         raise TokpackError("The ray engine needs Ray. Install tokpack's ray extra.") from None
-    is_ours = not ray.is_initialized()
+    owns_ray = not ray.is_initialized()
     running: dict[Any, Task] = {}
 
     def finished() -> Iterator[tuple[Task, Result]]:
         remote, waiting = ray.remote(max_retries=_RETRIES)(_run_task), iter(tasks)
-        shipped = ray.put(_pickled(work))
+        payload = ray.put(_pickled(work))
         while True:
-            room = (workers or _MOST_IN_FLIGHT) - len(running)
-            running.update({remote.remote(shipped, task): task for task in islice(waiting, room)})
+            slots = (workers or _MAX_IN_FLIGHT) - len(running)
+            running.update({remote.remote(payload, task): task for task in islice(waiting, slots)})
             if not running:
                 return
             ray.wait(list(running))
@@ -40,7 +40,7 @@ def run_on_ray(
                 yield running.pop(result), ray.get(result)
 
     try:
-        if is_ours:
+        if owns_ray:
             ray.init(logging_level="ERROR")
         yield finished()
     except ray.exceptions.RayTaskError as error:
@@ -52,7 +52,7 @@ def run_on_ray(
             f"Ray failed: {first_line(error)}. Check the cluster, and run the same command again."
         ) from error
     finally:
-        if is_ours:
+        if owns_ray:
             ray.shutdown()
         else:
             for result in running:
@@ -70,17 +70,17 @@ def _pickled(work: Callable[[Any], Any]) -> bytes:
 
 
 @functools.lru_cache(maxsize=1)
-def _unpickled(shipped: bytes) -> Callable[[Any], Any]:
-    """A worker keeps the recipe, and its loaded tokenizer, from one task to the next."""
+def _unpickled(payload: bytes) -> Callable[[Any], Any]:
+    """Unpickle the work once, so that a worker keeps its loaded tokenizer between tasks."""
     from ray import cloudpickle
 
     limit_threads(1)
-    return cloudpickle.loads(shipped)
+    return cloudpickle.loads(payload)
 
 
-def _run_task(shipped: bytes, task: Any) -> Any:
+def _run_task(payload: bytes, task: Any) -> Any:
     try:
-        return _unpickled(shipped)(task)
+        return _unpickled(payload)(task)
     except Exception:
-        _unpickled.cache_clear()  # The user's code may be in a state that would spoil the next unit.
+        _unpickled.cache_clear()  # The user's code may now corrupt the next unit.
         raise

@@ -1,4 +1,4 @@
-"""The unit: the one grain of parallelism, streaming shards, resume and cluster tasks."""
+"""The unit: the granularity of parallelism, streaming shards, resuming and cluster tasks."""
 
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -6,7 +6,7 @@ from typing import TypeVar
 
 @dataclass(frozen=True)
 class Unit:
-    """Documents that are packed on their own. Whoever plans a kind of unit also reads it."""
+    """Documents that are packed on their own. The code that plans a unit also reads it."""
 
     split: str
     index: int
@@ -19,7 +19,7 @@ AnyUnit = TypeVar("AnyUnit", bound=Unit)
 
 @dataclass(frozen=True)
 class RowRange(Unit):
-    """Rows that need no packing, by their numbers."""
+    """A range of rows that need no packing."""
 
     start: int
     stop: int

@@ -1,1 +1,1 @@
-"""Finding built datasets on the Hub, and publishing them there."""
+"""Publishing built datasets on the Hub."""

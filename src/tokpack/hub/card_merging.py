@@ -1,11 +1,10 @@
 """Merge a folder's card into a repository's, so that edits on both sides are kept.
 
-The plain way, a generated block that each push replaces, cannot keep two promises of docs/hub.md:
-a generated line that is edited on the Hub outlasts later builds, and a sentence that is removed in
-the folder leaves the Hub. Both need to know which side changed a line. So a push leaves a copy of
-the folder's card in the repository, the base, with which the next push compares both cards.
+A push stores a copy of the folder's card in the repository, as the base of the next three-way merge.
+The merge goes line by line. With diff3's hunks, an edited line of a table would freeze the figures
+next to it.
 
-The default config's text stands as in the folder. Each other has a section between two comments.
+The default config's text is as in the folder. Every other config has a section between two comments.
 """
 
 import re
@@ -28,34 +27,34 @@ _CLOSING = "<!-- /tokpack config -->\n"
 def merge_cards(
     base: str, on_hub: str, in_folder: str, provenance: Mapping[str, Any], config: str
 ) -> str:
-    """`base` and `on_hub` are empty where the repository has no such file."""
+    """Return the merged card. `base` and `on_hub` are empty if the repository lacks them."""
     base_keys, base_text = split_card(base if on_hub else "")
     hub_keys, hub_text = split_card(on_hub)
     keys, text = split_card(in_folder)
     metadata = _merge_keys(base_keys, hub_keys, keys)
     metadata = with_config(metadata, provenance, config, config_prefix(config))
 
-    # Sections are at the odd places. The folder has some too, if it was downloaded from the Hub.
-    pieces = _SECTION.split(_ended(hub_text))
-    base_text, text = (_SECTION.sub("", _ended(whole)) for whole in (base_text, text))
+    # Sections are at the odd indices. The folder has some too, if it was downloaded from the Hub.
+    pieces = _SECTION.split(_with_newline(hub_text))
+    base_text, text = (_SECTION.sub("", _with_newline(whole)) for whole in (base_text, text))
     generated = generated_block(text)
     if config == "default":
-        place = next((i for i in range(0, len(pieces), 2) if _BLOCK_COMMENT.search(pieces[i])), 0)
-        base_text = base_text or generated_block(pieces[place])
-        pieces[place] = _merge_text(base_text, pieces[place], text, generated)
+        index = next((i for i in range(0, len(pieces), 2) if _BLOCK_COMMENT.search(pieces[i])), 0)
+        base_text = base_text or generated_block(pieces[index])
+        pieces[index] = _merge_text(base_text, pieces[index], text, generated)
     else:
         opening = f"<!-- tokpack config {config} -->\n"
         if not any(piece.startswith(opening) for piece in pieces[1::2]):
             pieces[-1] += "\n" if hub_text.strip() else ""
             pieces.append(opening + _CLOSING)
-        place = next(i for i in range(1, len(pieces), 2) if pieces[i].startswith(opening))
-        old = pieces[place].removeprefix(opening).removesuffix(_CLOSING)
+        index = next(i for i in range(1, len(pieces), 2) if pieces[i].startswith(opening))
+        old = pieces[index].removeprefix(opening).removesuffix(_CLOSING)
         base_text, text, generated = (_as_section(t, config) for t in (base_text, text, generated))
-        pieces[place] = opening + _merge_text(base_text, old, text, generated) + _CLOSING
+        pieces[index] = opening + _merge_text(base_text, old, text, generated) + _CLOSING
     return join_card(metadata, "".join(pieces))
 
 
-def _ended(text: str) -> str:
+def _with_newline(text: str) -> str:
     return text if text.endswith("\n") or not text else text + "\n"
 
 
@@ -72,7 +71,7 @@ def _merge_keys(
     for key in {**base, **in_folder}:
         old, theirs, ours = base.get(key), on_hub.get(key), in_folder.get(key)
         if key in ("configs", "dataset_info"):
-            merged.setdefault(key, [])  # It holds the key's place until the provenance fills it.
+            merged.setdefault(key, [])  # This keeps the order of keys. `with_config` fills it.
         elif ours in (old, theirs):
             continue
         elif theirs == old:
@@ -90,42 +89,42 @@ def _merge_keys(
 
 
 def _merge_text(base: str, on_hub: str, in_folder: str, generated: str) -> str:
-    """Where both sides changed a line, a person's words win over a build's, and two people's stay."""
+    """Merge lines. In a conflict, an edit wins over generated text, and two edits are both kept."""
     if not on_hub.strip():
         return in_folder + on_hub
     lines = base.splitlines(keepends=True)
     added: dict[int, list[str]] = defaultdict(list)
-    gone_on_hub: set[int] = set()
+    removed_on_hub: set[int] = set()
     theirs = list(_changes(lines, on_hub))
     for old, new in theirs:
-        gone_on_hub.update(old)
+        removed_on_hub.update(old)
         added[old.start] += new
-    gone, has_clash = set(gone_on_hub), False
+    removed, has_conflict = set(removed_on_hub), False
     for old, new in _changes(lines, in_folder):
         if (old, new) in theirs:
             continue
-        clashes = not gone_on_hub.isdisjoint(old or [old.start]) and (
-            bool(old) or old.start - 1 in gone_on_hub
+        conflicts = not removed_on_hub.isdisjoint(old or [old.start]) and (
+            bool(old) or old.start - 1 in removed_on_hub
         )
-        has_clash |= clashes
-        gone.update(old)
-        if clashes and set(new) <= set(generated.splitlines(keepends=True)):
+        has_conflict |= conflicts
+        removed.update(old)
+        if conflicts and set(new) <= set(generated.splitlines(keepends=True)):
             continue
         there = added[old.start]
         if set(there) < set(new):
             added[old.start] = new
         elif not set(new) <= set(there):
             added[old.start] = there + new
-    if has_clash:
+    if has_conflict:
         warn(f"The same lines of {CARD} changed on the Hub and in the folder. Check its figures.")
     return "".join(
-        "".join(added[number]) + ("" if number in gone else line)
+        "".join(added[number]) + ("" if number in removed else line)
         for number, line in enumerate([*lines, ""])
     )
 
 
 def _changes(base: list[str], text: str) -> Iterator[tuple[range, list[str]]]:
-    """Each run of the base's lines that `text` replaces, and what with. Line by line, if it can."""
+    """Yield each changed range of `base` with its new lines, one line at a time where possible."""
     lines = text.splitlines(keepends=True)
     for kind, start, stop, first, last in SequenceMatcher(None, base, lines, False).get_opcodes():
         if kind == "replace" and stop - start == last - first:

@@ -18,9 +18,9 @@ from tokpack.identity.hashing import digest, sha256
 from tokpack.storage.hub_files import Info, Snapshot
 from tokpack.storage.retries import status_of, with_retries
 
-FILES_A_COMMIT = 100
-_PARENT_IS_OLD = 412
-_NOTICE = "`tokpack push` merges this when it is whole. If the push was stopped, run it again."
+FILES_PER_COMMIT = 100
+_PRECONDITION_FAILED = 412
+_NOTICE = "`tokpack push` merges this when it is complete. If the push was stopped, run it again."
 
 
 @dataclass(frozen=True)
@@ -42,16 +42,16 @@ class Addition:
         return file["oid"] == hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
 
 
-# A text is a path to remove, which ends in a slash if it is a folder.
+# A string is a path to remove, which ends in a slash if it is a folder.
 Change = Addition | str
 
 
 def changes_to(
     files: Mapping[str, Info], additions: Sequence[Addition], stale: Sequence[str]
 ) -> list[Change]:
-    """Removals come first, so that no folder is ever too full."""
+    """The changes that `files` still need. Removals come first, so no folder exceeds its limit."""
     removed = {path for path in stale if path in files}
-    if len(removed) > FILES_A_COMMIT:  # A whole folder is one change.
+    if len(removed) > FILES_PER_COMMIT:  # A whole folder is one change.
         for folder in {path.rpartition("/")[0] + "/" for path in removed}:
             inside = {path for path in files if path.startswith(folder)}
             if inside and inside <= removed:
@@ -85,22 +85,24 @@ class Branch:
         stale: Sequence[str],
         title: str,
     ) -> str | None:
-        """The new head, or None if the branch must be looked at again, having moved from `parent`."""
+        """Commit and return the new head, or None if the branch has moved and must be read again."""
         changes = changes_to(files, additions, stale)
         try:
             # A revision that is itself a pull request cannot be the target of another.
-            if len(changes) > FILES_A_COMMIT and not self.name.startswith("refs/pr/"):
+            if len(changes) > FILES_PER_COMMIT and not self.name.startswith("refs/pr/"):
                 push_id = digest([parent, [(a.path, a.sha256) for a in additions], stale])[:16]
                 request = _PullRequest(self, f"{title} on {self.name}, push ", push_id)
                 request.fill(parent, changes, additions, stale)
                 request.merge(parent)
                 return None
-            for start in range(0, len(changes), FILES_A_COMMIT):
-                parent = self.add(changes[start : start + FILES_A_COMMIT], title, self.name, parent)
+            for start in range(0, len(changes), FILES_PER_COMMIT):
+                parent = self.add(
+                    changes[start : start + FILES_PER_COMMIT], title, self.name, parent
+                )
             return parent
         except Exception as error:
-            # That is also the answer to repeating a commit whose first answer was lost.
-            if status_of(error) != _PARENT_IS_OLD:
+            # A retried commit whose first response was lost gets this status too.
+            if status_of(error) != _PRECONDITION_FAILED:
                 raise
             return None
 
@@ -117,7 +119,7 @@ class Branch:
                 self.repo_id, sent, repo_type="dataset", revision=revision, free_memory=False
             )
         )
-        # The client would leave these out of the commit without a word.
+        # The client would leave these out of the commit silently.
         if ignored := [add.path_in_repo for add in sent if getattr(add, "_should_ignore", False)]:
             raise TokpackError(
                 f"The .gitignore of {self.repo_id} excludes {listing(ignored, 3)}. "
@@ -125,7 +127,7 @@ class Branch:
             )
         for addition, operation in zip(additions, sent, strict=True):
             if operation.upload_info.sha256.hex() != addition.sha256:
-                raise changed_meanwhile(str(addition.content))
+                raise changed_during_push(str(addition.content))
         return [*(CommitOperationDelete(path) for path in changes if isinstance(path, str)), *sent]
 
     def commit(
@@ -143,9 +145,9 @@ class Branch:
 
 
 class _PullRequest:
-    def __init__(self, branch: Branch, opening: str, push_id: str) -> None:
+    def __init__(self, branch: Branch, title_prefix: str, push_id: str) -> None:
         self._branch, self._api, self._repo_id = branch, branch.api, branch.repo_id
-        self._opening, self._title = opening, opening + push_id
+        self._title_prefix, self._title = title_prefix, title_prefix + push_id
         # Anyone may open a request with this title, so only the user's own are looked at.
         self._user = with_retries(self._api.whoami)["name"]
         self._number = with_retries(self._find)
@@ -166,14 +168,14 @@ class _PullRequest:
                 self._number,
                 counted(len(changes), "file"),
             )
-        for start in range(0, len(changes), FILES_A_COMMIT):
-            batch = changes[start : start + FILES_A_COMMIT]
+        for start in range(0, len(changes), FILES_PER_COMMIT):
+            batch = changes[start : start + FILES_PER_COMMIT]
             done = max(total - len(changes), 0) + start
             log.info("Sending files %d to %d of %d.", done + 1, done + len(batch), total)
             head = self._add(batch, head)
 
     def merge(self, parent: str) -> None:
-        """Unless the branch has moved, as it also has if an earlier try's answer was lost."""
+        """Merge unless the branch has moved, as it has after a merge whose response was lost."""
         number, branch = self._number, self._branch
         assert number is not None
 
@@ -198,7 +200,7 @@ class _PullRequest:
         operations = branch.upload(batch, branch.name)
 
         def open_once() -> str:
-            self._number = self._find()  # An earlier try may have lost only its answer.
+            self._number = self._find()  # An earlier try may have lost only its response.
             if self._number is not None:
                 return branch.head(self._revision)
             options = {"create_pr": True, "commit_description": _NOTICE}
@@ -209,7 +211,7 @@ class _PullRequest:
         return with_retries(open_once)
 
     def _find(self) -> int | None:
-        """This request's number. Those that earlier pushes of the config left behind are closed."""
+        """Return this pull request's number, and close any that earlier pushes of the config left."""
         requests = self._api.get_repo_discussions(
             self._repo_id,
             author=self._user,
@@ -219,7 +221,7 @@ class _PullRequest:
         )
         number = None
         for request in list(requests):
-            if request.author != self._user or not request.title.startswith(self._opening):
+            if request.author != self._user or not request.title.startswith(self._title_prefix):
                 continue
             if number is None and request.title == self._title:
                 number = request.num
@@ -230,5 +232,5 @@ class _PullRequest:
         return number
 
 
-def changed_meanwhile(label: str) -> TokpackError:
+def changed_during_push(label: str) -> TokpackError:
     return TokpackError(f"{label} changed during the push, so nothing was published. Push again.")

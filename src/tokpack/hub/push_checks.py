@@ -1,4 +1,4 @@
-"""What is settled before a push sends anything: the Hub's limits, and which files it may remove."""
+"""Checks before a push sends anything: the Hub's limits, and which files it may remove."""
 
 import posixpath
 import re
@@ -15,42 +15,44 @@ from tokpack.formats.provenance import listed_files
 from tokpack.output.card import CARD, by_config
 from tokpack.storage.retries import request, status_of, with_retries
 
-FILES_A_FOLDER = 10_000
-FILES_A_REPOSITORY = 100_000
-_TEXT_BYTES_A_TOKEN = 5
-# As tokpack and `push_to_hub` name them. Old versions of the latter add a hash.
+FILES_PER_FOLDER = 10_000
+FILES_PER_REPOSITORY = 100_000
+_TEXT_BYTES_PER_TOKEN = 5
+# The shard names of tokpack and of `push_to_hub`, whose old versions add a hash.
 _SHARD = re.compile(r"(.+/)?[\w.]+-\d{5,}-of-\d{5,}(-\w+)?\.parquet")
 _ROWS = re.compile(r"[^.].*\.(parquet|arrow|jsonl|csv|tsv|json\.\w+)(\.\w+)?")
 
 
 def check_card(api: HfApi, card: str, label: str) -> None:
-    """The client asks this only as it commits the card, which is after the upload."""
+    """Have the Hub validate a card now. Its client would do so only after the upload."""
     url, asked = f"{api.endpoint}/api/validate-yaml", {"content": card, "repoType": "dataset"}
     try:
         with_retries(lambda: request("POST", url, api.token, json=asked), is_first=True)
     except Exception as error:
         if status_of(error) != 400:
             raise
-        said = " ".join(str(getattr(error, "server_message", None) or error).split())
+        reason = " ".join(str(getattr(error, "server_message", None) or error).split())
         raise TokpackError(
-            f"The Hub refuses the {CARD} of {label}: {said[:300].rstrip('.')}. "
+            f"The Hub refuses the {CARD} of {label}: {reason[:300].rstrip('.')}. "
             "Fix that and push again: nothing was sent."
         ) from error
 
 
 def check_counts(paths: Iterable[str], provenance: Mapping[str, Any], label: str) -> None:
-    """`paths` are all that the repository would hold."""
+    """Refuse a push after which the repository's `paths` would exceed the Hub's limits."""
     folders = Counter(map(posixpath.dirname, paths))
     (folder, most), total = folders.most_common(1)[0], folders.total()
     shards = sum(len(split["shards"]) for split in provenance["splits"].values())
-    if most > FILES_A_FOLDER:
-        problem = f"{most:,} files in {folder}/, and the Hub allows {FILES_A_FOLDER:,} in a folder"
-    elif total > FILES_A_REPOSITORY:
-        problem = f"{total:,} files in the repository, and the Hub advises {FILES_A_REPOSITORY:,}"
+    if most > FILES_PER_FOLDER:
+        problem = (
+            f"{most:,} files in {folder}/, and the Hub allows {FILES_PER_FOLDER:,} in a folder"
+        )
+    elif total > FILES_PER_REPOSITORY:
+        problem = f"{total:,} files in the repository, and the Hub advises {FILES_PER_REPOSITORY:,}"
     else:
         return
-    # Half the room, since each split is cut on its own and units are not all alike.
-    wanted = min(FILES_A_FOLDER, FILES_A_REPOSITORY - (total - shards)) // 2
+    # Aim for half the limit, since each split is cut on its own and units are not all alike.
+    wanted = min(FILES_PER_FOLDER, FILES_PER_REPOSITORY - (total - shards)) // 2
     unit_bytes = provenance["recipe"].get("unit_bytes")
     if wanted < 1 or shards <= wanted:
         remedy = "Push to another repository."
@@ -60,7 +62,7 @@ def check_counts(paths: Iterable[str], provenance: Mapping[str, Any], label: str
         # Units are larger than `unit_bytes` where the input cannot be cut that finely.
         tokens = sum(split["ledger"]["row_tokens"] for split in provenance["splits"].values())
         sources = [source for found in provenance.get("sources", {}).values() for source in found]
-        sizes = unit_bytes * shards, sum(s["size"] for s in sources), tokens * _TEXT_BYTES_A_TOKEN
+        sizes = unit_bytes * shards, sum(s["size"] for s in sources), tokens * _TEXT_BYTES_PER_TOKEN
         enough = 2 ** (max(sizes) // wanted).bit_length()
         remedy = f"Build it with {named('unit_bytes', enough)}."
     raise TokpackError(f"Pushing {label} would put {problem}. Nothing was sent. {remedy}")
@@ -74,7 +76,7 @@ def stale_files(
     before: Mapping[str, Any] | None,
     after: Mapping[str, Any],
 ) -> list[str]:
-    """`paths` and `metadata` are the repository's. The config's provenance is `before` the push."""
+    """The repository's `paths` to remove as the config's provenance goes from `before` to `after`."""
     prefix, configs = config_prefix(config), by_config(metadata, "configs")
     own_patterns = _patterns(configs.pop(config, {}))
     other_patterns = [pattern for other in configs.values() for pattern in _patterns(other)]
@@ -98,10 +100,10 @@ def stale_files(
     foreign = sorted({*paths} - own)
     # Beside the config's files, these would be read as its rows or make `verify` fail.
     folders = tuple({f"{prefix}{path.partition('/')[0]}/" for path in listed_files(after)})
-    if in_the_way := [p for p in foreign if p in new or (p.startswith(folders) and "/." not in p)]:
+    if conflicts := [p for p in foreign if p in new or (p.startswith(folders) and "/." not in p)]:
         raise TokpackError(
             f"{repo_id} holds files that are not this config's where its own would go: "
-            f"{listing(in_the_way, 3)}. Move them, or push under another name with "
+            f"{listing(conflicts, 3)}. Move them, or push under another name with "
             f"{named('config')}."
         )
 

@@ -20,7 +20,7 @@ from tokpack.formats import FORMATS
 from tokpack.formats.locating import config_prefix, repository_folder
 from tokpack.formats.provenance import PROVENANCE, listed_files, read_provenance
 from tokpack.hub.card_merging import merge_cards
-from tokpack.hub.committing import Addition, Branch, changed_meanwhile
+from tokpack.hub.committing import Addition, Branch, changed_during_push
 from tokpack.hub.push_checks import check_card, check_counts, stale_files
 from tokpack.output.card import CARD, make_card, read_card, split_card
 from tokpack.output.options import OutputOptions
@@ -170,7 +170,7 @@ class _Push:
             Addition.of(CARD, card.encode()),
         ]
         if read_provenance(self.source) != self.provenance:
-            raise changed_meanwhile(f"{self.source.label}/{PROVENANCE}")
+            raise changed_during_push(f"{self.source.label}/{PROVENANCE}")
         after = {*files, *(addition.path for addition in additions)}.difference(stale)
         check_counts(after, self.provenance, self.source.label)
         title = f"{'Replace' if before else 'Add'} the {self.config} config with tokpack"

@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-# `json.dumps` would make one for each call, and each file of the input has a digest.
+# `json.dumps` would make an encoder for each call, and there is a call for each input file.
 _as_json = json.JSONEncoder(sort_keys=True).encode
 
 

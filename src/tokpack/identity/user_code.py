@@ -35,7 +35,7 @@ _ALWAYS_LIBRARIES = {"tokpack", "datasets", *sys.stdlib_module_names}
 
 class CodeHash(NamedTuple):
     digest: str
-    # The kinds of object whose content cannot be seen, such as a connection to a database.
+    # The types whose content cannot be hashed, such as a database connection.
     unseen: list[str]
 
     def uncacheable_reason(self, owner: str) -> str:
@@ -53,18 +53,18 @@ def keeps_state(owner: str) -> str:
 
 
 def hash_code(code: Any, *values: Any) -> CodeHash:
-    """`code` is a class, a function or an object. Its package is the user's, installed or not."""
+    """Hash a class, function or object. Its own package counts as user code, even if installed."""
     walk = _Walk(_package(getattr(code, "__module__", None)))
     return CodeHash(walk.hash((code, *values)).hex(), sorted(walk.unseen))
 
 
-class Mentioned(NamedTuple):
-    texts: set[Any]  # The strings and paths among its values and constants.
-    names: set[str]  # The globals and attributes that its code reads.
+class References(NamedTuple):
+    texts: set[Any]  # The strings and paths among the code's values and constants.
+    names: set[str]  # The globals and attributes that the code reads.
     empty_sets: list[set[Any]]
 
 
-def mentioned_by(code: Any) -> Mentioned:
+def mentioned_by(code: Any) -> References:
     walk = _Walk(_package(getattr(code, "__module__", None)))
     walk.hash(code)
     codes = [value for value in walk.reached if inspect.iscode(value)]
@@ -75,7 +75,7 @@ def mentioned_by(code: Any) -> Mentioned:
     constants = {item for each in codes for item in each.co_consts if isinstance(item, str)}
     texts = {item for item in held if isinstance(item, str | os.PathLike)}
     empty_sets = [value for value in walk.reached if type(value) is set and not value]
-    return Mentioned(texts - (variables - constants), names, empty_sets)
+    return References(texts - (variables - constants), names, empty_sets)
 
 
 class _Walk:
@@ -119,7 +119,7 @@ class _Walk:
             return self._function_contents(value)
         if isinstance(value, type):
             return self._class_contents(value)
-        # `datasets` puts stand-ins for `os` and the like into the module of a builder.
+        # `datasets` puts proxies for `os` and the like into the module of a builder.
         if isinstance(module := getattr(value, "_original_module", value), types.ModuleType):
             return [] if self._is_own(module.__name__) else [module.__name__]
         return self._object_contents(value)
@@ -133,7 +133,7 @@ class _Walk:
         return [function.__code__, *defaults, vars(function), outside, named]
 
     def _named(self, scope: Any, names: list[str], others: list[Any]) -> list[Any]:
-        """What `names` can mean in a scope, and in the user's modules that are reached from it."""
+        """The values of `names` in a scope, and in the user's modules that are reachable from it."""
         found, modules = [(name, scope[name]) for name in names if name in scope], set()
         reached = [*others, *(value for _, value in found)]
         for value in reached:
@@ -196,10 +196,10 @@ def _package(module: str | None) -> str:
 def _is_installed(package: str) -> bool:
     with suppress(ImportError, ValueError):
         if spec := importlib.util.find_spec(package):
-            places = [*filter(None, [spec.origin]), *(spec.submodule_search_locations or [])]
+            paths = [*filter(None, [spec.origin]), *(spec.submodule_search_locations or [])]
             # `pip install --target` leaves its record beside the package, wherever that is.
-            records = (Path(place).parent.glob(f"{package}-*.dist-info") for place in places)
-            return any(p.startswith(_LIBRARY_FOLDERS) for p in places) or any(map(any, records))
+            records = (Path(path).parent.glob(f"{package}-*.dist-info") for path in paths)
+            return any(p.startswith(_LIBRARY_FOLDERS) for p in paths) or any(map(any, records))
     return False
 
 
@@ -213,6 +213,6 @@ def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
 def closure_of(function: Any) -> list[Any]:
     values = []
     for cell in function.__closure__ or ():
-        with suppress(ValueError):  # Its variable has no value yet.
+        with suppress(ValueError):  # The variable has no value yet.
             values.append(cell.cell_contents)
     return values

@@ -30,9 +30,9 @@ _LICENSE_ID = re.compile(
     r"mit|apache-2\.0|bsd(-[23]-clause)?|[al]?gpl(-3\.0)?|gpl-2\.0|gfdl|mpl-2\.0|odc-by|odbl|pddl|unlicense"
     r"|cc|cc0-1\.0|cc-by(-sa|-nc|-nc-sa|-nc-nd)?-[34]\.0|cc-by-nd-4\.0|openrail|other|unknown"
 )
-_BYTES_A_VALUE = {"bool": 1, "int8": 1, "int64": 8, "float64": 8}
-# What a user may add to a config. Its other keys say how to read files, and go with those files.
-_USERS = ("default", "description", "citation", "homepage", "license")
+_BYTES_PER_VALUE = {"bool": 1, "int8": 1, "int64": 8, "float64": 8}
+# The keys that a user may add to a config. The others describe its files, and are replaced.
+_USER_KEYS = ("default", "description", "citation", "homepage", "license")
 
 
 def make_card(
@@ -50,7 +50,7 @@ def make_card(
     format = FORMATS[provenance["format"]]
     if format.holds_rows:
         metadata = with_config(metadata, provenance)
-    else:  # `datasets` cannot read a flat format, so the card promises it nothing.
+    else:  # `datasets` cannot read a flat format, so the card lists no config.
         metadata = {k: v for k, v in metadata.items() if k not in ("configs", "dataset_info")}
     template = _TEMPLATES.get_template(f"{provenance['builder']}.md.jinja")
     block = template.render(
@@ -65,13 +65,13 @@ def read_card(folder: Folder, name: str = CARD) -> str:
     except FileNotFoundError:
         return ""
     except UnicodeDecodeError:
-        raise TokpackError(f"{folder.label}/{name} is not UTF-8. Save it as that.") from None
+        raise TokpackError(f"{folder.label}/{name} is not UTF-8. Save it as UTF-8.") from None
 
 
 def split_card(card: str) -> tuple[dict[str, Any], str]:
     if not card:
         return {}, ""
-    # It brings the Hub's whole client with it, which a build into a new folder does not need.
+    # This imports the Hub's whole client, which a build into a new folder does not need.
     from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
     card = card.replace("\r\n", "\n")
@@ -88,7 +88,7 @@ def join_card(metadata: Mapping[str, Any], text: str) -> str:
 
 
 def generated_block(text: str) -> str:
-    """The block with its two comments, unless it is missing or edited."""
+    """The generated block with its two comments, or "" if it is missing or edited."""
     block = _BLOCK.search(text)
     return block[0] if block and block[1] == digest(block[2])[:12] else ""
 
@@ -104,7 +104,7 @@ def _with_block(text: str, block: str) -> str:
 
 
 def by_config(metadata: Mapping[str, Any], key: str) -> dict[str, dict[str, Any]]:
-    """The items of `configs` or `dataset_info`. A lone one may lack its list and its name."""
+    """The items of `configs` or `dataset_info`. A single item may lack its list and its name."""
     configs = metadata.get(key) or []
     configs = configs if isinstance(configs, list) else [configs]
     if not all(isinstance(item, dict) for item in configs):
@@ -122,11 +122,13 @@ def with_config(
     metadata = dict(metadata)
     for key, layout in _layout(provenance, prefix).items():
         configs = by_config(metadata, key)
-        kept = {name: value for name, value in configs.get(config, {}).items() if name in _USERS}
+        kept = {
+            name: value for name, value in configs.get(config, {}).items() if name in _USER_KEYS
+        }
         configs[config] = layout | kept
         named = [{"config_name": name} | item for name, item in configs.items()]
-        is_lone = key == "dataset_info" and list(configs) == ["default"]
-        metadata[key] = configs[config] if is_lone else named
+        is_single = key == "dataset_info" and list(configs) == ["default"]
+        metadata[key] = configs[config] if is_single else named
     return metadata
 
 
@@ -135,7 +137,7 @@ def _layout(provenance: Mapping[str, Any], prefix: str) -> dict[str, dict[str, A
     splits = {name: split for name, split in provenance["splits"].items() if split["shards"]}
     # An estimate, which `datasets` uses only to check for free disk space.
     token_bytes = sum(
-        _BYTES_A_VALUE.get(str(feature["sequence"]), 4)
+        _BYTES_PER_VALUE.get(str(feature["sequence"]), 4)
         for feature in provenance["features"]
         if "sequence" in feature
         and feature["name"] not in ("seq_lengths", "block_section", *ORIGINS.names)
@@ -161,7 +163,7 @@ def _layout(provenance: Mapping[str, Any], prefix: str) -> dict[str, dict[str, A
 
 
 def _with_class_names(provenance: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Parquet holds only the numbers of an exported `ClassLabel`."""
+    """The features with the names of each exported `ClassLabel`, which Parquet does not hold."""
     kinds = {
         column: {"dtype": {"class_label": {"names": {str(i): n for i, n in enumerate(names)}}}}
         for column, names in provenance.get("class_names", {}).items()
@@ -186,7 +188,7 @@ def _as_code(value: object) -> str:
 
 
 def _as_block(text: str) -> str:
-    """Lines that are shown as they are. None starts at the margin, so none can end the card's block."""
+    """An indented code block, whose lines therefore cannot close the generated block."""
     return "\n".join(
         f"    {printable(line)}".rstrip() for line in text.strip("\n").expandtabs(4).splitlines()
     )
@@ -198,16 +200,15 @@ def _as_command(words: Sequence[str]) -> str:
     def quoted(word: str) -> str:
         if word.isprintable():
             return shlex.quote(word)
-        return (
-            "$'" + "".join(f"\\x{byte:02x}" for byte in word.encode(errors="surrogateescape")) + "'"
-        )
+        escapes = "".join(f"\\x{byte:02x}" for byte in word.encode(errors="surrogateescape"))
+        return f"$'{escapes}'"
 
     command = " ".join(map(quoted, words))
     return f"{_fence(command, 3)}sh\n{command}\n{_fence(command, 3)}"
 
 
-def _fence(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+def _fence(text: str, minimum: int) -> str:
+    return "`" * max([minimum, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def _type_in_words(feature: Any) -> str:

@@ -19,35 +19,35 @@ from tokpack.storage.locks import has_locks, holding
 
 @contextmanager
 def locked(folder: Folder, is_rank: bool) -> Iterator[Callable[[], None]]:
-    """Give a function with which a rank lets the other ranks in."""
-    if (home := _home_of_locks(folder)) is None:
+    """Lock the folder, and yield a function with which a rank releases it to the other ranks."""
+    if (locks := _lock_folder(folder)) is None:
         yield lambda: None
         return
     with ExitStack() as own, ExitStack() as whole:
-        whole.enter_context(_holding(home / ".tokpack.lock", folder))
+        whole.enter_context(_holding(locks / ".tokpack.lock", folder))
         if is_rank:
-            own.enter_context(_holding(home / f".tokpack.{uuid.uuid4().hex}.lock", folder))
+            own.enter_context(_holding(locks / f".tokpack.{uuid.uuid4().hex}.lock", folder))
         else:
-            for path in home.glob(".tokpack.*.lock"):
+            for path in locks.glob(".tokpack.*.lock"):
                 whole.enter_context(_holding(path, folder))
         yield whole.close if is_rank else lambda: None
 
 
-def _home_of_locks(folder: Folder) -> Path | None:
+def _lock_folder(folder: Folder) -> Path | None:
     if folder.is_local:
-        if (home := Path(folder.url)).is_file():
+        if (locks := Path(folder.url)).is_file():
             raise TokpackError(f"{folder.label} is a file. Name a folder as the output.")
         with suppress(FileExistsError):  # A failed build is removing its empty folder.
-            home.mkdir(parents=True, exist_ok=True)
-        if has_locks(home):
-            return home
+            locks.mkdir(parents=True, exist_ok=True)
+        if has_locks(locks):
+            return locks
         warn(
             f"The filesystem of {folder.label} has no locks, so another build may not be noticed. "
             "Run only one there at a time, or the ranks of one."
         )
     # This guards only against builds that share the cache, as those on one machine do.
-    home = cached_assets_path("tokpack", "locks", digest(folder.url)[:32])
-    return home if has_locks(home) else None
+    locks = cached_assets_path("tokpack", "locks", digest(folder.url)[:32])
+    return locks if has_locks(locks) else None
 
 
 def _holding(path: Path, folder: Folder) -> AbstractContextManager[None]:

@@ -58,7 +58,7 @@ def _check_figures(built: Built, name: str) -> None:
 
 
 def _check_recipe(built: Built) -> None:
-    """The shards hold the fingerprint too, so it vouches for the recipe."""
+    """Check the recipe against the fingerprint, which the shards hold too."""
     provenance, builder = built.provenance, built.provenance["builder"]
     # The first release did not record the template that a chat's fingerprint covers.
     if builder == "packed_chat" and not {"chat_template_sha256", "rows_version"} & set(provenance):

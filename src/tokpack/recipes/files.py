@@ -55,19 +55,19 @@ _SYNTAX_HINTS = {
     r'"[A-Z]:\\\w': "has a path with backslashes in double quotes: use / instead",
 }
 # Aliases can make a small file stand for a huge value.
-_MOST_VALUES = 2_000_000
+_MAX_VALUES = 2_000_000
 # The first line of the recipe file that a build leaves in its folder.
 WRITTEN_HEAD = "# Build these rows again with: tokpack build recipe.yaml --out OUT\n"
 # YAML 1.1 takes 1e-3 for text, though JSON and its writers mean a number.
 JSON_EXPONENT = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?[eE][-+]?\d+$")
 _PLAIN_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "value", "merge", "seq", "map"}
-# What YAML takes for a number, and a reader for a name: 020, 1:30 and 2024_10.
-_NO_NUMBER = re.compile(r"^[-+]?0\d|:|_(?!\d{3}(?!\d))")
+# Names that YAML would read as numbers: 020, 1:30 and 2024_10.
+_NOT_A_NUMBER = re.compile(r"^[-+]?0\d|:|_(?!\d{3}(?!\d))")
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([^{}]*)\})")
 _ESCAPE = re.compile(r"\\[nrt](?![a-z])")
 # A comment where the value should be, and one that looks like the value's end, as in `vol #2`.
 _COMMENT = re.compile(r" +(#[^\r\n\0]*)")
-_CUT_END = re.compile(r" (#(?![^\W\d])[^\s\0][^\r\n\0]*)")
+_TRAILING_COMMENT = re.compile(r" (#(?![^\W\d])[^\s\0][^\r\n\0]*)")
 
 
 def is_recipe_file(builder: str | os.PathLike[str]) -> bool:
@@ -75,15 +75,15 @@ def is_recipe_file(builder: str | os.PathLike[str]) -> bool:
 
 
 class RecipeFile:
-    """Its values are read only once the builder is loaded, whose options know their types."""
+    """A parsed recipe file. Its values are converted later, when the builder gives their types."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._name, path = os.fspath(path), Path(path).expanduser()
         self._lines: dict[tuple[str, ...], int] = {}
         with self._reading():
             root = self._load(path)
-            is_written = _text_of(root.start_mark).startswith(WRITTEN_HEAD.strip())
-            self._values = FileValues(self._name, path.absolute().parent, is_written)
+            is_generated = _text_of(root.start_mark).startswith(WRITTEN_HEAD.strip())
+            self._values = FileValues(self._name, path.absolute().parent, is_generated)
             self._nodes = self._values.by_key(root)
         own = {k: self._nodes.pop(k) for k in ["builder"] if k in self._nodes}
         with self.naming_lines(), self._reading():
@@ -94,24 +94,24 @@ class RecipeFile:
                     "builder",
                 )
         self.builder: str = builder
-        self.names = self._nodes.keys()  # The options that it sets.
+        self.names = self._nodes.keys()  # The options that the file sets.
 
     def overridden(
         self,
         overrides: Mapping[str, Any],
         declared: Mapping[str, Option],
-        of_rows: Collection[str],
-        idle: Collection[str],
+        row_options: Collection[str],
+        unused: Collection[str],
     ) -> dict[str, Any]:
-        """The file's keywords under `overrides`, where None takes an option out of the file.
+        """Merge the file's keywords with `overrides`, in which None unsets an option.
 
-        `of_rows` are the names that change rows, and `idle` those that are not read at all.
+        `row_options` are the names that change rows, and `unused` are not read from the file.
         """
-        replaced = {*overrides, *idle}
+        replaced = {*overrides, *unused}
         if any(overrides.get(name) is not None for name in _SOURCE):
             replaced |= {"dataset_config", "dataset_revision", *_SOURCE - {"mix"}}
-        if any(name in of_rows for name in overrides):
-            replaced.add("fingerprint")  # It vouches for the file's own rows.
+        if any(name in row_options for name in overrides):
+            replaced.add("fingerprint")  # It holds only for the file's own rows.
         self._lines = {keys: line for keys, line in self._lines.items() if keys[0] not in replaced}
         with self._reading():
             own = {name: node for name, node in self._nodes.items() if name not in replaced}
@@ -145,7 +145,7 @@ class RecipeFile:
             raise TokpackError(
                 f"{self._name} must hold keys and values, such as `builder: packed_text`."
             )
-        self._note_lines(root)
+        self._record_lines(root)
         return root
 
     @contextmanager
@@ -160,13 +160,13 @@ class RecipeFile:
                 "Check the path, and that it is saved as UTF-8."
             ) from None
 
-    def _note_lines(self, root: yaml.Node) -> None:
+    def _record_lines(self, root: yaml.Node) -> None:
         waiting: list[tuple[tuple[str, ...], yaml.Node]] = [((), root)]
-        for _ in range(_MOST_VALUES):
+        for _ in range(_MAX_VALUES):
             if not waiting:
                 return
             keys, node = waiting.pop()
-            if len(keys) > 32 or len(waiting) > _MOST_VALUES:
+            if len(keys) > 32 or len(waiting) > _MAX_VALUES:
                 break
             if isinstance(node, yaml.SequenceNode):
                 waiting += [((*keys, str(n)), item) for n, item in enumerate(node.value)]
@@ -174,7 +174,7 @@ class RecipeFile:
                 line = key.start_mark.line + 1
                 if not isinstance(key, yaml.ScalarNode):
                     raise TokpackError(
-                        f"{self._name}, line {line}: a key is no name, so {_QUOTES}."
+                        f"{self._name}, line {line}: a key must be plain text, so {_QUOTES}."
                     )
                 inner = (*keys, key.value)
                 if inner in self._lines:
@@ -232,12 +232,12 @@ class _JsonLoader(_YamlLoader):
 
 
 class FileValues:
-    def __init__(self, name: str, home: Path, is_written: bool) -> None:
-        self._name, self._home, self._is_written = name, home, is_written
+    def __init__(self, name: str, folder: Path, is_generated: bool) -> None:
+        self._name, self._folder, self._is_generated = name, folder, is_generated
         self._yaml = yaml.constructor.SafeConstructor()
 
     def by_key(self, node: yaml.MappingNode) -> dict[str, yaml.Node]:
-        """Its values, by their keys as typed, with those that `<<` merges in."""
+        """A mapping's values by their keys as typed, including those that `<<` merges in."""
         self._yaml.flatten_mapping(node)
         return {key.value: value for key, value in node.value}
 
@@ -250,7 +250,9 @@ class FileValues:
                 try:
                     keywords[name] = self._value(name, node, declared)
                 except ValueError as wanted:
-                    found = f", not {shorten(node.value)}" if _is_scalar(node) else ""
+                    found = (
+                        f", not {shorten(node.value)}" if isinstance(node, yaml.ScalarNode) else ""
+                    )
                     raise TokpackError(f"{named(name)} must be {wanted}{found}.") from None
         return keywords
 
@@ -260,7 +262,7 @@ class FileValues:
             return self._typed(node, Any)
         if option.holds == "parts" and isinstance(node, yaml.MappingNode):
             return {key: self._part(key, part, declared) for key, part in self.by_key(node).items()}
-        value = self._unlocated(name, node, option)
+        value = self._converted(name, node, option)
         if option.holds == "paths":
             return self._located(value)
         if option.holds == "path or name" and isinstance(value, str):
@@ -269,22 +271,19 @@ class FileValues:
 
     def _part(self, name: str, node: yaml.Node, declared: Mapping[str, Option]) -> dict[str, Any]:
         nodes = self.by_key(node) if isinstance(node, yaml.MappingNode) else {"data_files": node}
-        # It may name another builder, and take that one's options.
+        # A part may name another builder, and take that one's options.
         others = {k: v for kind in ENCODINGS.values() for k, v in kind.declared().items()}
         with option_context(name):
             return self.keywords(nodes, others | dict(declared))
 
-    def _unlocated(self, name: str, node: yaml.Node, option: Option) -> Any:
-        kind = option.annotation
+    def _converted(self, name: str, node: yaml.Node, option: Option) -> Any:
+        kind, is_scalar = option.annotation, isinstance(node, yaml.ScalarNode)
         if kind == Filters:
             return self._filters(node)
-        if (
-            kind is Any
-            and option.holds != "values"
-            and (option.holds == "paths" or _is_scalar(node))
-        ):
+        is_path = option.holds == "paths" or (option.holds != "values" and is_scalar)
+        if kind is Any and is_path:
             kind = str
-        if not isinstance(node, yaml.ScalarNode):
+        if not is_scalar:
             return self._typed(node, kind)
         if _tag(node) == "null":
             if option.flag_type is str:
@@ -306,7 +305,7 @@ class FileValues:
         )
 
     def _typed(self, node: yaml.Node, annotation: Any) -> Any:
-        """`annotation` may be that of one item, where a list or a mapping holds several."""
+        """Convert a node. For a list or a mapping, `annotation` may be the type of one item."""
         kind, is_loose = kinds_of(annotation)[0], _is_loose(annotation)
         inner = [item for item in get_args(kind) if item is not ...]
         if _tag(node) not in _PLAIN_TAGS:
@@ -334,14 +333,14 @@ class FileValues:
             except ValueError:
                 if not is_loose:
                     raise
-                return self._guessed(node)
+                return self._inferred(node)
         elif _tag(node) == "timestamp" and getattr(kind, "__module__", "") == "datetime":
             return self._yaml.construct_object(node)
         elif is_loose or not inner:
-            return self._guessed(node)
+            return self._inferred(node)
         return node.value
 
-    def _guessed(self, node: yaml.Node) -> Any:
+    def _inferred(self, node: yaml.Node) -> Any:
         tag, text = _tag(node), node.value
         if tag == "bool":
             value = SWITCH_WORDS.get(text.lower(), text)
@@ -351,15 +350,15 @@ class FileValues:
                     node, f'{text} is read as {word}. Type {word}, or "{text}" for the text.'
                 )
             return value
-        if tag in ("int", "float") and not _NO_NUMBER.search(text):
+        if tag in ("int", "float") and not _NOT_A_NUMBER.search(text):
             return self._yaml.construct_object(node)
-        # Earlier builds wrote the text "1e3" without quotes.
-        if _is_bare(node) and JSON_EXPONENT.match(text) and not self._is_written:
+        # A stored recipe.yaml may hold the string "1e3" without quotes.
+        if _is_bare(node) and JSON_EXPONENT.match(text) and not self._is_generated:
             return float(text)
         return text
 
     def _filters(self, node: yaml.Node) -> Any:
-        """All is text, but for the value of a (column, operator, value)."""
+        """Read filters as strings, except for the value in a (column, operator, value)."""
         if not isinstance(node, yaml.SequenceNode):
             return None if _tag(node) == "null" else self._typed(node, str)
         if is_condition([item.value for item in node.value]):
@@ -385,19 +384,21 @@ class FileValues:
         if "://" in path:
             return path
         # The system follows `..` from where a linked folder really lies.
-        path = os.path.normpath(join_location(self._home.resolve(), path))
+        path = os.path.normpath(join_location(self._folder.resolve(), path))
         is_set = any((found[1] or found[2]) in os.environ for found in _VARIABLE.finditer(value))
         if is_set and not _VARIABLE.match(value) and not _exists(path):
-            warn(f"{self._name}: {shorten(value)} is taken as it stands, as no variable opens it.")
+            warn(
+                f"{self._name}: {shorten(value)} is not expanded, as it does not start with a variable."
+            )
         return path
 
     def _path_or_name(self, name: str, value: str, presets: Iterable[str]) -> str:
-        beside = self._home / value
+        beside = self._folder / value
         if value in presets:
             return self._located(value) if beside.is_file() else value
         if _exists(beside) or value.endswith(".py") or _expanded(value) != value:
             return self._located(value)
-        if _exists(value):  # Whatever opens it would take that one.
+        if _exists(value):  # Its loader would prefer this local path to the name.
             raise TokpackError(
                 f"{named(name)} is {shorten(value)}, which lies in the current folder and not beside "
                 "the recipe file. Give its path from that file. For a name on the Hub, run from "
@@ -406,7 +407,7 @@ class FileValues:
         return value
 
     def _warn_of_comment(self, node: yaml.Node) -> None:
-        pattern, end = _CUT_END if node.value else _COMMENT, node.end_mark
+        pattern, end = _TRAILING_COMMENT if node.value else _COMMENT, node.end_mark
         if _is_bare(node) and (found := pattern.match(end.buffer or "", end.index)):
             whole = f"{node.value} {found[1]}".strip().replace("'", "''")
             self._warn(
@@ -415,8 +416,8 @@ class FileValues:
                 f"If that is part of it, put quotes around it: '{whole}'.",
             )
 
-    def _warn_of_escape(self, node: yaml.ScalarNode) -> None:
-        is_literal = node.style in (None, "'") and not self._is_written
+    def _warn_of_escape(self, node: Any) -> None:
+        is_literal = node.style in (None, "'") and not self._is_generated
         if is_literal and (found := _ESCAPE.search(node.value)):
             self._warn(
                 node,
@@ -429,7 +430,7 @@ class FileValues:
 
 
 def _expanded(path: str) -> str:
-    """With its variables, if it opens with one. A build writes a file named `$a` as `./$a`."""
+    """Expand `~`, and variables if the path starts with one. A file named `$a` is `./$a`."""
 
     def setting(found: re.Match[str]) -> str:
         if not (value := os.environ.get(found[1] or found[2])):
@@ -448,7 +449,7 @@ def _exists(path: str | Path) -> bool:
 
 
 def _is_loose(annotation: Any) -> bool:
-    """Whether it allows values of several types."""
+    """Whether the annotation allows values of several types."""
     kinds = [kind for kind in kinds_of(annotation) if kind is not type(None)]
     return len(kinds) != 1 or kinds[0] in (Any, object)
 
@@ -461,10 +462,6 @@ def _key(text: str, kind: Any) -> Any:
 
 def _tag(node: yaml.Node) -> str:
     return node.tag.removeprefix("tag:yaml.org,2002:")
-
-
-def _is_scalar(node: yaml.Node) -> bool:
-    return isinstance(node, yaml.ScalarNode)
 
 
 def _is_bare(node: yaml.Node) -> bool:
