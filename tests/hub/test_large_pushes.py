@@ -147,7 +147,7 @@ def test_a_large_push_keeps_an_edit_and_closes_only_its_own_requests(
 
 def test_too_many_files_are_refused_with_a_unit_size_that_would_do(hub, build, push, setting):
     hub.limits.files_a_folder = 10
-    setting("hub.push_checks", "FILES_PER_FOLDER", 10)
+    setting("hub.push_checks", "MAX_IN_FOLDER", 10)
     assert len(build(unit_bytes=100)) > 10
     with pytest.raises(TokpackError, match="files in data/, and the Hub allows 10 in") as refusal:
         push()

@@ -70,8 +70,7 @@ def export() -> Command:
         "Output": OutputOptions.declared() | JSON,
         "Rows": Export.declared() | {"splits": split},
     }
-    cache = {"[CACHE]": "A save_to_disk folder with a column input_ids."}
-    return Command(panels, action, cache)
+    return Command(panels, action, {"[CACHE]": "A save_to_disk folder with a column input_ids."})
 
 
 class _Push(Options):

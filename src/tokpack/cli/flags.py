@@ -51,9 +51,7 @@ class Command(click.Command):
     ) -> None:
         self.panels, self._action, self._positional = panels, action, positional or {}
         self._options = {k: option for panel in panels.values() for k, option in panel.items()}
-        flags = [
-            _flag(k, option, in_file) for k, option in self._options.items() if option.cli != "none"
-        ]
+        flags = [_flag(k, o, in_file) for k, o in self._options.items() if o.cli != "none"]
         super().__init__(None, params=[*flags], help=summary, short_help=summary)
 
     def invoke(self, ctx: click.Context) -> None:

@@ -53,7 +53,6 @@ class Option:
 
     @property
     def kinds(self) -> tuple[Any, ...]:
-        """The types that the annotation allows."""
         return kinds_of(self.annotation)
 
     @property
@@ -243,12 +242,8 @@ def number(
 ) -> Any:
     """Return `value` as a plain int or float within the bounds, or say what is wrong with it."""
     family, wanted = (numbers.Integral, "a whole") if kind is int else (numbers.Real, "a finite")
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, family)
-        or value in (math.inf, -math.inf)
-        or value != value
-    ):
+    is_number: bool = isinstance(value, family) and not isinstance(value, bool)
+    if not (is_number and -math.inf < value < math.inf):
         raise TokpackError(f"{name} must be {wanted} number, not {shorten(value)}.")
     plain = kind(value)
     if minimum is not None and plain < minimum:

@@ -1,7 +1,4 @@
-"""Progress over units, on standard error: a bar in a terminal, and elsewhere a line now and then.
-
-`rich.progress` would be imported by every small build, so `rich` only draws the bar.
-"""
+"""Progress over units, on standard error: a bar in a terminal, and elsewhere a line now and then."""
 
 import os
 import sys
@@ -67,7 +64,7 @@ def with_progress(
 @contextmanager
 def _bar(meter: _Meter) -> Iterator[None]:
     """A thread redraws the bar, so workers must be forked before this is entered."""
-    from rich.console import Console
+    from rich.console import Console  # A build that writes to a log does not import rich.
     from rich.live import Live
     from rich.progress_bar import ProgressBar
     from rich.table import Column, Table

@@ -94,11 +94,10 @@ def _merge_text(base: str, on_hub: str, in_folder: str, generated: str) -> str:
         return in_folder + on_hub
     lines = base.splitlines(keepends=True)
     added: dict[int, list[str]] = defaultdict(list)
-    removed_on_hub: set[int] = set()
     theirs = list(_changes(lines, on_hub))
     for old, new in theirs:
-        removed_on_hub.update(old)
         added[old.start] += new
+    removed_on_hub = {number for old, _ in theirs for number in old}
     removed, has_conflict = set(removed_on_hub), False
     for old, new in _changes(lines, in_folder):
         if (old, new) in theirs:

@@ -66,12 +66,8 @@ class Branch:
     name: str
 
     def head(self, revision: str | None = None) -> str:
-        def ask() -> Any:
-            return self.api.dataset_info(
-                self.repo_id, revision=revision or self.name, expand=["sha"]
-            )
-
-        return str(with_retries(ask).sha)
+        where: dict[str, Any] = {"revision": revision or self.name, "expand": ["sha"]}
+        return str(with_retries(lambda: self.api.dataset_info(self.repo_id, **where)).sha)
 
     def files(self, commit: str) -> dict[str, Info]:
         snapshot = Snapshot(self.api.endpoint, self.api.token, "datasets", self.repo_id, commit)
@@ -96,9 +92,8 @@ class Branch:
                 request.merge(parent)
                 return None
             for start in range(0, len(changes), FILES_PER_COMMIT):
-                parent = self.add(
-                    changes[start : start + FILES_PER_COMMIT], title, self.name, parent
-                )
+                batch = changes[start : start + FILES_PER_COMMIT]
+                parent = self.add(batch, title, self.name, parent)
             return parent
         except Exception as error:
             # A retried commit whose first response was lost gets this status too.
@@ -163,11 +158,8 @@ class _PullRequest:
         if self._number is not None:
             head = branch.head(self._revision)
             changes = changes_to(branch.files(head), additions, stale)
-            log.info(
-                "Resuming pull request %d, which lacks %s.",
-                self._number,
-                counted(len(changes), "file"),
-            )
+            missing = counted(len(changes), "file")
+            log.info("Resuming pull request %d, which lacks %s.", self._number, missing)
         for start in range(0, len(changes), FILES_PER_COMMIT):
             batch = changes[start : start + FILES_PER_COMMIT]
             done = max(total - len(changes), 0) + start

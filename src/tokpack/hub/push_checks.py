@@ -15,8 +15,8 @@ from tokpack.formats.provenance import listed_files
 from tokpack.output.card import CARD, by_config
 from tokpack.storage.retries import request, status_of, with_retries
 
-FILES_PER_FOLDER = 10_000
-FILES_PER_REPOSITORY = 100_000
+MAX_IN_FOLDER = 10_000
+MAX_IN_REPOSITORY = 100_000
 _TEXT_BYTES_PER_TOKEN = 5
 # The shard names of tokpack and of `push_to_hub`, whose old versions add a hash.
 _SHARD = re.compile(r"(.+/)?[\w.]+-\d{5,}-of-\d{5,}(-\w+)?\.parquet")
@@ -43,16 +43,14 @@ def check_counts(paths: Iterable[str], provenance: Mapping[str, Any], label: str
     folders = Counter(map(posixpath.dirname, paths))
     (folder, most), total = folders.most_common(1)[0], folders.total()
     shards = sum(len(split["shards"]) for split in provenance["splits"].values())
-    if most > FILES_PER_FOLDER:
-        problem = (
-            f"{most:,} files in {folder}/, and the Hub allows {FILES_PER_FOLDER:,} in a folder"
-        )
-    elif total > FILES_PER_REPOSITORY:
-        problem = f"{total:,} files in the repository, and the Hub advises {FILES_PER_REPOSITORY:,}"
+    if most > MAX_IN_FOLDER:
+        problem = f"{most:,} files in {folder}/, and the Hub allows {MAX_IN_FOLDER:,} in a folder"
+    elif total > MAX_IN_REPOSITORY:
+        problem = f"{total:,} files in the repository, and the Hub advises {MAX_IN_REPOSITORY:,}"
     else:
         return
     # Aim for half the limit, since each split is cut on its own and units are not all alike.
-    wanted = min(FILES_PER_FOLDER, FILES_PER_REPOSITORY - (total - shards)) // 2
+    wanted = min(MAX_IN_FOLDER, MAX_IN_REPOSITORY - (total - shards)) // 2
     unit_bytes = provenance["recipe"].get("unit_bytes")
     if wanted < 1 or shards <= wanted:
         remedy = "Push to another repository."

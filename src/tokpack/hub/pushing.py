@@ -91,9 +91,7 @@ def push(
     try:
         api = HfApi(token=token, library_name="tokpack")
         check_card(api, card, source.label)
-        branch = Branch(
-            api, _prepare_repository(api, repo_id, private, revision), revision or "main"
-        )
+        branch = _prepare_branch(api, repo_id, private, revision)
         return _Push(branch, config or "default", source, provenance, card).run()
     except TokpackError:
         raise
@@ -101,7 +99,7 @@ def push(
         raise _explained(error, repo_id) from error
 
 
-def _prepare_repository(api: HfApi, repo_id: str, private: bool, revision: str | None) -> str:
+def _prepare_branch(api: HfApi, repo_id: str, private: bool, revision: str | None) -> Branch:
     # None leaves it to the organisation, which may allow only private repositories.
     url = with_retries(
         lambda: api.create_repo(
@@ -113,13 +111,14 @@ def _prepare_repository(api: HfApi, repo_id: str, private: bool, revision: str |
             f"{url.repo_id} exists and is public, so nothing was sent. "
             "Make it private in its settings, or push to another repository."
         )
+    branch = Branch(api, url.repo_id, revision or "main")
     if revision is not None:
         try:
-            Branch(api, url.repo_id, revision).head()
+            branch.head()
         except RevisionNotFoundError:
             where: dict[str, Any] = {"branch": revision, "repo_type": "dataset"}
             with_retries(lambda: api.create_branch(url.repo_id, **where, exist_ok=True))
-    return url.repo_id
+    return branch
 
 
 @dataclass(frozen=True)
@@ -152,9 +151,8 @@ class _Push:
             metadata = split_card(on_hub)[0]
         except TokpackError as error:
             raise TokpackError(f"In {repo_id} on the Hub: {error}") from None
-        before = (
-            read_provenance(root, prefix + PROVENANCE) if prefix + PROVENANCE in files else None
-        )
+        stored = prefix + PROVENANCE
+        before = read_provenance(root, stored) if stored in files else None
         stale = stale_files(repo_id, files, metadata, self.config, before, self.provenance)
         card = merge_cards(base, on_hub, self.card, self.provenance, self.config)
         if card not in (self.card, on_hub):
@@ -165,7 +163,7 @@ class _Push:
                 Addition(prefix + path, Path(self.source.url, path), listed["sha256"])
                 for path, listed in listed_files(self.provenance).items()
             ),
-            Addition.of(prefix + PROVENANCE, self.source.read(PROVENANCE)),
+            Addition.of(stored, self.source.read(PROVENANCE)),
             Addition.of(base_path, self.card.encode()),
             Addition.of(CARD, card.encode()),
         ]

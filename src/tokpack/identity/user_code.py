@@ -54,7 +54,7 @@ def keeps_state(owner: str) -> str:
 
 def hash_code(code: Any, *values: Any) -> CodeHash:
     """Hash a class, function or object. Its own package counts as user code, even if installed."""
-    walk = _Walk(_package(getattr(code, "__module__", None)))
+    walk = _Walk(code)
     return CodeHash(walk.hash((code, *values)).hex(), sorted(walk.unseen))
 
 
@@ -65,44 +65,41 @@ class References(NamedTuple):
 
 
 def mentioned_by(code: Any) -> References:
-    walk = _Walk(_package(getattr(code, "__module__", None)))
+    walk = _Walk(code)
     walk.hash(code)
-    codes = [value for value in walk.reached if inspect.iscode(value)]
+    reached = [value for value, _ in walk.known.values()]
+    codes = [value for value in reached if inspect.iscode(value)]
     names = {name for each in codes for name in each.co_names}
-    held = [item for value in walk.reached if type(value) in (list, tuple) for item in value]
-    held += [item for value in walk.reached if type(value) is dict for item in value.values()]
+    held = [item for value in reached if type(value) in (list, tuple) for item in value]
+    held += [item for value in reached if type(value) is dict for item in value.values()]
     variables = names.union(*(each.co_varnames for each in codes))
     constants = {item for each in codes for item in each.co_consts if isinstance(item, str)}
     texts = {item for item in held if isinstance(item, str | os.PathLike)}
-    empty_sets = [value for value in walk.reached if type(value) is set and not value]
+    empty_sets = [value for value in reached if type(value) is set and not value]
     return References(texts - (variables - constants), names, empty_sets)
 
 
 class _Walk:
-    def __init__(self, own_package: str) -> None:
+    def __init__(self, code: Any) -> None:
         self.unseen: set[str] = set()
-        self._own_package = own_package
+        self._own_package = _package(getattr(code, "__module__", None))
         # Each object is held, so that no later one gets its id.
-        self._known: dict[int, tuple[Any, bytes]] = {}
-
-    @property
-    def reached(self) -> list[Any]:
-        return [value for value, _ in self._known.values()]
+        self.known: dict[int, tuple[Any, bytes]] = {}
 
     def hash(self, value: Any) -> bytes:
         kind = type(value)
         if kind in _PLAIN:
             return xxhash.xxh3_128_digest(value if kind is bytes else ascii(value).encode())
-        if id(value) not in self._known:
-            self._known[id(value)] = value, b"itself"
+        if id(value) not in self.known:
+            self.known[id(value)] = value, b"itself"
             try:
                 contents = self._contents(value)
                 found = b"".join([kind.__qualname__.encode(), *map(self.hash, contents)])
             except Exception:  # Pickling runs the object's own code, which may fail in any way.
                 self.unseen.add(kind.__qualname__)
                 found = kind.__qualname__.encode()
-            self._known[id(value)] = value, xxhash.xxh3_128_digest(found)
-        return self._known[id(value)][1]
+            self.known[id(value)] = value, xxhash.xxh3_128_digest(found)
+        return self.known[id(value)][1]
 
     def _contents(self, value: Any) -> Any:
         if type(value) in (set, frozenset):

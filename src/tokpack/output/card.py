@@ -179,10 +179,9 @@ def _as_text(value: object) -> str:
 
 def _as_code(value: object) -> str:
     """Inline code that is safe in a table. Anything but a string is shown as JSON."""
-    text = (
-        value if isinstance(value, str) and value.strip() else json.dumps(value, ensure_ascii=False)
-    )
-    text = printable(text).replace("\n", r"\n").replace("|", r"\|")
+    if not (isinstance(value, str) and value.strip()):
+        value = json.dumps(value, ensure_ascii=False)
+    text = printable(value).replace("\n", r"\n").replace("|", r"\|")
     fence = _fence(text, 1)
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 

@@ -82,17 +82,15 @@ class RecipeFile:
         self._lines: dict[tuple[str, ...], int] = {}
         with self._reading():
             root = self._load(path)
-            is_generated = _text_of(root.start_mark).startswith(WRITTEN_HEAD.strip())
+            is_generated = _file_text(root.start_mark).startswith(WRITTEN_HEAD.strip())
             self._values = FileValues(self._name, path.absolute().parent, is_generated)
             self._nodes = self._values.by_key(root)
         own = {k: self._nodes.pop(k) for k in ["builder"] if k in self._nodes}
         with self.naming_lines(), self._reading():
             builder = self._values.keywords(own, {"builder": _BUILDER}).get("builder")
             if not isinstance(builder, str) or is_recipe_file(builder):
-                refuse(
-                    f"{self._name} must name a builder, as in `builder: {next(iter(RECIPES))}`.",
-                    "builder",
-                )
+                example = f"`builder: {next(iter(RECIPES))}`"
+                refuse(f"{self._name} must name a builder, as in {example}.", "builder")
         self.builder: str = builder
         self.names = self._nodes.keys()  # The options that the file sets.
 
@@ -133,7 +131,10 @@ class RecipeFile:
                 keys = keys[:-1]
             if not keys:
                 raise
-            raise TokpackError(f"{self._name}, line {self._lines[keys]}: {error}") from None
+            raise self._error(self._lines[keys], str(error)) from None
+
+    def _error(self, line: int, message: str) -> TokpackError:
+        return TokpackError(f"{self._name}, line {line}: {message}")
 
     def _load(self, path: Path) -> yaml.MappingNode:
         if path.stat().st_size > limits.RECIPE_FILE_BYTES:
@@ -153,7 +154,10 @@ class RecipeFile:
         try:
             yield
         except yaml.MarkedYAMLError as error:
-            raise TokpackError(f"{self._name}, {_syntax_message(error)}") from None
+            mark: Any = error.problem_mark
+            problem = ", ".join(filter(None, [error.context, error.problem]))
+            advice = f"{_syntax_hint(mark)}Check the commas, indent with spaces, and {_QUOTES}."
+            raise self._error(mark.line + 1, f"{problem}. {advice}") from None
         except (OSError, yaml.YAMLError, ValueError, RecursionError) as error:
             raise TokpackError(
                 f"Cannot read the recipe file {self._name}: {first_line(error)}. "
@@ -173,15 +177,11 @@ class RecipeFile:
             for key, value in node.value if isinstance(node, yaml.MappingNode) else []:
                 line = key.start_mark.line + 1
                 if not isinstance(key, yaml.ScalarNode):
-                    raise TokpackError(
-                        f"{self._name}, line {line}: a key must be plain text, so {_QUOTES}."
-                    )
+                    raise self._error(line, f"a key must be plain text, so {_QUOTES}.")
                 inner = (*keys, key.value)
-                if inner in self._lines:
-                    raise TokpackError(
-                        f"{self._name}, line {line}: {shorten(key.value)} is given twice, first on "
-                        f"line {self._lines[inner]}. Keep one."
-                    )
+                if first := self._lines.get(inner):
+                    problem = f"{shorten(key.value)} is given twice, first on line {first}"
+                    raise self._error(line, f"{problem}. Keep one.")
                 self._lines[inner] = line
                 waiting.append((inner, value))
         raise TokpackError(
@@ -189,18 +189,12 @@ class RecipeFile:
         )
 
 
-def _syntax_message(error: yaml.MarkedYAMLError) -> str:
-    mark: Any = error.problem_mark
-    lines = _text_of(mark).splitlines()[: mark.line + 1]
-    hints = [
-        f"Line {number} {hint}."
-        for number, line in enumerate(lines, 1)
-        for pattern, hint in _SYNTAX_HINTS.items()
-        if re.search(pattern, line)
-    ]
-    problem = ", ".join(filter(None, [error.context, error.problem]))
-    advice = [*hints[:1], f"Check the commas, indent with spaces, and {_QUOTES}."]
-    return f"line {mark.line + 1}: {problem}. {' '.join(advice)}"
+def _syntax_hint(mark: Any) -> str:
+    for number, line in enumerate(_file_text(mark).splitlines()[: mark.line + 1], 1):
+        for pattern, hint in _SYNTAX_HINTS.items():
+            if re.search(pattern, line):
+                return f"Line {number} {hint}. "
+    return ""
 
 
 class _YamlLoader(yaml.SafeLoader):
@@ -250,9 +244,7 @@ class FileValues:
                 try:
                     keywords[name] = self._value(name, node, declared)
                 except ValueError as wanted:
-                    found = (
-                        f", not {shorten(node.value)}" if isinstance(node, yaml.ScalarNode) else ""
-                    )
+                    found = f", not {shorten(node.value)}" if isinstance(node.value, str) else ""
                     raise TokpackError(f"{named(name)} must be {wanted}{found}.") from None
         return keywords
 
@@ -280,8 +272,7 @@ class FileValues:
         kind, is_scalar = option.annotation, isinstance(node, yaml.ScalarNode)
         if kind == Filters:
             return self._filters(node)
-        is_path = option.holds == "paths" or (option.holds != "values" and is_scalar)
-        if kind is Any and is_path:
+        if kind is Any and option.holds != "values" and (option.holds == "paths" or is_scalar):
             kind = str
         if not is_scalar:
             return self._typed(node, kind)
@@ -300,9 +291,8 @@ class FileValues:
         if option.kinds[0] in (int, float) and not _is_loose(kind):
             return option.parse(name, node.value)
         # A script's option with no type is text if its default is.
-        return self._typed(
-            node, str if isinstance(option.default, str) and object in option.kinds else kind
-        )
+        is_text = isinstance(option.default, str) and object in option.kinds
+        return self._typed(node, str if is_text else kind)
 
     def _typed(self, node: yaml.Node, annotation: Any) -> Any:
         """Convert a node. For a list or a mapping, `annotation` may be the type of one item."""
@@ -312,9 +302,8 @@ class FileValues:
             return self._yaml.construct_object(node, deep=True)
         if isinstance(node, yaml.SequenceNode):
             item = inner[0] if len(set(inner)) == 1 else str if kind is str else Any
-            return [
-                self._typed(each, Any if is_loose and item is str else item) for each in node.value
-            ]
+            item = Any if is_loose and item is str else item
+            return [self._typed(each, item) for each in node.value]
         if isinstance(node, yaml.MappingNode):
             key, item = inner if len(inner) == 2 else (str, str) if kind is str else (Any, Any)
             return {_key(k, key): self._typed(v, item) for k, v in self.by_key(node).items()}
@@ -344,8 +333,7 @@ class FileValues:
         tag, text = _tag(node), node.value
         if tag == "bool":
             value = SWITCH_WORDS.get(text.lower(), text)
-            if text.lower() not in ("true", "false"):
-                word = str(value).lower()
+            if (word := str(value).lower()) != text.lower():
                 self._warn(
                     node, f'{text} is read as {word}. Type {word}, or "{text}" for the text.'
                 )
@@ -387,9 +375,7 @@ class FileValues:
         path = os.path.normpath(join_location(self._folder.resolve(), path))
         is_set = any((found[1] or found[2]) in os.environ for found in _VARIABLE.finditer(value))
         if is_set and not _VARIABLE.match(value) and not _exists(path):
-            warn(
-                f"{self._name}: {shorten(value)} is not expanded, as it does not start with a variable."
-            )
+            warn(f"{self._name}: {shorten(value)} is not expanded, as no variable starts it.")
         return path
 
     def _path_or_name(self, name: str, value: str, presets: Iterable[str]) -> str:
@@ -468,8 +454,7 @@ def _is_bare(node: yaml.Node) -> bool:
     return isinstance(node, yaml.ScalarNode) and node.style is None
 
 
-def _text_of(mark: Any) -> str:
-    """The text of the whole file that a mark points into."""
+def _file_text(mark: Any) -> str:
     return mark.buffer.removeprefix("\ufeff")
 
 
