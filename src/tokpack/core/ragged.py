@@ -50,6 +50,23 @@ def batch_edges(sizes: np.ndarray, about: int) -> list[int]:
     return np.unique([0, *ends.searchsorted(range(0, ends[-1], about)), len(sizes)]).tolist()
 
 
+def as_arrow(values: np.ndarray) -> pa.Array:
+    """`pa.array` for numbers, without its import of pandas, which takes a fifth of a small build."""
+    data = np.packbits(values, bitorder="little") if values.dtype == bool else values
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(data))]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def as_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """`column.to_numpy`, without its import of pandas where the column holds only integers."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if column.null_count or not pa.types.is_integer(column.type):
+        return column.to_numpy(zero_copy_only=False)
+    data = memoryview(column.buffers()[1] or b"").toreadonly()
+    return np.frombuffer(data, str(column.type), column.offset + len(column))[column.offset :]
+
+
 def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
@@ -75,8 +92,9 @@ class Ragged:
     @classmethod
     def from_arrow(cls, column: pa.Array | pa.ChunkedArray) -> Self:
         """Null lists become empty ones."""
-        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-        return cls.from_lengths(pc.list_flatten(column).to_numpy(zero_copy_only=False), lengths)
+        lengths = pc.list_value_length(column)
+        lengths = lengths.fill_null(0) if lengths.null_count else lengths
+        return cls.from_lengths(as_numpy(pc.list_flatten(column)), as_numpy(lengths))
 
     @classmethod
     def concat(cls, batches: Sequence["Ragged"]) -> Self:
@@ -127,18 +145,20 @@ class Ragged:
         return Ragged(self.values[edges[0] : edges[-1]], edges - edges[0])
 
     def take(self, order: np.ndarray) -> "Ragged":
-        return self._from_bytes(self._as_bytes().take(order))
+        return self._from_bytes(self._as_bytes().take(as_arrow(np.asarray(order, np.int64))))
 
     def extend(self, before: ArrayLike, first: float, after: ArrayLike, last: float) -> "Ragged":
         """Put `before` copies of `first` and `after` copies of `last` around each sequence."""
         if not (np.any(before) or np.any(after)):
             return self
         head, tail = self._filled(before, first), self._filled(after, last)
-        nothing = pa.scalar(b"", pa.large_binary())
+        nothing = self._filled(0, 0)
         return self._from_bytes(pc.binary_join_element_wise(head, self._as_bytes(), tail, nothing))
 
     def to_arrow(self) -> pa.ListArray:
-        return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), self.values)
+        return pa.ListArray.from_arrays(
+            as_arrow(self.offsets).cast(pa.int32()), as_arrow(self.values)
+        )
 
     def _filled(self, counts: ArrayLike, value: float) -> pa.Array:
         offsets = offsets_of(np.broadcast_to(counts, len(self)))

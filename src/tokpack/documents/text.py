@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from tokpack.core.errors import TokpackError, named, shorten
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option
-from tokpack.core.ragged import Ragged, is_list
+from tokpack.core.ragged import Ragged, as_numpy, is_list
 from tokpack.documents.encoding import Encoding
 from tokpack.documents.pretokenized import are_below, decoded, id_bytes, id_lists
 from tokpack.packing.documents import Documents, delimit
@@ -55,7 +55,7 @@ class TextEncoding(Encoding):
     def contents(self, records: Records) -> list[bytes]:
         column = records.columns.get(self.text_column)
         if isinstance(column, pa.Array) and column.type in (pa.string(), pa.large_string()):
-            return column.cast(pa.large_binary()).fill_null(b"").to_pylist()
+            return [text or b"" for text in column.cast(pa.large_binary()).to_pylist()]
         if (lists := id_lists(column)) is not None:
             return id_bytes(lists)
         return list(map(_as_bytes, records.values(self.text_column)))
@@ -79,7 +79,8 @@ class TextEncoding(Encoding):
     def text_bytes(self, records: Records) -> np.ndarray:
         column = records.columns.get(self.text_column)
         if isinstance(column, pa.Array) and column.type in (pa.string(), pa.large_string()):
-            return pc.binary_length(column).fill_null(0).to_numpy()
+            sizes = pc.binary_length(column)
+            return as_numpy(sizes.fill_null(0) if sizes.null_count else sizes)
         if column is None or (isinstance(column, pa.Array) and is_list(column.type)):
             return super().text_bytes(records)
         return np.array(list(map(_text_bytes, records.values(self.text_column))), np.int64)

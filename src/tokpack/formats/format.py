@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
+from tokpack.core.ragged import as_numpy
 from tokpack.formats.built_folder import Built
 from tokpack.formats.joining import Joiner
 from tokpack.formats.provenance import ListedFile, Shard
@@ -114,6 +114,6 @@ class Format(ABC):
 def note_outer_rows(hashes: dict[str, Any], table: pa.Table) -> None:
     """Keep the hashes of the first and the last row of all the tables that are passed."""
     ids = table["input_ids"]
-    first, last = (sha256(np.asarray(ids[row].values, "<i4").tobytes()) for row in (0, -1))
+    first, last = (sha256(as_numpy(ids[row].values).astype("<i4").tobytes()) for row in (0, -1))
     hashes.setdefault("first_row_sha256", first)
     hashes["last_row_sha256"] = last

@@ -1,7 +1,6 @@
-"""Arrow's values as the Python objects that were stored, with pandas only where they need it."""
+"""Arrow's values as the Python objects that were stored."""
 
 import json
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -45,29 +44,3 @@ def _from_json(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):  # `datasets` checks only a column's first few values.
         return text
-
-
-class _NoPandas:
-    def find_spec(self, name: str, *_: Any) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name)
-
-
-def go_without_pandas() -> None:
-    """Keep pyarrow from importing pandas, which takes a fifth of a small build and is never used.
-
-    pyarrow looks for pandas once, when it first converts a value, and goes without if that fails. It
-    looks again only for a call that cannot do without, and even then drops the nanoseconds of a time
-    that goes back into an array. So this is only for the command line, when no column is kept.
-    """
-    sys.meta_path.insert(0, finder := _NoPandas())
-    try:
-        pa.array([])
-    finally:
-        sys.meta_path.remove(finder)
-
-
-def use_pandas_for(kind: pa.DataType) -> None:
-    """Without pandas, pyarrow has no Python type for a time in nanoseconds."""
-    if "[ns" in str(kind):
-        pa.array([]).to_pandas()

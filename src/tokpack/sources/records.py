@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, named, shorten
 from tokpack.core.ledger import Ledger
-from tokpack.sources.arrow_values import restorer, use_pandas_for
+from tokpack.sources.arrow_values import restorer
 from tokpack.sources.columns import Columns, MissingColumn
 from tokpack.sources.filters import Filters
 from tokpack.sources.nested import field_of, struct_field
@@ -91,7 +91,6 @@ class Records:
         column = self.columns.get(name, [None] * len(self))
         if isinstance(column, list):
             return column
-        use_pandas_for(column.type)
         try:
             values = column.to_pylist()
         except UnicodeDecodeError:
