@@ -6,11 +6,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokpack.core.ragged import Ragged, paint, regroup
+from tokpack.core.ragged import Ragged, as_arrow, as_numpy, paint, regroup
 
 from support import counting_documents, flat
 
 lists = st.lists(st.integers(0, 5), max_size=12).map(counting_documents)
+
+
+@pytest.mark.parametrize("kind", [bool, np.uint16, np.int64, np.float32])
+@pytest.mark.parametrize("size", [0, 1, 19])
+def test_arrays_are_converted_as_pyarrow_converts_them(kind, size):
+    values = (np.arange(2 * size) % 3).astype(kind)[::2]
+    assert as_arrow(values).equals(pa.array(values))
+    back = as_numpy(pa.array(values)[1:])
+    assert back.dtype == kind and back.tolist() == values[1:].tolist()
 
 
 def as_lists(ragged):

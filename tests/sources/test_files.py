@@ -185,7 +185,7 @@ def test_a_document_may_be_larger_than_any_buffer(read, kind):
     ("line", "problem"),
     [
         (b'{"text": "cut', "is not one JSON record"),
-        (b'{"text": "caf\xe9"}', "is not UTF-8 text. Set encoding"),
+        (b'{"text": "caf\xe9"}', "is not UTF-8 text .*caf.*Set encoding"),
         (b'{"body": "a"}', "has no column 'text'. It has 'body'"),
         (b'["a"]', "not an object"),
         (b"[" * 100_000, "nested too deeply"),

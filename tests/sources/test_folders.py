@@ -155,7 +155,7 @@ def test_a_binary_file_is_called_that_and_can_be_skipped(read, options, data):
     Path("tree/a.py").write_text("pass")
     Path("tree/logo").write_bytes(data)
     with pytest.raises(
-        TokpackError, match=r'(?s)logo is a binary file.*on_bad_record="skip"'
+        TokpackError, match=r'(?s)logo is binary data.*on_bad_record="skip"'
     ) as error:
         read("tree", input_format="text", **options)
     assert "cp1252" not in str(error.value)

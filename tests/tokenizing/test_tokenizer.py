@@ -23,6 +23,7 @@ from support import (
     numbers_tokenizer,
     run_python,
     write_jsonl,
+    write_parquet,
 )
 
 SCRIPTS = [
@@ -178,11 +179,14 @@ def test_a_known_tokenizer_needs_neither_transformers_nor_the_network():
 
 
 @pytest.mark.parametrize("name", [GPT2, "google-bert/bert-base-uncased"])
-@pytest.mark.parametrize("file", ["a.jsonl", "a.csv"])
-def test_text_that_is_not_unicode_is_a_bad_record(name, file):
-    lines = [json.dumps({"text": text}) for text in ("a", "b", "half \ud83d")]
-    Path(file).write_bytes(b"text\na\ncaf\xe9" if file == "a.csv" else "\n".join(lines).encode())
-    with pytest.raises(tokpack.TokpackError, match=r"line 3 is not valid Unicode.*set encoding"):
+@pytest.mark.parametrize(
+    ("file", "problem"),
+    [("a.jsonl", "line 3 is not valid Unicode.*half"), ("a.parquet", "row 3 .* not UTF-8")],
+)
+def test_text_that_is_not_unicode_is_a_bad_record(name, file, problem):
+    write_jsonl("a.jsonl", ["a", "b", "half \ud83d"])
+    write_parquet("a.parquet", [b"a", b"b", b"caf\xe9"])
+    with pytest.raises(tokpack.TokpackError, match=problem):
         tokpack.load_dataset("packed_text", data_files=file, tokenizer=name)
     rows = tokpack.load_dataset(
         "packed_text", data_files=file, tokenizer=name, on_bad_record="skip"

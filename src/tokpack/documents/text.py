@@ -128,7 +128,12 @@ class TextEncoding(Encoding):
             if isinstance(value, str):
                 texts[index] = value
             elif isinstance(value, bytes):
-                texts[index] = value.decode(errors="surrogateescape")
+                try:
+                    texts[index] = value.decode()
+                except UnicodeError:
+                    records.reject(
+                        index, f"has bytes in {self.text_column!r} that are not UTF-8. Fix it."
+                    )
             elif (ids := _as_ids(value)) is not None:
                 lists[index] = ids
             else:

@@ -5,10 +5,9 @@ import copy
 import functools
 import io
 import lzma
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO, Self, TextIO
 
 import numpy as np
@@ -16,17 +15,12 @@ import pyarrow as pa
 import xxhash
 
 from tokpack.core import limits
-from tokpack.core.errors import TokpackError, named
+from tokpack.core.errors import TokpackError, first_line, named, shorten
 from tokpack.identity.hashing import digest
 from tokpack.sources.columns import Columns
-from tokpack.sources.source import Source
+from tokpack.sources.source import BadRecord, Source
 from tokpack.storage.urls import locate, shown
 
-UNDECODED = re.compile("[\udc80-\udcff\0]")  # What shows in a text that is not UTF-8.
-NOT_UTF8 = (
-    f"is not UTF-8 text. Set {named('encoding')}, for example to cp1252 or utf-16, or if it is "
-    "compressed, give it that extension."
-)
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 # Where filesystems report a version, the most telling first.
 _VERSION_KEYS = (
@@ -49,6 +43,35 @@ class FileSettings:
     delimiter: str | None
     csv_quotes: bool
     storage_options: Mapping[str, Any] = field(repr=False)
+
+
+class NotText(BadRecord):
+    """Bytes that cannot be read as text. Its arguments are the problem and the remedy."""
+
+    def __str__(self) -> str:
+        return ". ".join(self.args)
+
+
+class BinaryData(NotText):
+    """UTF-16 with no byte-order mark may be valid UTF-8, so only a NUL shows it to be misread."""
+
+
+def binary_data() -> BinaryData:
+    return BinaryData(
+        "is binary data or UTF-16 text, as it has a NUL byte",
+        f"Set {named('encoding')} for such text: to utf-16, or with no byte-order mark to utf-16-le. "
+        "If it is compressed, give it that extension.",
+    )
+
+
+def undecodable(error: UnicodeError, encoding: str = "utf-8", end: int = 0) -> NotText:
+    """`end` is the offset in the file of the end of the bytes that the decoder was given."""
+    cause = first_line(error)
+    if isinstance(error, UnicodeDecodeError):
+        cause = shorten(error.object[max(error.start - 20, 0) : error.end + 10], 80)
+        cause += f", at byte {end - len(error.object) + error.start:,}" if end else ""
+    remedy = f"Set {named('encoding')}, for example to cp1252, utf-16 or utf-16-le."
+    return NotText(f"is not {encoding.upper()} text ({cause})", remedy)
 
 
 def _version_of(info: Mapping[str, Any]) -> str | None:
@@ -95,9 +118,6 @@ class FileSource(Source):
     def is_plain_utf8(self) -> bool:
         """If so, offsets in the file are offsets in its text."""
         return not self.compression and self.settings.encoding == "utf-8"
-
-    def read_as(self, **changes: Any) -> Self:
-        return self.with_settings(replace(self.settings, **changes), {})
 
     def with_settings(self, settings: FileSettings, changes: Mapping[str, Any]) -> Self:
         """`changes` make the same bytes give other records, so no earlier rows may be reused."""
@@ -156,6 +176,27 @@ class FileSource(Source):
 
     @contextmanager
     def open_bytes(self, offset: int = 0) -> Iterator[io.BufferedReader]:
+        """Open the content, decompressed and in UTF-8."""
+        with self._open_decompressed(offset) as stream:
+            yield self._in_utf8(stream)
+
+    @contextmanager
+    def open_text(self) -> Iterator[TextIO]:
+        """Open the content as text. As in git, a file with a NUL near its start is binary."""
+        with self._open_decompressed() as stream:
+            is_wide = self.settings.encoding.startswith(("utf-16", "utf-32"))
+            if not is_wide and b"\0" in stream.peek()[:4096]:
+                raise binary_data()
+            yield io.TextIOWrapper(self._in_utf8(stream), "utf-8-sig")
+
+    def _in_utf8(self, stream: io.BufferedReader) -> io.BufferedReader:
+        if (encoding := self.settings.encoding) == "utf-8":
+            return stream
+        utf8 = pa.transcoding_input_stream(pa.PythonFile(stream, "r"), encoding, "utf-8")
+        return io.BufferedReader(utf8, _READ_BYTES)
+
+    @contextmanager
+    def _open_decompressed(self, offset: int = 0) -> Iterator[io.BufferedReader]:
         with self.open_stored() as stored:
             if offset:
                 stored.seek(offset)
@@ -165,18 +206,12 @@ class FileSource(Source):
             elif self.compression:
                 # Unlike fsspec's, these raise on an archive that is cut off.
                 stream = pa.input_stream(pa.PythonFile(stored, "r"), compression=self.compression)
-            if self.settings.encoding != "utf-8":
-                stream = pa.transcoding_input_stream(
-                    pa.PythonFile(stream, "r"), self.settings.encoding, "utf-8"
-                )
-            archive = stored if self.compression else None
-            yield io.BufferedReader(_Raw(stream, archive, self.label), _READ_BYTES)
-
-    @contextmanager
-    def open_text(self) -> Iterator[TextIO]:
-        """Bytes that are not UTF-8 become surrogates, which are refused record by record."""
-        with self.open_bytes() as stream:
-            yield io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+            raw = _Raw(stream, stored if self.compression else None, self.label)
+            stream = io.BufferedReader(raw, _READ_BYTES)
+            try:
+                yield stream
+            except UnicodeError as error:
+                raise undecodable(error, self.settings.encoding, stream.tell()) from error
 
 
 class _Raw(io.RawIOBase):
@@ -189,14 +224,16 @@ class _Raw(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
+    def tell(self) -> int:
+        return self._produced
+
     def readinto(self, buffer: Any) -> int:
-        count = self._stream.readinto(buffer)
+        self._produced += (count := self._stream.readinto(buffer))
         if self._archive is not None:
             self._check_expansion(np.frombuffer(buffer, np.uint8, count), self._archive.tell())
         return count
 
     def _check_expansion(self, data: np.ndarray, stored: int) -> None:
-        self._produced += len(data)
         self._lines += int(np.count_nonzero(data == ord("\n")))
         # Lines cost more time than bytes do, so they are allowed less.
         has_too_many_lines = self._lines > limits.FREE_LINES + limits.LINES_A_BYTE * stored

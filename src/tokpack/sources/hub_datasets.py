@@ -133,10 +133,13 @@ class TextSamples(TextFile):
         super().__init__(file.url, file.name, file.info, file.settings)
         self.by_line, self.keeps_line_breaks = by_line, keeps_line_breaks
 
+    @property
+    def separator(self) -> str:
+        return "\n" if self.by_line else "\n\n"
+
     def _documents(self, text: TextIO) -> Iterator[tuple[str, int, int]]:
-        separator = "\n" if self.by_line else "\n\n"
         ending = "\n" if self.by_line and self.keeps_line_breaks else ""
-        for sample, line, is_last in self._cut(text, separator):
+        for sample, line, is_last in self._cut(text, self.separator):
             if sample or (self.by_line and not is_last):
                 yield sample if is_last else sample + ending, len(sample), line
 

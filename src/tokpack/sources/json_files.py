@@ -14,7 +14,7 @@ import numpy as np
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, named
 from tokpack.sources.columns import Columns
-from tokpack.sources.files import NOT_UTF8, FileSource, read_more, too_long
+from tokpack.sources.files import FileSource, binary_data, read_more, too_long, undecodable
 from tokpack.sources.source import BadRecord, Block, Line, Segment, in_blocks
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -124,8 +124,12 @@ def _parse_line(line: bytes) -> Any:
     # not. A search of every line for halves would take as long as the parsing.
     if (hidden := _HALF.sub(_hide_half, line)) != line:
         return _with_halves(_parse_line(hidden))
-    if b"\0" in line or line.decode(errors="replace").encode() != line:
-        raise BadRecord(NOT_UTF8)
+    if b"\0" in line:
+        raise binary_data()
+    try:
+        line.decode()
+    except UnicodeError as error:
+        raise undecodable(error) from None
     if b"}\r{" in line:
         raise BadRecord("holds records parted by bare CRs. Save it with LF or CRLF.")
     if problem.startswith(("recursion limit", "number out of range")):
@@ -159,13 +163,13 @@ class JsonFile(JsonLinesFile):
 
     @functools.cached_property
     def _has_a_record_a_line(self) -> bool:
-        with self.open_text() as text:
-            head = text.read(2**16).lstrip()
-            if not head.startswith("{"):
+        with self.open_bytes() as stream:
+            head = stream.read(2**16).removeprefix(codecs.BOM_UTF8).lstrip()
+            if not head.startswith(b"{"):
                 return False
-            head += text.readline(limits.DOCUMENT_BYTES) + text.read(2**10)
-        first_line, _, rest = (part.strip() for part in head.partition("\n"))
-        return not rest or (first_line.endswith("}") and rest[0] not in ",]}")
+            head += stream.readline(limits.DOCUMENT_BYTES) + stream.read(2**10)
+        first_line, *rest = filter(None, map(bytes.strip, head.splitlines()))
+        return not rest or (first_line.endswith(b"}") and rest[0][0] not in b",]}")
 
 
 class _Values:
@@ -230,8 +234,6 @@ class _Values:
         return bool(more)
 
     def _invalid(self, problem: str) -> TokpackError:
-        if "\udc80" <= self._buffer[self._position : self._position + 1] <= "\udcff":
-            return TokpackError(f"{self._label} {NOT_UTF8}")
         return TokpackError(
             f"{self._label}, line {self._line} is not valid JSON ({problem}). Fix the file: "
             "the records after a fault in an array cannot be told apart."

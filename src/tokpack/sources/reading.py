@@ -17,7 +17,7 @@ from tokpack.sources.columns import Columns
 from tokpack.sources.filters import Condition
 from tokpack.sources.inputs import Input
 from tokpack.sources.records import Records, example
-from tokpack.sources.source import Block, Place, Source
+from tokpack.sources.source import BadRecord, Block, Place, Source
 from tokpack.storage.threads import read_ahead
 
 _MOST_CHECKSUMS = 1000
@@ -49,12 +49,9 @@ def reading(source: Source) -> Iterator[Source]:
     """Name the source in whatever error its decoders raise."""
     try:
         yield source
-    except UnicodeError as error:
-        raise TokpackError(
-            f"{source.label} is not in the given encoding ({first_line(error)}). Set "
-            f"{named('encoding')}."
-        ) from error
-    except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
+    except BadRecord as error:
+        raise TokpackError(f"{source.label} {error}") from error
+    except (OSError, EOFError, UnicodeError, lzma.LZMAError, pa.ArrowException) as error:
         raise TokpackError(
             f"Cannot read {source.label}: {first_line(error)}. "
             "If it is cut off or damaged, fetch it again; if it is misnamed, rename it."

@@ -1,10 +1,10 @@
 """Plain text, CSV and TSV."""
 
-import codecs
 import csv
 import functools
 import io
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -14,62 +14,52 @@ from typing import Any, NoReturn, TextIO
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted, named
 from tokpack.sources.columns import Columns
-from tokpack.sources.files import NOT_UTF8, UNDECODED, FileSource, read_more, too_long
+from tokpack.sources.files import BinaryData, FileSource, NotText, read_more, too_long
 from tokpack.sources.source import BadRecord, Block, Doubted, in_blocks
 
 # Excel's way to name the delimiter, on a line before the header.
 _DELIMITER_HINT = re.compile(r'("?)sep=([^\w"\n])\1(?:\2| )*\n?', re.IGNORECASE)
-_WIDE_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_RAW_QUOTES = f"{named('csv_quotes', False)} if quotes in this file are ordinary text."
 # A row's cells, paired with its last line only if lone quotes may have made one row of several.
 # A pair for every row made reading a third slower.
 _Row = list[str] | tuple[list[str], int]
 
 
-def _is_mostly_nul(start: bytes) -> bool:
-    """Latin text in UTF-16 with no byte-order mark is valid UTF-8, and half of it is NUL."""
-    return start.count(0) > max(len(start) // 3, 3)
+def _raw_quotes() -> str:
+    return f"{named('csv_quotes', False)} if quotes in this file are ordinary text."
+
+
+def _raise(error: BadRecord) -> NoReturn:
+    raise error
 
 
 class TextFile(FileSource):
     """One document a file, or one between each two `doc_separator`s."""
 
+    @property
+    def separator(self) -> str:
+        # Every line break is read as `\n`.
+        return re.sub("\r\n?", "\n", self.settings.doc_separator or "")
+
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
-        def parse(text: str) -> dict[str, str]:
-            if "\0" in (start := text[:4096]) and _is_mostly_nul(start.encode(errors="replace")):
-                raise BadRecord(NOT_UTF8)
-            return {columns.content[0]: text}
+        name = columns.content[0]
+        try:
+            with self.open_text() as text:
+                yield from in_blocks(
+                    self._documents(text), f"{self.label}, line", lambda t: {name: t}
+                )
+        except NotText as error:
+            # A file of many documents must not be skipped as one record, for one byte.
+            if self.separator and not isinstance(error, BinaryData):
+                raise
+            yield Block([error], 0, lambda _: self.label, _raise)
 
-        def refuse(_: None) -> NoReturn:
-            raise BadRecord(
-                "is a binary file, and not text. Leave it out, or if it is compressed text, give it "
-                "that extension."
-            )
-
+    def lines(self) -> Iterator[tuple[str, int, int]]:
+        """Each line that is not empty, with its size and number."""
         with self.open_text() as text:
-            if self._is_binary(text):
-                yield Block([None], 0, lambda _: self.label, refuse)
-            else:
-                yield from in_blocks(self._documents(text), f"{self.label}, line", parse)
-
-    def _is_binary(self, text: Any) -> bool:
-        """As git tells it, by a NUL near the start. But UTF-16 has those, and UTF-8 may have a few."""
-        if self.settings.encoding == "utf-8":
-            start = text.buffer.peek()[:4096]
-        elif self.settings.encoding.startswith(("utf-16", "utf-32")):
-            return False
-        else:
-            with self.read_as(encoding="utf-8").open_bytes() as stream:
-                start = stream.read(4096)
-        if b"\0" not in start or start.startswith(_WIDE_BOMS):
-            return False
-        if _is_mostly_nul(start):
-            return b"\0\0" in start
-        return "\ufffd" in start.decode(errors="replace")[:-1]
+            yield from ((s, len(s), number) for s, number, _ in self._cut(text, "\n") if s)
 
     def _documents(self, text: TextIO) -> Iterator[tuple[str, int, int]]:
-        # Every line break is read as `\n`.
-        separator = re.sub("\r\n?", "\n", self.settings.doc_separator or "")
+        separator = self.separator
         for document, line, is_last in self._cut(text, separator):
             # In a file of many documents, the line breaks at its end do not belong to the last one.
             if is_last and separator:
@@ -97,8 +87,7 @@ class TextFile(FileSource):
 class CsvFile(FileSource):
     """Every cell stays the text that it is. The first filled line is the header."""
 
-    # Tried in turn, until one shows a wanted column in the header.
-    DELIMITERS = ",;\t|"
+    DELIMITERS = ",;\t|"  # Of those that fit equally well, the first is taken.
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
         def parse(quotes_are_real: bool, row: _Row) -> dict[str, str]:
@@ -107,18 +96,17 @@ class CsvFile(FileSource):
                 raise BadRecord(
                     f"has {counted(len(cells), 'cell')} where the header has {len(header)}. Quote "
                     f"the cells that hold a delimiter or a line break, set {named('delimiter')}, or "
-                    f"set {_RAW_QUOTES}"
+                    f"set {_raw_quotes()}"
                 )
             record = {name: cells[place] for name, place in places.items()}
             if joined_to and not quotes_are_real:
                 problem = (
                     f"opens a quote that line {joined_to} closes, though each of those lines looks "
-                    f"like a record. Set {_RAW_QUOTES}"
+                    f"like a record. Set {_raw_quotes()}"
                 )
                 return Doubted(record, "records_joined_by_quotes", problem)
             return record
 
-        csv.field_size_limit(max(csv.field_size_limit(), limits.DOCUMENT_BYTES))
         with self.open_text() as text:
             quotes = _Quotes()
             rows = self._rows(text, columns, quotes)
@@ -126,8 +114,6 @@ class CsvFile(FileSource):
                 return
             row, _, line = first
             header = row[0] if isinstance(row, tuple) else row
-            if UNDECODED.search("".join(header)):
-                raise TokpackError(f"{self.label} {NOT_UTF8}")
             try:
                 found = columns.in_header(header, self.label)
             except TokpackError as error:
@@ -143,30 +129,23 @@ class CsvFile(FileSource):
     def rows(self) -> Iterator[tuple[list[str], int, int]]:
         """Each row's cells, size and line, for a file whose first row may be no header."""
         with self.open_text() as text:
-            start = text.read(2**16)
-
-        def evenness(delimiter: str) -> int:
-            widths = Counter(map(len, csv.reader(io.StringIO(start), delimiter=delimiter)))
-            return max((count for width, count in widths.items() if width > 1), default=0)
-
-        csv.field_size_limit(max(csv.field_size_limit(), limits.DOCUMENT_BYTES))
-        delimiter = self.settings.delimiter or max(self.DELIMITERS, key=evenness)
-        with self.open_text() as text:
-            rows = self.read_as(delimiter=delimiter)._rows(text, Columns((), ""), _Quotes())
-            for row, size, line in rows:
+            for row, size, line in self._rows(text, Columns((), ""), _Quotes()):
                 yield row[0] if isinstance(row, tuple) else row, size, line
 
     def _rows(
         self, text: TextIO, columns: Columns, quotes: "_Quotes"
     ) -> Iterator[tuple[_Row, int, int]]:
-        lines = itertools.chain.from_iterable(self._runs_of_lines(text))
+        csv.field_size_limit(max(csv.field_size_limit(), limits.DOCUMENT_BYTES))
+        runs = self._runs_of_lines(text)
+        sample = next(runs, [])
+        lines = itertools.chain(sample, itertools.chain.from_iterable(runs))
         filled = ((n, s) for n, s in enumerate(lines, 1) if s.strip(",; \t\n"))
         line, first = next(filled, (0, ""))
         if hint := _DELIMITER_HINT.fullmatch(first):
             line, first = next(filled, (0, ""))
         quoting: Any = csv.QUOTE_MINIMAL if self.settings.csv_quotes else csv.QUOTE_NONE
         delimiter = self.settings.delimiter or (
-            hint[2] if hint else self._delimiter_of(first, columns)
+            hint[2] if hint else self._delimiter_of(first, sample, columns)
         )
         # Where the header has a space after every delimiter, the cells begin after those spaces.
         is_spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")
@@ -190,7 +169,7 @@ class CsvFile(FileSource):
         except csv.Error as error:
             raise TokpackError(
                 f"{self.label}, line {line} has a quote that does not enclose a whole cell ({error}). "
-                f"Fix it, or set {_RAW_QUOTES}"
+                f"Fix it, or set {_raw_quotes()}"
             ) from None
 
     def _runs_of_lines(self, text: TextIO) -> Iterator[list[str]]:
@@ -204,12 +183,19 @@ class CsvFile(FileSource):
             lines[-1] += rest
             yield lines
 
-    def _delimiter_of(self, header: str, columns: Columns) -> str:
-        for delimiter in self.DELIMITERS:
+    def _delimiter_of(self, header: str, sample: list[str], columns: Columns) -> str:
+        """The delimiter that shows a wanted column, or else that gives the most rows one width."""
+
+        def fit(delimiter: str) -> float:
             names = next(csv.reader([header], delimiter=delimiter), [])
             if any(columns.is_among(name, names) for name in columns.content):
-                return delimiter
-        return max(self.DELIMITERS, key=header.count)
+                return math.inf
+            if columns.content and len(names) < 2:
+                return 0
+            rows = csv.reader(sample, delimiter=delimiter)
+            return max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
+
+        return max(self.DELIMITERS, key=fit)
 
 
 class TsvFile(CsvFile):

@@ -168,10 +168,7 @@ def _explain(text: str, error: BaseException) -> str:
         text.encode()
     except UnicodeEncodeError as invalid:
         context = shorten(text[max(0, invalid.start - 12) : invalid.end + 12])
-        return (
-            f"is not valid Unicode at {context}. If the file is not UTF-8, set {named('encoding')}, "
-            "for example to cp1252 or utf-16."
-        )
+        return f"is not valid Unicode: {context} has half of a surrogate pair. Fix the text."
     return f"cannot be tokenized: {first_line(error)}. Split or fix the document."
 
 

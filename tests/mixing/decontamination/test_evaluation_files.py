@@ -90,13 +90,6 @@ def test_a_git_lfs_pointer_is_named(name):
 @pytest.mark.parametrize(
     ("name", "data", "options"),
     [
-        ("a.csv", ROWS.encode("cp1252"), {"encoding": "cp1252"}),
-        ("a.txt", FILES["lines.txt"].encode("utf-16"), {"encoding": "utf-16"}),
-        (
-            "a.jsonl",
-            json.dumps(RECORDS[0], ensure_ascii=False).encode("cp1252"),
-            {"encoding": "cp1252"},
-        ),
         ("a.tsv", f'"Oh" no\t{FIRST}\n'.encode(), {"csv_quotes": False}),
         ("a.jsonl", b"{oops\n" + FILES["a.jsonl"].encode(), {"on_bad_record": "skip"}),
         ("a.data", FILES["a.jsonl"].encode(), {"input_format": "jsonl"}),
@@ -104,7 +97,7 @@ def test_a_git_lfs_pointer_is_named(name):
 )
 def test_the_option_that_an_error_advises_reaches_the_file(caplog, name, data, options):
     Path(name).write_bytes(data)
-    own = {"encoding": "utf-8", "data_files": "corpus.jsonl"}
+    own = {"data_files": "corpus.jsonl"}
     mix = {"data_files": None, "mix": {"a": own}}
     with pytest.raises(TokpackError, match=f"(?s){name}.*{min(options)}"):
         skipped(name, **mix)

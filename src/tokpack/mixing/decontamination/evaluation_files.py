@@ -13,7 +13,7 @@ from tokpack.core.errors import TokpackError, listing, named
 from tokpack.core.ledger import Ledger
 from tokpack.mixing.decontamination.built_folders import decoded_texts, held_out_files
 from tokpack.sources.columns import ALL_COLUMNS, spellings
-from tokpack.sources.files import NOT_UTF8, UNDECODED, FileSource
+from tokpack.sources.files import FileSource, NotText
 from tokpack.sources.inputs import Input, InputOptions
 from tokpack.sources.json_files import JsonFile
 from tokpack.sources.reading import reading
@@ -22,8 +22,9 @@ from tokpack.sources.source import BadRecord, Block, in_blocks
 from tokpack.sources.text_files import CsvFile, TextFile
 from tokpack.sources.token_files import TokenFile
 
-# The options that an error in a file may advise.
-READING = ("input_format", "encoding", "delimiter", "csv_quotes", "on_bad_record")
+# The options of the corpus that apply to an evaluation file which cannot be read without them. Its
+# `encoding` never does: a wrong one may decode the file all the same, and then nothing would match.
+READING = ("input_format", "delimiter", "csv_quotes", "on_bad_record")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -40,7 +41,7 @@ class EvaluationFile:
 
 
 def find_files(patterns: tuple[str, ...], given: InputOptions) -> Input:
-    """The corpus's options need not fit these files, so they are used only where the defaults fail."""
+    """Find the evaluation files. The corpus's `input_format` is used only where their names fail."""
     access = {"token": given.token, "storage_options": given.storage_options}
     patterns = tuple(url for pattern in patterns for url in held_out_files(pattern, given))
     with suppress(TokpackError):
@@ -89,7 +90,7 @@ def _read(
 
 
 def _records(source: FileSource, columns: Collection[str], skips_bad: bool) -> Iterator[Any]:
-    """A bad one that is skipped is None."""
+    """The file's records, with None for a bad one that is skipped."""
     with reading(source):
         if isinstance(source, TokenFile) and source.built:
             yield from decoded_texts(source, source.built)
@@ -100,14 +101,25 @@ def _records(source: FileSource, columns: Collection[str], skips_bad: bool) -> I
                     f"{source.label} is a Git LFS pointer, and not the file itself. Run `git lfs "
                     "pull`, or download the file."
                 )
-        for block in _blocks(source, columns):
-            for number, item in enumerate(block.items):
-                try:
-                    yield block.parse(item)
-                except BadRecord as error:
-                    if not skips_bad:
-                        raise bad_record(block.place(number), str(error)) from None
-                    yield None
+        try:
+            for block in _blocks(source, columns):
+                yield from (_parsed(block, index, skips_bad) for index in range(len(block.items)))
+        except NotText as error:
+            raise TokpackError(
+                f"{source.label} {error.args[0]}. Save it as UTF-8, since {named('encoding')} does "
+                "not apply to evaluation files."
+            ) from error
+
+
+def _parsed(block: Block, index: int, skips_bad: bool) -> Any:
+    try:
+        return block.parse(block.items[index])
+    except NotText:
+        raise
+    except BadRecord as error:
+        if not skips_bad:
+            raise bad_record(block.place(index), str(error)) from None
+        return None
 
 
 def _records_in(value: Any) -> list[Any]:
@@ -125,18 +137,16 @@ def _records_in(value: Any) -> list[Any]:
 def _blocks(source: FileSource, columns: Collection[str]) -> Iterator[Block]:
     """Unlike a corpus's, a record may be any JSON value, a line of text or a CSV file's first line."""
     if isinstance(source, TextFile):
-        for block in source.read_as(doc_separator="\n").read(0, source.size, ALL_COLUMNS):
-            yield dataclasses.replace(block, parse=_decoded)
+        yield from in_blocks(source.lines(), f"{source.label}, line")
     elif isinstance(source, CsvFile):
         header = [cell.strip() for cell in next(source.rows(), ([], 0, 0))[0]]
-
         if not (columns or all(re.fullmatch(r"([^\W\d]\w*)?", cell) for cell in header)):
             header = []
 
         def parse(cells: list[str]) -> Any:
             others = (f"column {number}" for number in count(len(header) + 1))
             names = header if columns else chain(header, others)
-            return [{name: _decoded(cell)} for name, cell in zip(names, cells, strict=False)]
+            return [{name: cell} for name, cell in zip(names, cells, strict=False)]
 
         yield from in_blocks(source.rows(), f"{source.label}, line", parse)
     else:
@@ -148,12 +158,6 @@ def _blocks(source: FileSource, columns: Collection[str]) -> Iterator[Block]:
                     items = [dict(zip(table.columns, row, strict=True)) for row in rows]
                     block = dataclasses.replace(block, items=items)
                 yield block
-
-
-def _decoded(text: str) -> str:
-    if UNDECODED.search(text):
-        raise BadRecord(NOT_UTF8)
-    return text
 
 
 def _strings_in(
