@@ -76,6 +76,11 @@ def test_utf_16_that_is_valid_utf_8_with_few_nuls_is_refused(read):
         read("a.txt")
 
 
+def test_a_nul_in_a_cell_is_text(read):
+    Path("a.csv").write_text("text\na\0b")
+    assert read("a.csv") == ["a\0b"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 @pytest.mark.parametrize("name", ["a.csv", "a.txt"])
 def test_a_file_of_many_records_is_not_skipped_for_one_byte(read, name, encoding):

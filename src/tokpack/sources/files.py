@@ -60,7 +60,7 @@ def binary_data() -> BinaryData:
     return BinaryData(
         "is binary data or UTF-16 text, as it has a NUL byte",
         f"Set {named('encoding')} for such text: to utf-16, or with no byte-order mark to utf-16-le. "
-        "If it is compressed, give it that extension.",
+        "If it is compressed, give it that extension. If it is plain text, remove the NULs.",
     )
 
 
@@ -181,11 +181,12 @@ class FileSource(Source):
             yield self._in_utf8(stream)
 
     @contextmanager
-    def open_text(self) -> Iterator[TextIO]:
-        """Open the content as text. As in git, a file with a NUL near its start is binary."""
+    def open_text(self, has_header: bool = False) -> Iterator[TextIO]:
+        """Open the content as text. As in git, a NUL near the start, or in a header, shows binary data."""
         with self._open_decompressed() as stream:
             is_wide = self.settings.encoding.startswith(("utf-16", "utf-32"))
-            if not is_wide and b"\0" in stream.peek()[:4096]:
+            start = stream.peek()[:4096]
+            if not is_wide and b"\0" in (start.partition(b"\n")[0] if has_header else start):
                 raise binary_data()
             yield io.TextIOWrapper(self._in_utf8(stream), "utf-8-sig")
 

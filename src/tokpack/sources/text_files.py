@@ -107,7 +107,7 @@ class CsvFile(FileSource):
                 return Doubted(record, "records_joined_by_quotes", problem)
             return record
 
-        with self.open_text() as text:
+        with self.open_text(has_header=True) as text:
             quotes = _Quotes()
             rows = self._rows(text, columns, quotes)
             if (first := next(rows, None)) is None:

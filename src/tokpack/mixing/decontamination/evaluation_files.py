@@ -106,8 +106,8 @@ def _records(source: FileSource, columns: Collection[str], skips_bad: bool) -> I
                 yield from (_parsed(block, index, skips_bad) for index in range(len(block.items)))
         except NotText as error:
             raise TokpackError(
-                f"{source.label} {error.args[0]}. Save it as UTF-8, since {named('encoding')} does "
-                "not apply to evaluation files."
+                f"{source.label} {error.args[0]}. Save it as UTF-8 with no NULs, since "
+                f"{named('encoding')} does not apply to evaluation files."
             ) from error
 
 
