@@ -38,10 +38,13 @@ def cut_runs(sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.n
 
 def paint(size: int, starts: np.ndarray, stops: np.ndarray, values: Any, other: int) -> np.ndarray:
     """An array with `values` in runs that are in order and apart, and `other` between them."""
-    edges, colours = np.full(2 * len(starts) + 2, size), np.empty(2 * len(starts) + 1, values.dtype)
+    edges, run_values = (
+        np.full(2 * len(starts) + 2, size),
+        np.empty(2 * len(starts) + 1, values.dtype),
+    )
     edges[0], edges[1:-1:2], edges[2:-1:2] = 0, starts, stops
-    colours[0::2], colours[1::2] = other, values
-    return np.repeat(colours, np.diff(edges))
+    run_values[0::2], run_values[1::2] = other, values
+    return np.repeat(run_values, np.diff(edges))
 
 
 def batch_edges(sizes: np.ndarray, about: int) -> list[int]:

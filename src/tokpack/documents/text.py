@@ -174,10 +174,12 @@ class TextEncoding(Encoding):
         texts = [*self.add_tokens, tokenizer.special_tokens.get("mask_token")]
         if not (added := {tokenizer.added_ids[t]: t for t in texts if t in tokenizer.added_ids}):
             return
-        places = np.flatnonzero(ids.values >= min(added))
-        places = places[np.isin(ids.values[places], list(added))]
-        owners, firsts = np.unique(ids.offsets.searchsorted(places, "right") - 1, return_index=True)
-        for index, token_id in zip(owners.tolist(), ids.values[places[firsts]], strict=True):
+        positions = np.flatnonzero(ids.values >= min(added))
+        positions = positions[np.isin(ids.values[positions], list(added))]
+        owners, firsts = np.unique(
+            ids.offsets.searchsorted(positions, "right") - 1, return_index=True
+        )
+        for index, token_id in zip(owners.tolist(), ids.values[positions[firsts]], strict=True):
             problem = (
                 f"holds {shorten(added[token_id])}, which becomes that token. To keep it as text, set "
                 f"{named('special_tokens', 'text')}."
@@ -195,9 +197,9 @@ class TextEncoding(Encoding):
         low, high = self._plain_ids
         if not len(ids.values) or (low <= ids.values.min() and ids.values.max() <= high):
             return ids, []
-        places = np.flatnonzero((ids.values < low) | (ids.values > high))
-        places = places[np.isin(ids.values[places], self.loaded_tokenizer.special_ids)]
-        likely = np.unique(ids.offsets.searchsorted(places, "right") - 1).tolist()
+        positions = np.flatnonzero((ids.values < low) | (ids.values > high))
+        positions = positions[np.isin(ids.values[positions], self.loaded_tokenizer.special_ids)]
+        likely = np.unique(ids.offsets.searchsorted(positions, "right") - 1).tolist()
         if not likely:
             return ids, []
         again = self.loaded_tokenizer.encode(
@@ -252,7 +254,7 @@ class PlainEncoding(TextEncoding):
         with_bos = self.loaded_tokenizer.adds_bos if self.doc_bos is None else self.doc_bos
         bos_id = self.role_id("bos", f"set {named('doc_bos', False)}") if with_bos else None
         self._refuse_rows(records)
-        blank = self._doubt_text_files(records)
+        blank = self._check_text_files(records)
         documents = self.tokenize(records, ledger, special_text=self.special_tokens == "text")
         records.skip(documents.lengths == 0, "empty")
         if blank := [index for index in blank if records.live[index]]:
@@ -262,7 +264,7 @@ class PlainEncoding(TextEncoding):
             records.add("blank_documents", blank, problem)
         return delimit(documents, records.live, bos_id, self.eos_id, ledger, unless_present=True)
 
-    def _doubt_text_files(self, records: Records) -> list[int]:
+    def _check_text_files(self, records: Records) -> list[int]:
         """Count what should have been cut further, and return the documents that are blank."""
         files = [n for n in np.unique(records.sources) if isinstance(records.split[n], TextFile)]
         indices = np.flatnonzero(np.isin(records.sources, files) & records.live).tolist()

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from tokpack.core.errors import TokpackError, named
 from tokpack.core.ragged import Ragged
 from tokpack.formats.built_folder import Built
-from tokpack.formats.format import Format, Joined, StagedUnit, WriterSpec, note_outer_rows
+from tokpack.formats.format import Format, Joined, StagedUnit, WriterSpec, hash_end_rows
 from tokpack.formats.joining import Joiner, Piece, chunks
 from tokpack.formats.provenance import PROVENANCE, Shard
 from tokpack.storage.folder import CountedFile
@@ -62,7 +62,7 @@ class NanoGpt(Format):
                 )
             file.write(ids.values.astype(kind, copy=False))
             lengths.append(ids.lengths.astype(LENGTH))
-            note_outer_rows(hashes, table)
+            hash_end_rows(hashes, table)
         for batch in lengths:
             file.write(batch)
         return hashes

@@ -111,7 +111,7 @@ class Format(ABC):
         """A table of one row for each of the sorted `numbers`, with those of `columns` that exist."""
 
 
-def note_outer_rows(hashes: dict[str, Any], table: pa.Table) -> None:
+def hash_end_rows(hashes: dict[str, Any], table: pa.Table) -> None:
     """Keep the hashes of the first and the last row of all the tables that are passed."""
     ids = table["input_ids"]
     first, last = (sha256(as_numpy(ids[row].values).astype("<i4").tobytes()) for row in (0, -1))

@@ -40,7 +40,7 @@ class Piece(NamedTuple):
 class Joiner:
     def __init__(self, folder: Folder, root: str) -> None:
         self.folder, self._root = folder, root
-        self._places: defaultdict[str, list[tuple[str, int, int]]] = defaultdict(list)
+        self._locations: defaultdict[str, list[tuple[str, int, int]]] = defaultdict(list)
 
     def path(self, name: str) -> str:
         return f"{self._root}/{JOINED}/{name}"
@@ -65,7 +65,7 @@ class Joiner:
             os.truncate(path, first.size)
         with path.open("r+b") as stored:
             file = CountedFile(stored, hashed=True)
-            file.pass_over(chunks(stored, path.stat().st_size))
+            file.count_existing(chunks(stored, path.stat().st_size))
             for piece in pieces:
                 start = stored.tell()
                 file.write_all(self._read(piece))
@@ -88,11 +88,11 @@ class Joiner:
 
     def _leave_rest(self, piece: Piece, name: str, start: int) -> bool:
         """Whether that was the unit's last piece."""
-        self._places[piece.unit].append((name, start, piece.size))
+        self._locations[piece.unit].append((name, start, piece.size))
         if piece.start + piece.size < piece.of:
             return False
         with self.folder.open(piece.unit) as staged, self.folder.create(piece.unit + _REST) as rest:
-            rest.write(json.dumps(self._places.pop(piece.unit)).encode() + b"\n")
+            rest.write(json.dumps(self._locations.pop(piece.unit)).encode() + b"\n")
             staged.seek(piece.of)
             shutil.copyfileobj(staged, rest)
         return True
@@ -103,18 +103,18 @@ def take_apart(folder: Folder, root: str) -> None:
 
     This only saves work. A unit that does not come back with its hash is built again.
     """
-    places, staged = {}, folder.sizes(root)
+    locations, staged = {}, folder.sizes(root)
     for rest in (name for name in staged if name.endswith(_REST)):
         with folder.open(rest) as file, suppress(ValueError, TypeError):
             listed = json.loads(file.readline())
             found = [(f"{root}/{JOINED}/{name}", int(a), int(n)) for name, a, n in listed]
             if found and all(path in staged and min(a, n) >= 0 for path, a, n in found):
-                places[rest] = found
-    for rest in sorted(places, key=places.__getitem__, reverse=True):
+                locations[rest] = found
+    for rest in sorted(locations, key=locations.__getitem__, reverse=True):
         if (unit := rest.removesuffix(_REST)) not in staged:
             with suppress(FileNotFoundError):
-                _restore(folder, unit, places[rest])
-        for path, start, _ in places[rest]:
+                _restore(folder, unit, locations[rest])
+        for path, start, _ in locations[rest]:
             if start < staged[path] and folder.exists(path):
                 os.truncate(Path(folder.url, path), start)
         folder.remove(rest)
@@ -122,8 +122,8 @@ def take_apart(folder: Folder, root: str) -> None:
         folder.remove(name)
 
 
-def _restore(folder: Folder, unit: str, places: list[tuple[str, int, int]]) -> None:
-    (path, start, size), *_ = places
+def _restore(folder: Folder, unit: str, locations: list[tuple[str, int, int]]) -> None:
+    (path, start, size), *_ = locations
     with folder.open(unit + _REST) as rest:
         rest.readline()
         if start == 0:  # It became that file.
@@ -133,7 +133,7 @@ def _restore(folder: Folder, unit: str, places: list[tuple[str, int, int]]) -> N
             folder.move(path, unit)
             return
         with folder.create(unit, hashed=False) as file:
-            for path, start, size in places:
+            for path, start, size in locations:
                 with folder.open(path) as joined:
                     joined.seek(start)
                     file.write_all(chunks(joined, size))

@@ -19,7 +19,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import Ragged, regroup, same_rows
 from tokpack.engines.local import available_cores
 from tokpack.formats.built_folder import Built
-from tokpack.formats.format import Format, Joined, StagedUnit, WriterSpec, note_outer_rows
+from tokpack.formats.format import Format, Joined, StagedUnit, WriterSpec, hash_end_rows
 from tokpack.formats.joining import Joiner
 from tokpack.formats.provenance import PROVENANCE, Shard, describe_features
 from tokpack.storage.failures import failing
@@ -38,7 +38,7 @@ _SETTINGS = {
     "write_batch_size": 2**16,
     "data_page_size": 2**18,
 }
-# Groups and batches of input end at different places, so with fewer each thread waits for the other.
+# Groups and batches of input end at different indices, so with fewer each thread waits for the other.
 _GROUPS_IN_FLIGHT = 3
 
 
@@ -93,7 +93,7 @@ class Parquet(Format):
 
             def write(group: pa.Table) -> None:
                 writer.write_table(group, len(group))
-                note_outer_rows(hashes, group)
+                hash_end_rows(hashes, group)
                 _hash_ids(ids_hash, Ragged.from_arrow(group["input_ids"]))
 
             write_behind(write, regroup(tables, spec.group_rows), _GROUPS_IN_FLIGHT)
@@ -118,8 +118,8 @@ class Parquet(Format):
         listed = built.provenance["splits"][split]
         shards, stored = listed["shards"], listed["ledger"]
         for number, shard in enumerate(shards):
-            is_in_place = shard["path"] == _shard_path(split, number, len(shards))
-            built.require(is_in_place, shard["path"], "is listed out of order")
+            is_in_order = shard["path"] == _shard_path(split, number, len(shards))
+            built.require(is_in_order, shard["path"], "is listed out of order")
         # Hashing, decoding and downloading all release the interpreter's lock.
         with ThreadPoolExecutor(min(available_cores(), 8)) as pool:
             ledgers = list(pool.map(functools.partial(_checked_ledger, built, split), shards))
@@ -161,23 +161,23 @@ class Parquet(Format):
             numbers, lambda number: bisect_right(first_rows, number) - 1
         ):
             path = shards[index]["path"]
-            places = [number - first_rows[index] for number in in_shard]
+            indices = [number - first_rows[index] for number in in_shard]
             what = f"Cannot read {folder.label}/{path}"
             with (
                 failing(what, "Run `tokpack verify`.", IndexError, pa.ArrowException),
                 folder.open_unbuffered(path) as file,
             ):
-                yield from _rows_of(ShardFile(file), places, columns)
+                yield from _rows_of(ShardFile(file), indices, columns)
 
 
-def _rows_of(shard: ShardFile, places: list[int], columns: Sequence[str]) -> Iterator[pa.Table]:
+def _rows_of(shard: ShardFile, indices: list[int], columns: Sequence[str]) -> Iterator[pa.Table]:
     sizes = (shard.metadata.row_group(group).num_rows for group in range(shard.num_row_groups))
     starts = [0, *accumulate(sizes)]
     columns = [name for name in columns if name in shard.schema_arrow.names]
-    for group, in_group in groupby(places, lambda place: bisect_right(starts, place) - 1):
+    for group, in_group in groupby(indices, lambda index: bisect_right(starts, index) - 1):
         table = shard.group(group, columns)
-        for place in in_group:
-            yield table.take([place - starts[group]])
+        for index in in_group:
+            yield table.take([index - starts[group]])
 
 
 def _hash_ids(hasher: xxhash.xxh3_128, ids: Ragged) -> None:
@@ -210,7 +210,7 @@ def _checked_ledger(built: Built, split: str, shard: Shard) -> Ledger:
             ids = Ragged.from_arrow(table["input_ids"])
             built.check_ids(ids.values, path)
             _hash_ids(ids_hash, ids)
-            note_outer_rows(hashes, table)
+            hash_end_rows(hashes, table)
             rows, tokens = rows + len(table), tokens + len(ids.values)
     built.require(rows == shard["rows"], path, f"has {counted(rows, 'row')}, not {shard['rows']:,}")
     built.require(

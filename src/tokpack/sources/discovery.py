@@ -39,7 +39,7 @@ _EXTENSIONS = {
     **{"pq": "parquet", "feather": "arrow", "ndjson": "jsonl", "tab": "tsv"},
     **dict.fromkeys(["txt", "md", "rst"], "text"),
 }
-_PAPERWORK = re.compile(r"(readme|licen[cs]e|dataset_infos?|provenance)(\.\w+)?", re.IGNORECASE)
+_METADATA_FILE = re.compile(r"(readme|licen[cs]e|dataset_infos?|provenance)(\.\w+)?", re.IGNORECASE)
 _INPUT_FORMAT = named("input_format")
 # A file's URL, and what its filesystem says of it.
 Found = tuple[str, Mapping[str, Any]]
@@ -61,7 +61,7 @@ def _common_folder(urls: list[str]) -> int:
     return common_start(list(map(shown, urls))).rfind("/") + 1
 
 
-def _doubt_text(urls: list[str], patterns: Iterable[str]) -> None:
+def _warn_of_other_formats(urls: list[str], patterns: Iterable[str]) -> None:
     root = _common_folder(urls)
     others = [shown(url)[root:] for url in urls if _format_by_name(url) not in (None, "text")]
     given = [split_location(shown(pattern))[1] for pattern in patterns]
@@ -74,7 +74,7 @@ def _doubt_text(urls: list[str], patterns: Iterable[str]) -> None:
         )
 
 
-def _once(found: list[Found]) -> list[Found]:
+def _without_duplicates(found: list[Found]) -> list[Found]:
     infos = dict(found)
     return [(url, infos[url]) for url in each_file_once(list(infos))]
 
@@ -110,11 +110,17 @@ class FileFinder:
 
     def expand(self, patterns: Mapping[str, Sequence[str]]) -> dict[str, list[Found]]:
         found = {
-            split: [file for pattern in split_patterns for file in _once(self._expand(pattern))]
+            split: [
+                file
+                for pattern in split_patterns
+                for file in _without_duplicates(self._expand(pattern))
+            ]
             for split, split_patterns in patterns.items()
         }
         if self.settings.input_format == "text" and not self.for_script:
-            _doubt_text([url for url, _ in chain(*found.values())], chain(*patterns.values()))
+            _warn_of_other_formats(
+                [url for url, _ in chain(*found.values())], chain(*patterns.values())
+            )
         return found
 
     def expand_alone(self, pattern: str) -> dict[str, list[Found]]:
@@ -127,7 +133,8 @@ class FileFinder:
         files = {name: file for file in found if (name := file[0].partition(folder)[2])}
         if splits := splits_by_name(list(files)):
             return {
-                split: _once([files[name] for name in names]) for split, names in splits.items()
+                split: _without_duplicates([files[name] for name in names])
+                for split, names in splits.items()
             }
         if held_out := named_as_held_out(list(files)):
             warn(
@@ -135,7 +142,7 @@ class FileFinder:
                 "file one split, with train among them. To hold files out, name the files of each "
                 f"split with {named('splits', python='a dict as data_files')}."
             )
-        return {"train": _once(found)}
+        return {"train": _without_duplicates(found)}
 
     def sources(self, found: Mapping[str, list[Found]]) -> dict[str, list[FileSource]]:
         """They are named from the deepest folder that holds them all."""
@@ -237,7 +244,9 @@ class FileFinder:
         kept: list[str] = []
         left_out: list[str] = []
         for name in names:
-            is_data = self._format_of(name) and not _PAPERWORK.fullmatch(posixpath.basename(name))
+            is_data = self._format_of(name) and not _METADATA_FILE.fullmatch(
+                posixpath.basename(name)
+            )
             (kept if is_data else left_out).append(name)
         if not kept:  # Beside text, a .bin file is more likely a model than tokens.
             kept = [name for name in left_out if name.endswith(SUFFIXES)]

@@ -22,8 +22,8 @@ _IN_FILE = r"(^|[-._ 0-9/])({})[-._ 0-9][^/]*$"
 def splits_by_name(names: list[str]) -> dict[str, list[str]] | None:
     """None unless each of these relative paths is in exactly one split, and some are in train."""
     splits = _shards(names) or _matching(names, _IN_FOLDER) or _matching(names, _IN_FILE)
-    placed = [name for found in splits.values() for name in found]
-    return splits if "train" in splits and sorted(placed) == sorted(names) else None
+    assigned = [name for found in splits.values() for name in found]
+    return splits if "train" in splits and sorted(assigned) == sorted(names) else None
 
 
 def named_as_held_out(names: list[str]) -> list[str]:

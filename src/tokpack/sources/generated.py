@@ -1,7 +1,7 @@
 """Records that a user's code makes: the examples of a builder script, or those of a stream.
 
 Code tells no sizes, and its files have other sizes streamed than downloaded. So the examples of the
-first shards are weighed, up to one unit's worth, and every shard is taken to be like those.
+first shards are sized_examples, up to one unit's worth, and every shard is taken to be like those.
 """
 
 import functools
@@ -19,8 +19,8 @@ from tokpack.sources.files import FileSource
 from tokpack.sources.source import SEGMENTS_A_UNIT, Block, Segment, Source, in_blocks
 
 # A look at the code's state hashes all that it holds, so it is taken for the first shards only.
-_WATCHED_SHARDS = 16
-_OPENING_EXAMPLES = 256
+_CHECKED_SHARDS = 16
+_HEAD_EXAMPLES = 256
 _OBJECT_BYTES = 4096  # What an image or the like is taken to weigh.
 
 
@@ -37,7 +37,7 @@ class Generator(ABC):
         self.name = name  # As messages call the code.
         self.shards, self._unit_bytes = shards, unit_bytes
         self.changes_state = False
-        self._openings: dict[range, str] = {}
+        self._head_hashes: dict[range, str] = {}
 
     @abstractmethod
     def examples(self, shards: range) -> Iterable[Any]:
@@ -51,17 +51,17 @@ class Generator(ABC):
         """What `datasets` would do to a value before it stored it."""
         return None
 
-    def weighed(self, shards: range, label: str) -> Iterator[tuple[Any, int]]:
+    def sized_examples(self, shards: range, label: str) -> Iterator[tuple[Any, int]]:
         """Each example with its bytes. It refuses code whose examples depend on earlier calls."""
-        before = self.state() if shards.start < _WATCHED_SHARDS else None
-        yield from chain(*self._opened(shards, label))
+        before = self.state() if shards.start < _CHECKED_SHARDS else None
+        yield from chain(*self._head_and_rest(shards, label))
         self._check_state(before, shards, label)
 
     @functools.cached_property
     def shard_bytes(self) -> int:
         """An estimate. It is 0 where all the examples fit in a unit, or the shards cannot be made apart."""
         before, everything, label = self.state(), range(self.shards), "its first shards"
-        together = self._sample(chain(*self._opened(everything, label)))
+        together = self._sample(chain(*self._head_and_rest(everything, label)))
         self._check_state(before, everything, label)
         if together.size <= self._unit_bytes:
             return 0
@@ -70,14 +70,14 @@ class Generator(ABC):
         def one_by_one() -> Iterator[tuple[Any, int]]:
             for shard in everything:
                 begun.append(shard)
-                yield from chain(*self._opened(range(shard, shard + 1), label))
+                yield from chain(*self._head_and_rest(range(shard, shard + 1), label))
 
         # A list may be no list of shards, but a pair of files, or labels of which any gives the same.
         # Only errors that come every time may decide the units, so none of a network does.
         with suppress(LookupError, ValueError, TypeError, AssertionError):
             is_same = self._sample(one_by_one(), together.examples).digest == together.digest
-            second, _ = self._opened(range(1, 2), label)
-            repeats = second and self._openings[range(1)] == self._openings[range(1, 2)]
+            second, _ = self._head_and_rest(range(1, 2), label)
+            repeats = second and self._head_hashes[range(1)] == self._head_hashes[range(1, 2)]
             if is_same and not repeats:
                 return -(-together.size // len(begun))
         log.info("%s gives other examples shard by shard, so one worker reads them all.", self.name)
@@ -89,7 +89,7 @@ class Generator(ABC):
         for example, size in islice(examples, count):
             taken, total = taken + 1, total + size
             batch.append(example)
-            if len(batch) == _OPENING_EXAMPLES:
+            if len(batch) == _HEAD_EXAMPLES:
                 so_far, batch = digest([so_far, _digest_of(batch)]), []
             if count is None and total > self._unit_bytes:
                 break
@@ -104,21 +104,21 @@ class Generator(ABC):
     def _check_state(self, before: CodeHash | None, shards: range, label: str) -> None:
         """Each worker has its own copy of any state, which is harmless only if no example shows it."""
         if before and self.state() != before:
-            self._opened(shards, label)
+            self._head_and_rest(shards, label)
             self.changes_state = True
 
-    def _opened(self, shards: range, label: str) -> tuple[list[Any], Iterator[Any]]:
+    def _head_and_rest(self, shards: range, label: str) -> tuple[list[Any], Iterator[Any]]:
         """The first examples, which must be those of any earlier call, and the rest."""
         examples = self._copies(shards, label)
-        opening = list(islice(examples, _OPENING_EXAMPLES))
-        found = _digest_of([example for example, _ in opening])
-        if shards.start < _WATCHED_SHARDS and self._openings.setdefault(shards, found) != found:
+        head = list(islice(examples, _HEAD_EXAMPLES))
+        found = _digest_of([example for example, _ in head])
+        if shards.start < _CHECKED_SHARDS and self._head_hashes.setdefault(shards, found) != found:
             raise TokpackError(
                 f"{self.name} gave other documents when it read {label} again, so the rows would "
                 "depend on the workers. It must keep no state between calls, such as a set of texts "
                 "seen: remove copies and draw samples before the build."
             )
-        return opening, examples
+        return head, examples
 
     def _copies(self, shards: range, label: str) -> Iterator[tuple[Any, int]]:
         try:
@@ -181,7 +181,7 @@ class GeneratedSource(Source):
         for run in self._runs(range(start, stop)):
             is_all = run == self._shards
             label = self.label if is_all else f"{self.label}, from shard {run.start}"
-            examples = enumerate(self._generator.weighed(run, label), 1)
+            examples = enumerate(self._generator.sized_examples(run, label), 1)
             numbered = ((example, size, number) for number, (example, size) in examples)
             yield from in_blocks(numbered, f"{label}, document", parse)
 

@@ -18,14 +18,14 @@ from tokpack.storage.urls import locate
 # What `datasets` reads of a repository to find its configs.
 _DESCRIPTIONS = ("README.md", ".huggingface.yaml", "dataset_infos.json")
 # Settings of a card that choose files, tune speed, or forgive faults which tokpack reports itself.
-_HARMLESS = {
+_IGNORED = {
     *("name", "version", "data_dir", "data_files", "description"),
     *("batch_size", "block_size", "chunksize", "engine", "memory_map", "use_threads", "verbose"),
     *("encoding_errors", "error_bad_lines", "on_bad_files", "on_bad_lines", "warn_bad_lines"),
     *("keep_default_na", "na_filter", "newlines_in_values", "on_mixed_types"),
     *("column_names", "delimiter"),  # `datasets` copies them to `names` and `sep`.
 }
-_OBEYED: dict[str, Any] = {
+_SUPPORTED: dict[str, Any] = {
     "encoding": lambda value: True,
     "header": lambda value: value == 0,
     "keep_linebreaks": lambda value: True,
@@ -82,14 +82,14 @@ def find_hub_dataset(
         )
     described = {path: filesystem.cat_file(root + path) for path in _DESCRIPTIONS if path in paths}
     with tempfile.TemporaryDirectory() as scratch:
-        outline = Path(scratch, "repository").resolve()
+        mirror = Path(scratch, "repository").resolve()
         try:
-            _draw_outline(outline, paths, described)
+            _create_empty_files(mirror, paths, described)
             found = datasets.load_dataset_builder(
-                str(outline), config, cache_dir=f"{scratch}/cache", **no_hub_scripts()
+                str(mirror), config, cache_dir=f"{scratch}/cache", **no_hub_scripts()
             ).config
         except Exception as error:  # `datasets` raises whatever a card makes it.
-            said = " ".join(str(error).splitlines()[:2]).replace(outline.as_posix(), repo_id)
+            said = " ".join(str(error).splitlines()[:2]).replace(mirror.as_posix(), repo_id)
             raise TokpackError(
                 f"Cannot open the Hub dataset {repo_id!r}: {first_line(Exception(said))}. Check "
                 f"{named('dataset')}, {named('dataset_config')} and {named('dataset_revision')}."
@@ -98,18 +98,18 @@ def find_hub_dataset(
     def url(file: str) -> str:
         if "://" in file:
             return file
-        if not (path := Path(file).resolve()).is_relative_to(outline):
+        if not (path := Path(file).resolve()).is_relative_to(mirror):
             raise TokpackError(
                 f"The card of {repo_id!r} names {shorten(file)}, which is on this machine and not "
                 "in the repository. Do not trust this dataset."
             )
-        return f"hf://{root}{path.relative_to(outline).as_posix()}"
+        return f"hf://{root}{path.relative_to(mirror).as_posix()}"
 
     urls = {str(split): [*map(url, files)] for split, files in found.data_files.items()}
     return HubDataset(repo_id, commit, urls, found)
 
 
-def _draw_outline(folder: Path, paths: list[str], contents: dict[str, bytes]) -> None:
+def _create_empty_files(folder: Path, paths: list[str], contents: dict[str, bytes]) -> None:
     folder.mkdir()
     if outside := [path for path in paths if ".." in Path(path).parts or Path(path).anchor]:
         raise ValueError(f"it lists {listing(outside, 1)}, which is no path inside it")
@@ -152,14 +152,14 @@ def card_settings(dataset: HubDataset, urls: list[str]) -> dict[str, Any]:
     changed = {
         field.name: getattr(config, field.name)
         for field in dataclasses.fields(config)
-        if field.name not in _HARMLESS
+        if field.name not in _IGNORED
         and getattr(config, field.name) != getattr(defaults, field.name)
     }
     # They give columns their types, but for plain text they name the column.
     if not hasattr(config, "sample_by") or list(changed.get("features", [])) == ["text"]:
         changed.pop("features", None)
     for name, value in changed.items():
-        if not (name in _OBEYED and _OBEYED[name](value)):
+        if not (name in _SUPPORTED and _SUPPORTED[name](value)):
             _refuse(dataset, f"has the setting {name}: {shorten(value)} in its card")
     return changed
 
@@ -174,8 +174,8 @@ def as_the_card_says(source: FileSource, card: dict[str, Any]) -> FileSource:
     delimiter = given.delimiter or (card.get("sep") if isinstance(source, CsvFile) else None)
     settings = dataclasses.replace(given, delimiter=delimiter, **changes)
     sample_by = card.get("sample_by", "line")
-    is_told = given.doc_separator or given.input_format
-    if isinstance(source, TextFile) and not is_told and sample_by != "document":
+    is_overridden = given.doc_separator or given.input_format
+    if isinstance(source, TextFile) and not is_overridden and sample_by != "document":
         source = TextSamples(source, sample_by == "line", "keep_linebreaks" in card)
         changes["samples"] = [sample_by, source.keeps_line_breaks]
     return source.with_settings(settings, changes)

@@ -150,10 +150,8 @@ class _Layout:
         for index, (start, stop) in enumerate(pairwise(edges.tolist())):
             a, b = int(firsts.searchsorted(start, "right")) - 1, int(firsts.searchsorted(stop))
             sizes = np.diff(windows[windows.searchsorted(start) : windows.searchsorted(stop) + 1])
-            place = self._origin, self._extents(a, b), start - int(firsts[a]), stop - start
-            units.append(
-                InputUnit(split, index, unit_weights[index], *place, tuple(sizes.tolist()))
-            )
+            span = self._origin, self._extents(a, b), start - int(firsts[a]), stop - start
+            units.append(InputUnit(split, index, unit_weights[index], *span, tuple(sizes.tolist())))
         return units
 
     def _even_cuts(self, weights: np.ndarray) -> np.ndarray:

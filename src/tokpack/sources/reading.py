@@ -104,7 +104,7 @@ def check_filter_columns(input: Input, split: str, columns: Columns, ledger: Led
         if not (unseen := [c for c in unseen if not records.has(c.column)]):
             return
     if start:
-        _doubt_names(unseen, start, ledger, input.options.on_bad_record == "skip")
+        _report_missing_columns(unseen, start, ledger, input.options.on_bad_record == "skip")
 
 
 def _with_filters(columns: Columns, input: Input) -> Columns:
@@ -128,7 +128,9 @@ def _first_blocks(input: Input, split: str, columns: Columns) -> Iterator[Block]
                     return
 
 
-def _doubt_names(unseen: list[Condition], start: Place, ledger: Ledger, is_lenient: bool) -> None:
+def _report_missing_columns(
+    unseen: list[Condition], start: Place, ledger: Ledger, is_lenient: bool
+) -> None:
     names = dict.fromkeys(condition.column for condition in unseen)
     problem = f"and the unit's other records have no column {listing(names)} to filter by. Check the name."
     if not is_lenient and not all(condition.holds(None) for condition in unseen):

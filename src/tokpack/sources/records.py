@@ -16,7 +16,7 @@ from tokpack.sources.arrow_values import restorer
 from tokpack.sources.columns import Columns, MissingColumn
 from tokpack.sources.filters import Filters
 from tokpack.sources.nested import field_of, struct_field
-from tokpack.sources.source import BadRecord, Block, Doubted, Line, Place, Source
+from tokpack.sources.source import BadRecord, Block, SuspectRecord, Line, Place, Source
 
 
 def example(place: Place, problem: str) -> str | dict[str, Any]:
@@ -182,7 +182,7 @@ class Records:
                             f'{{"{wanted.content[0]}": ...}} for each, or if a JSON Lines file holds '
                             f"one array of such objects, set {named('input_format')} to json."
                         )
-                    if isinstance(record, Doubted):
+                    if isinstance(record, SuspectRecord):
                         self.count(record.name, len(parsed), record.problem)
                     keys = tuple(record)
                     if (found := matches.get(keys)) is None:

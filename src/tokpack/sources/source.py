@@ -18,7 +18,7 @@ class BadRecord(Exception):
     """Why one record cannot be used. `on_bad_record` decides what follows."""
 
 
-class Doubted(dict[str, Any]):
+class SuspectRecord(dict[str, Any]):
     """A record that is used, though it may be misread. It is counted under `name` and warned of."""
 
     def __init__(self, record: dict[str, Any], name: str, problem: str) -> None:

@@ -15,7 +15,7 @@ from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted, named
 from tokpack.sources.columns import Columns
 from tokpack.sources.files import BinaryData, FileSource, NotText, read_more, too_long
-from tokpack.sources.source import BadRecord, Block, Doubted, in_blocks
+from tokpack.sources.source import BadRecord, Block, SuspectRecord, in_blocks
 
 # Excel's way to name the delimiter, on a line before the header.
 _DELIMITER_HINT = re.compile(r'("?)sep=([^\w"\n])\1(?:\2| )*\n?', re.IGNORECASE)
@@ -98,13 +98,13 @@ class CsvFile(FileSource):
                     f"the cells that hold a delimiter or a line break, set {named('delimiter')}, or "
                     f"set {_raw_quotes()}"
                 )
-            record = {name: cells[place] for name, place in places.items()}
+            record = {name: cells[index] for name, index in indices.items()}
             if joined_to and not quotes_are_real:
                 problem = (
                     f"opens a quote that line {joined_to} closes, though each of those lines looks "
                     f"like a record. Set {_raw_quotes()}"
                 )
-                return Doubted(record, "records_joined_by_quotes", problem)
+                return SuspectRecord(record, "records_joined_by_quotes", problem)
             return record
 
         with self.open_text(has_header=True) as text:
@@ -120,7 +120,7 @@ class CsvFile(FileSource):
                 raise TokpackError(
                     f"{error}\nIf line {line} is not the header, remove it."
                 ) from None
-            places = {name: header.index(spelling) for name, spelling in found.items()}
+            indices = {name: header.index(spelling) for name, spelling in found.items()}
             unread = columns.unread(header, found)
             for block in in_blocks(rows, f"{self.label}, line"):
                 # Any row up to the block's last may have shown the quotes to be real.
@@ -159,8 +159,8 @@ class CsvFile(FileSource):
             for cells in reader:
                 raw = list(itertools.islice(read, header_line + reader.line_num - line))
                 width, has_quote = width or len(cells), '"' in raw[-1]
-                is_doubted = has_quote and not quotes.are_real
-                is_joined = is_doubted and quotes.join_records(cells, raw, delimiter, width)
+                is_suspect = has_quote and not quotes.are_real
+                is_joined = is_suspect and quotes.joins_records(cells, raw, delimiter, width)
                 # Spaces or bare delimiters are no record, unless they are quoted.
                 if has_quote or any(cell and not cell.isspace() for cell in cells):
                     row = (cells, line + len(raw) - 1) if is_joined else cells
@@ -207,7 +207,7 @@ class _Quotes:
 
     are_real = False  # Some row so far makes sense only with its quotes.
 
-    def join_records(self, row: list[str], raw: list[str], delimiter: str, width: int) -> bool:
+    def joins_records(self, row: list[str], raw: list[str], delimiter: str, width: int) -> bool:
         """Whether each `raw` line of a row would be a whole record, were its quotes ordinary text."""
         if len(row) != width:
             return False

@@ -119,9 +119,9 @@ def _unaligned(samples: Documents, pad_id: int | None, align: int) -> Documents:
     """Without the padding of `align`, which `seq_lengths` counts with each sample."""
     assert samples.loss_mask is not None
     is_padding = (samples.ids.values == pad_id) & ~samples.loss_mask.values
-    places = np.where(is_padding, 0, np.arange(1, samples.tokens + 1))
+    positions = np.where(is_padding, 0, np.arange(1, samples.tokens + 1))
     starts, stops = samples.offsets[:-1], samples.offsets[1:]
-    ends = np.maximum(np.maximum.reduceat(places, starts), stops - align + 1)
+    ends = np.maximum(np.maximum.reduceat(positions, starts), stops - align + 1)
     cut = samples.cut(np.append(np.stack([starts, ends], 1), samples.tokens))
     return cut.take(2 * np.arange(len(samples)))
 
@@ -213,17 +213,19 @@ class TokenStream(TokenFile):
     def documents(self, start: int, stop: int, eos_id: int | None) -> _Batches:
         kind, offset, tokens = self._header
         # From the token before the segment, whose document is passed over.
-        place, is_passing, size = max(start - 1, 0), start > 0, _BATCH_TOKENS
-        while place < stop:
-            ids = self._array(kind, offset + place * kind.itemsize, min(size, tokens - place))
+        position, skips_first, size = max(start - 1, 0), start > 0, _BATCH_TOKENS
+        while position < stop:
+            ids = self._array(kind, offset + position * kind.itemsize, min(size, tokens - position))
             is_end = ids == eos_id
-            is_end[-1] |= place + len(ids) == tokens
+            is_end[-1] |= position + len(ids) == tokens
             edges = np.append(0, np.flatnonzero(is_end) + 1)
             if len(edges) == 1:
                 if (size := 2 * size) > limits.DOCUMENT_BYTES:
-                    raise too_long(f"{self.label}, token {place}", "a document", "Check its EOS.")
+                    raise too_long(
+                        f"{self.label}, token {position}", "a document", "Check its EOS."
+                    )
                 continue
-            own = edges[int(is_passing) : edges.searchsorted(stop - place) + 1]
+            own = edges[int(skips_first) : edges.searchsorted(stop - position) + 1]
             if len(own) > 1:
-                yield Documents(Ragged(ids, edges).cut(own)), f"token {place + own[0]}"
-            place, is_passing, size = place + int(edges[-1]), False, _BATCH_TOKENS
+                yield Documents(Ragged(ids, edges).cut(own)), f"token {position + own[0]}"
+            position, skips_first, size = position + int(edges[-1]), False, _BATCH_TOKENS

@@ -180,7 +180,7 @@ class CountedFile:
         """
         write_behind(self._send, map(self._count, chunks))
 
-    def pass_over(self, chunks: Iterable[Any]) -> None:
+    def count_existing(self, chunks: Iterable[Any]) -> None:
         """Count what the file holds already."""
         for chunk in chunks:
             self._count(chunk)

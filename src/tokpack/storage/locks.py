@@ -32,15 +32,15 @@ def has_locks(folder: Location) -> bool:
 
 @contextmanager
 def holding(path: Path, on_waiting: Callable[[], None]) -> Iterator[None]:
-    lock, patience = filelock.FileLock(path), 1
+    lock, timeout = filelock.FileLock(path), 1
     while not lock.is_locked:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileNotFoundError):  # A failed build has just removed its empty folder.
-                lock.acquire(patience)
+                lock.acquire(timeout)
         except filelock.Timeout:
             on_waiting()
-            patience = -1
+            timeout = -1
     try:
         yield
     finally:

@@ -23,7 +23,7 @@ _LIMIT_SECONDS, _OUTAGE_SECONDS = 65 * 60, 5 * 60
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30
 _TIMEOUT_SECONDS = 60
 _LIMITED = 429
-_PASSING = (408, _LIMITED, 500, 502, 503, 504)
+_TRANSIENT = (408, _LIMITED, 500, 502, 503, 504)
 _UNREACHABLE = {"ConnectError", "ConnectTimeout", "ProxyError", "MaxRetryError"}
 # The client parses some error pages as JSON before it looks at their status.
 _BROKEN = {
@@ -65,13 +65,13 @@ def with_retries(call: Callable[[], T], is_first: bool = False) -> T:
         except TokpackError:
             raise
         except Exception as error:  # The client and its HTTP library share no error type.
-            if not _may_pass(error) or (is_first and _kinds(error) & _UNREACHABLE):
+            if not _is_transient(error) or (is_first and _kinds(error) & _UNREACHABLE):
                 raise
             since = since or time.monotonic()
-            seconds, patience = max(_asked_wait(error), pause), _patience(error)
-            if time.monotonic() - since + seconds > patience:
+            seconds, longest = max(_asked_wait(error), pause), _longest_wait(error)
+            if time.monotonic() - since + seconds > longest:
                 raise
-            note = f"tokpack gives up after {duration(patience)}."
+            note = f"tokpack gives up after {duration(longest)}."
             cause = "the Hub's rate limit" if status_of(error) == _LIMITED else _problem(error)
         wait(seconds, cause, note)
         pause = min(2 * pause, _LONGEST_PAUSE)
@@ -86,7 +86,9 @@ def status_of(error: BaseException) -> int | None:
 def explained(error: BaseException, otherwise: str = "") -> str:
     """The cause and the remedy. `otherwise` is the remedy for a mistake in what was asked."""
     status, kinds = status_of(error), _kinds(error)
-    longer = f"To wait longer than {duration(_patience(error))}, set {WAIT_VARIABLE} in seconds."
+    longer = (
+        f"To wait longer than {duration(_longest_wait(error))}, set {WAIT_VARIABLE} in seconds."
+    )
     if "GatedRepoError" in kinds:
         remedy = "Accept its terms on its page"
         remedy += ", and run `hf auth login`." if status == 401 else ", or wait for its owner."
@@ -106,7 +108,7 @@ def explained(error: BaseException, otherwise: str = "") -> str:
         remedy += f"{' A token raises the limit.' if is_anonymous else ''} {longer}"
     elif status is None and kinds & _UNREACHABLE:
         remedy = "Check the connection."
-    elif _may_pass(error):
+    elif _is_transient(error):
         remedy = f"Try again later. {longer}"
     else:
         remedy = otherwise
@@ -129,8 +131,8 @@ def _problem(error: BaseException) -> str:
     if response is None:
         if answer := _xet_answer(error):
             return f"the Hub answered {answer[1]}, {answer[2]}"
-        if passing := _broken_connection(error):
-            return f"the connection to the Hub failed ({first_line(passing)})"
+        if broken := _broken_connection(error):
+            return f"the connection to the Hub failed ({first_line(broken)})"
         cause = error.__cause__ if isinstance(error, RuntimeError) else None
         return first_line(Exception(" ".join(str(cause or error).splitlines()[:2]) or repr(error)))
     if "RevisionNotFoundError" in kinds:
@@ -150,10 +152,10 @@ def _message(error: BaseException) -> str:
     return " ".join(next(filter(None, messages), reason or "").split())
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if (status := status_of(error)) is not None:
         # An allowance of bytes is not renewed within any wait of ours.
-        return status in _PASSING and "EgressLimitError" not in _kinds(error)
+        return status in _TRANSIENT and "EgressLimitError" not in _kinds(error)
     return _broken_connection(error) is not None
 
 
@@ -183,7 +185,7 @@ def _asked_wait(error: BaseException) -> float:
     return int(words[1]) * {"second": 1, "minute": 60, "hour": 3600}[words[2]] if words else 0
 
 
-def _patience(error: BaseException) -> float:
+def _longest_wait(error: BaseException) -> float:
     if not (setting := os.environ.get(WAIT_VARIABLE)):
         return _LIMIT_SECONDS if status_of(error) == _LIMITED else _OUTAGE_SECONDS
     if not setting.isdecimal():
@@ -214,9 +216,9 @@ def _kinds(error: BaseException) -> set[str]:
 
 def wait(seconds: float, cause: str, note: str) -> None:
     """The user is told: on the progress line if one is live, and otherwise in the log."""
-    is_news = not current_wait()
+    is_first = not current_wait()
     _WAIT.pack_into(_shared, 0, time.time() + seconds, cause.encode(errors="replace"))
-    if is_news and not _shared[_IS_DRAWN]:
+    if is_first and not _shared[_IS_DRAWN]:
         warn(f"Waiting {duration(seconds)}: {cause}. {note}")
     time.sleep(seconds)
 

@@ -110,24 +110,24 @@ def span_mask(
     table = byte_level_table(tokenizer)
     ends = None if table is None else offsets_of(table.lengths[ids.values])
     text_starts = [] if ends is None else ends[ids.offsets].tolist()
-    batch_places: list[int] = []  # In bytes, from the start of the first text.
+    byte_edges: list[int] = []  # In bytes, from the start of the first text.
     firsts, lasts = [], []
     for index, (start, stop) in enumerate(pairwise(ids.offsets.tolist())):
         if start == stop or not spans[index]:
             continue
-        text, places = texts[index], [place for span in spans[index] for place in span]
-        *in_bytes, size = _in_bytes(text, [*places, len(text)])
+        text, edges = texts[index], [edge for span in spans[index] for edge in span]
+        *in_bytes, size = _in_bytes(text, [*edges, len(text)])
         # The fast backend gives no offsets, but byte lengths do unless a normaliser changed the text.
         if text_starts and text_starts[index + 1] - text_starts[index] == size:
-            batch_places += [text_starts[index] + place for place in in_bytes]
+            byte_edges += [text_starts[index] + edge for edge in in_bytes]
         else:
             offsets = tokenizer.reference().encode(text, add_special_tokens=False).offsets
             token_starts, token_ends = np.array(offsets).T
-            firsts.append(start + token_ends.searchsorted(places[0::2], "right"))
-            lasts.append(start + token_starts.searchsorted(places[1::2], "left"))
+            firsts.append(start + token_ends.searchsorted(edges[0::2], "right"))
+            lasts.append(start + token_starts.searchsorted(edges[1::2], "left"))
     if ends is not None:
-        firsts.append(ends[1:].searchsorted(batch_places[0::2], "right"))
-        lasts.append(ends[:-1].searchsorted(batch_places[1::2], "left"))
+        firsts.append(ends[1:].searchsorted(byte_edges[0::2], "right"))
+        lasts.append(ends[:-1].searchsorted(byte_edges[1::2], "left"))
     changes = np.zeros(len(ids.values) + 1, np.int8)
     if firsts:
         np.add.at(changes, np.concatenate(firsts), 1)
@@ -135,8 +135,8 @@ def span_mask(
     return ids.with_values(np.cumsum(changes[:-1], dtype=np.int8) > 0)
 
 
-def _in_bytes(text: str, places: list[int]) -> list[int]:
+def _in_bytes(text: str, edges: list[int]) -> list[int]:
     if text.isascii():
-        return places
-    pieces = (text[start:stop] for start, stop in pairwise([0, *places]))
+        return edges
+    pieces = (text[start:stop] for start, stop in pairwise([0, *edges]))
     return list(accumulate(len(piece.encode()) for piece in pieces))

@@ -1,4 +1,4 @@
-"""Find the places at which a long sequence of numbers holds one of many short runs.
+"""Find the positions at which a long sequence of numbers holds one of many short runs.
 
     sequence   . . . a b c d e f g h . . .      the shortest run has 8
     probes     |- - - - -|   |- - - - -|        5 numbers, at every fourth place
@@ -11,10 +11,10 @@ have the runs around them looked up by their hashes, and what is found is compar
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tokpack.mixing.decontamination.words import stirred
+from tokpack.mixing.decontamination.words import mixed_bits
 
 # A run's hash is the sum of its numbers, each times one of these. Only its high bits are used.
-_FACTORS = stirred(stirred(np.arange(1, 2**11, dtype=np.uint64))) | np.uint64(1)
+_FACTORS = mixed_bits(mixed_bits(np.arange(1, 2**11, dtype=np.uint64))) | np.uint64(1)
 _STEP = 2**14  # Runs that are hashed at a time, which stay in the processor's cache.
 
 
@@ -29,54 +29,54 @@ class NgramIndex:
         is_probe = np.zeros(len(values), bool)
         for shift in range(self._stride):
             is_probe[starts + shift] = True
-        self._probes = _Sieve(_hashes(values, np.flatnonzero(is_probe), self._probe))
+        self._probes = _BloomFilter(_hashes(values, np.flatnonzero(is_probe), self._probe))
         hashes = np.empty(len(starts), np.uint64)
         for size in self._sizes:
             hashes[lengths == size] = _hashes(values, starts[lengths == size], size)
-        self._runs = _Sieve(hashes)
+        self._runs = _BloomFilter(hashes)
         # With its run's number in its low bits, a hash needs only NumPy's fastest sort.
         self._low = np.uint64(2 ** len(starts).bit_length() - 1)
         self._keys = np.sort(hashes & ~self._low | np.arange(len(starts), dtype=np.uint64))
 
     def find(self, sequence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The places in order, and the number of the run at each."""
+        """The positions in order, and the number of the run at each."""
         if len(sequence) < self._sizes[0]:
             return np.empty(0, np.int64), np.empty(0, np.int64)
         windows = sliding_window_view(sequence, self._probe)[:: self._stride]
         probes = np.flatnonzero(self._probes.may_hold(windows @ _FACTORS[: self._probe]))
         probes *= self._stride
-        places = (probes[:, None] - np.arange(self._stride)[::-1]).ravel()
-        places = places[places >= 0]
-        hashes, found = np.zeros(len(places), np.uint64), []
+        positions = (probes[:, None] - np.arange(self._stride)[::-1]).ravel()
+        positions = positions[positions >= 0]
+        hashes, found = np.zeros(len(positions), np.uint64), []
         for size in range(1, self._sizes[-1] + 1):
-            hashes += sequence.take(places + (size - 1), mode="clip") * _FACTORS[size - 1]
+            hashes += sequence.take(positions + (size - 1), mode="clip") * _FACTORS[size - 1]
             if size in self._sizes:
-                likely = self._runs.may_hold(hashes) & (places <= len(sequence) - size)
-                found += self._confirmed(sequence, places[likely], hashes[likely], size)
+                likely = self._runs.may_hold(hashes) & (positions <= len(sequence) - size)
+                found += self._confirmed(sequence, positions[likely], hashes[likely], size)
         pairs = np.concatenate([np.empty((2, 0), np.int64), *found], 1)
-        places, runs = pairs[:, np.lexsort(pairs[::-1])]
-        return places, runs
+        positions, runs = pairs[:, np.lexsort(pairs[::-1])]
+        return positions, runs
 
     def _confirmed(
-        self, sequence: np.ndarray, places: np.ndarray, hashes: np.ndarray, size: int
+        self, sequence: np.ndarray, positions: np.ndarray, hashes: np.ndarray, size: int
     ) -> list[np.ndarray]:
         found, slots = [], self._keys.searchsorted(hashes & ~self._low)
-        while len(places):  # It goes round again only for another run whose hash starts alike.
+        while len(positions):  # It goes round again only for another run whose hash starts alike.
             keys = self._keys.take(slots, mode="clip")
             is_alike = (keys ^ hashes <= self._low) & (slots < len(self._keys))
-            places, hashes, slots = places[is_alike], hashes[is_alike], slots[is_alike]
+            positions, hashes, slots = positions[is_alike], hashes[is_alike], slots[is_alike]
             runs = (keys[is_alike] & self._low).view(np.int64)
             is_same, starts = self._lengths[runs] == size, self._starts[runs]
             for shift in range(size):
-                is_same &= sequence[places + shift] == self._values.take(
+                is_same &= sequence[positions + shift] == self._values.take(
                     starts + shift, mode="clip"
                 )
-            found.append(np.stack([places[is_same], runs[is_same]]))
-            places, hashes, slots = places[~is_same], hashes[~is_same], slots[~is_same] + 1
+            found.append(np.stack([positions[is_same], runs[is_same]]))
+            positions, hashes, slots = positions[~is_same], hashes[~is_same], slots[~is_same] + 1
         return found
 
 
-class _Sieve:
+class _BloomFilter:
     """A set of hashes, each as two bits of one byte. About one in 100 of all other hashes passes too."""
 
     def __init__(self, hashes: np.ndarray) -> None:
@@ -95,9 +95,9 @@ class _Sieve:
         return self._bytes.take(slots) & masks == masks
 
     def _slots(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        places = (hashes >> self._shift).view(np.int64)
-        low = places.astype(np.uint8)
-        return places >> 6, np.uint8(1) << (low & 7) | np.uint8(1) << (low >> 3 & 7)
+        positions = (hashes >> self._shift).view(np.int64)
+        low = positions.astype(np.uint8)
+        return positions >> 6, np.uint8(1) << (low & 7) | np.uint8(1) << (low >> 3 & 7)
 
 
 def count_distinct(

@@ -87,7 +87,7 @@ def _is_visible(character: str) -> bool:
 
 
 @_Table
-def _fate(character: str) -> int:
+def _treatment(character: str) -> int:
     category = unicodedata.category(character)
     if character.isascii() or ord(character) == _ESCAPED + _END:
         return _KEPT
@@ -120,19 +120,19 @@ class Words:
                 encoded[number] = own
         data = _joined(encoded).translate(_FOLDED)
         folded = np.frombuffer(data, np.uint8)
-        places = np.flatnonzero(folded - np.uint8(_APOSTROPHE) <= _POINT - _APOSTROPHE)
-        before, after = (_JOINED_BY.take(folded.take(places + shift)) for shift in (-1, 1))
-        joins = (before == folded.take(places)) & (before == after)
-        folded[places] = np.where(joins, _DIGIT, _SPACE)
-        return cls._parted(data.replace(bytes([_DIGIT]), b""))
+        positions = np.flatnonzero(folded - np.uint8(_APOSTROPHE) <= _POINT - _APOSTROPHE)
+        before, after = (_JOINED_BY.take(folded.take(positions + shift)) for shift in (-1, 1))
+        joins = (before == folded.take(positions)) & (before == after)
+        folded[positions] = np.where(joins, _DIGIT, _SPACE)
+        return cls._split(data.replace(bytes([_DIGIT]), b""))
 
     @classmethod
     def of_spaced(cls, texts: Sequence[str]) -> "Words":
         """Of texts that are in their final form, with spaces between their words."""
-        return cls._parted(_joined([text.encode() for text in texts]))
+        return cls._split(_joined([text.encode() for text in texts]))
 
     @classmethod
-    def _parted(cls, spaced: bytearray) -> "Words":
+    def _split(cls, spaced: bytearray) -> "Words":
         data = np.frombuffer(spaced, np.uint8)
         edges = _edges(data != _SPACE)
         return cls(data, edges[0::2], edges[1::2] - edges[0::2])
@@ -144,7 +144,7 @@ class Words:
         if len(long := np.flatnonzero(self.lengths > 8)):
             owners, shifts, sizes = cut_runs(self.lengths[long], 8)
             pieces = eights[self.starts[long][owners] + shifts] & _FIRST_BYTES[sizes]
-            pieces = stirred(stirred(pieces) + shifts.view(np.uint64))
+            pieces = mixed_bits(mixed_bits(pieces) + shifts.view(np.uint64))
             hashes[long] = np.add.reduceat(pieces, np.flatnonzero(shifts == 0))
         return hashes
 
@@ -169,7 +169,7 @@ class Words:
         return pa.Array.from_buffers(pa.large_string(), len(self.lengths), buffers)
 
 
-def stirred(numbers: np.ndarray) -> np.ndarray:
+def mixed_bits(numbers: np.ndarray) -> np.ndarray:
     """Every bit moves many others, and no two numbers give the same."""
     numbers = (numbers ^ numbers >> _HALF) * _ODD
     return numbers ^ numbers >> _HALF
@@ -204,13 +204,13 @@ def _folded(data: np.ndarray) -> np.ndarray:
     # Turkish capitals fold to an i with a dot above it, and to a dotted i for the dotless one.
     for old, new in ("\u0131", "i"), ("i\u0307", "i"), ("\u2019", "'"), ("\u02bc", "'"):
         text = text.replace(old, new)
-    fates = _fate(codes := _codes(text))
-    stops = np.cumsum(_WIDTHS.take(fates))
+    treatments = _treatment(codes := _codes(text))
+    stops = np.cumsum(_WIDTHS.take(treatments))
     spaced = np.full(stops.max(initial=0), _SPACE, np.uint32)
-    digits = stops[fates == _OTHER_DIGIT]
+    digits = stops[treatments == _OTHER_DIGIT]
     spaced[digits - 3] = spaced[digits - 1] = _ESCAPED + _DIGIT
-    kept = np.flatnonzero(fates >= _KEPT)
-    spaced[stops[kept] - 1 - (fates[kept] >= _ALONE)] = codes[kept]
+    kept = np.flatnonzero(treatments >= _KEPT)
+    spaced[stops[kept] - 1 - (treatments[kept] >= _ALONE)] = codes[kept]
     return np.frombuffer(_text(spaced).encode(errors="surrogateescape"), np.uint8)
 
 
@@ -236,4 +236,4 @@ def _edges(mask: np.ndarray) -> np.ndarray:
 
 def is_word_alone(character: str) -> bool:
     """Whether it is a letter, a digit or a mark of a script with no spaces."""
-    return bool(_fate(np.array([ord(character)]))[0] == _ALONE)
+    return bool(_treatment(np.array([ord(character)]))[0] == _ALONE)
