@@ -13,7 +13,7 @@ DOCUMENT_BYTES = 256 * MIB
 REFERENCE_DOCUMENT_BYTES = 16 * MIB
 # How far a compressed file may expand once it is past DOCUMENT_BYTES. Text expands 3 to 20 times.
 EXPANSION = 200
-# The same for its lines: how many it may hold for each compressed byte.
+# How many lines a compressed file may hold: this many, and then so many for each compressed byte.
 FREE_LINES = 2_000_000
 LINES_A_BYTE = 10
 SEQ_LEN = 2**24

@@ -94,7 +94,7 @@ class Ragged:
 
     @classmethod
     def from_arrow(cls, column: pa.Array | pa.ChunkedArray) -> Self:
-        """Null lists become empty ones."""
+        """Convert a column of lists, in which a null becomes an empty list."""
         lengths = pc.list_value_length(column)
         lengths = lengths.fill_null(0) if lengths.null_count else lengths
         return cls.from_lengths(as_numpy(pc.list_flatten(column)), as_numpy(lengths))
@@ -109,7 +109,7 @@ class Ragged:
 
     @classmethod
     def taker(cls, batches: Sequence["Ragged"]) -> Callable[[np.ndarray], "Ragged"]:
-        """`concat(batches).take`, without the first copy. Arrow's views point into many buffers."""
+        """A function like `concat(batches).take`, without the first copy, by way of Arrow's views."""
         if not _HAS_VIEWS:
             return cls.concat(batches).take
         views = pa.concat_arrays([batch._as_bytes().cast(pa.binary_view()) for batch in batches])
@@ -137,7 +137,6 @@ class Ragged:
         return self.offsets[1:] - self.offsets[:-1]
 
     def sums(self) -> np.ndarray:
-        """The sum of each sequence."""
         return np.diff(offsets_of(self.values)[self.offsets])
 
     def with_values(self, values: np.ndarray) -> "Ragged":
@@ -179,7 +178,7 @@ class Ragged:
 
 
 def regroup(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
-    """The same rows in tables of exactly `rows`, but for the last. Nothing is copied."""
+    """Yield the rows in tables of exactly `rows`, but for the last. Nothing is copied."""
     held: list[pa.Table] = []
     room = rows
     for table in tables:

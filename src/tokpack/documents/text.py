@@ -27,7 +27,7 @@ _SPECIAL_TOKENS = "Whether a special token's text stays text, or is parsed as th
 
 
 class TextEncoding(Encoding):
-    """MDLM's: by default a special token's text becomes that token. An empty text gets its EOS."""
+    """MDLM's encoding: by default a special token's text is parsed, and an empty text gets its EOS."""
 
     text_column: str = option("text", "The column of texts, or of lists of ids.")
     doc_eos: bool = option(True, "End each document with EOS.")
@@ -86,7 +86,7 @@ class TextEncoding(Encoding):
         return np.array(list(map(_text_bytes, records.values(self.text_column))), np.int64)
 
     def _refuse_rows(self, records: Records) -> None:
-        """Ids with `seq_lengths`, or with a zero in their mask, are a row and not a document."""
+        """Refuse ids with `seq_lengths`, or with a zero in their mask, which are rows and not documents."""
         for name in LAYOUT:
             if name not in records.columns or self.text_column in LAYOUT:
                 continue
@@ -169,7 +169,7 @@ class TextEncoding(Encoding):
         return ids
 
     def _count_added_tokens(self, ids: Ragged, records: Records) -> None:
-        """A mask token among a text's ids would stop the training, or be learnt as text."""
+        """Count texts with a mask or added token's id, which would stop training or be learnt as text."""
         tokenizer = self.loaded_tokenizer
         texts = [*self.add_tokens, tokenizer.special_tokens.get("mask_token")]
         if not (added := {tokenizer.added_ids[t]: t for t in texts if t in tokenizer.added_ids}):
@@ -243,7 +243,7 @@ class TextEncoding(Encoding):
 
 
 class PlainEncoding(TextEncoding):
-    """Safe for web text: special tokens stay text, and empty documents are skipped."""
+    """The encoding for web text: special tokens stay text, and empty documents are skipped."""
 
     doc_bos: bool | None = option(
         None, "Start each document with BOS. Default: as the tokenizer does."
@@ -265,7 +265,7 @@ class PlainEncoding(TextEncoding):
         return delimit(documents, records.live, bos_id, self.eos_id, ledger, unless_present=True)
 
     def _check_text_files(self, records: Records) -> list[int]:
-        """Count what should have been cut further, and return the documents that are blank."""
+        """Count text files that should have been cut further, and return the documents that are blank."""
         files = [n for n in np.unique(records.sources) if isinstance(records.split[n], TextFile)]
         indices = np.flatnonzero(np.isin(records.sources, files) & records.live).tolist()
         texts = records.values(self.text_column) if indices else []

@@ -14,10 +14,10 @@ from tokpack.tokenizing.tokenizer import Tokenizer
 
 
 def with_text_bytes(documents: Documents, sizes: np.ndarray, tokenizer: Tokenizer) -> Documents:
-    """`sizes` are the UTF-8 bytes of the documents that were one text, and 0 for chats and ids.
+    """Give each token its share of its document's bytes.
 
-    Those count what their supervised tokens spell. A text counts its own size, whatever a normaliser
-    made of it, shared among its tokens by what they spell.
+    `sizes` are the UTF-8 bytes of each text, which its tokens share by what they spell, whatever a
+    normaliser made of it. Chats and ids have size 0, and count what their supervised tokens spell.
     """
     ids, lengths = documents.ids, documents.lengths
     is_text = (sizes > 0) & (lengths > 0)

@@ -84,7 +84,7 @@ def stored_tokenizer(
 
 
 def stored_reference(folder: Folder) -> tokenizers.Tokenizer:
-    """Enough to tell its tokens, without the seconds that importing transformers takes."""
+    """A folder's tokenizer, loaded without the seconds that importing transformers takes."""
     return read_stored(folder, "tokenizer/tokenizer.json", tokenizers.Tokenizer.from_buffer)
 
 

@@ -133,7 +133,7 @@ class NanoGpt(Format):
             yield pa.table({"input_ids": [ids.astype(np.int64)]})
 
     def _read(self, built: Built, split: str, start: int, count: int) -> np.ndarray:
-        """Tokens by their place in the split, which may lie in several files."""
+        """Read tokens by their offset in the split, which may lie in several files."""
         kind, found = self.token_type(built.provenance["id_limit"]), b""
         start, count = start * kind.itemsize, count * kind.itemsize
         for shard in built.shards(split):
@@ -147,7 +147,7 @@ class NanoGpt(Format):
 
 
 def listed_shard(path: str, file: CountedFile, first_row: int, units: list[StagedUnit]) -> Shard:
-    """`units` are those that start in the file."""
+    """A file's entry in the provenance. `units` are those that start in the file."""
     listed: Any = {
         "path": path,
         **file.describe("sha256"),

@@ -45,7 +45,9 @@ class StagedUnit(NamedTuple):
 @dataclass
 class Joined:
     shards: list[Shard] = field(default_factory=list)
-    files: list[ListedFile] = field(default_factory=list)  # Others, such as an index.
+    files: list[ListedFile] = field(
+        default_factory=list
+    )  # Files that are no shards, such as an index.
     moves: dict[str, str] = field(default_factory=dict)  # From each staged file to its name.
 
 
@@ -67,7 +69,7 @@ class Format(ABC):
 
     @abstractmethod
     def names(self, splits: Iterable[str]) -> list[str]:
-        """The files and folders that it will write at the folder's top, as names or globs."""
+        """The files and folders that the format writes at the folder's top, as names or globs."""
 
     @abstractmethod
     def owns(self, path: str) -> bool:
@@ -81,7 +83,7 @@ class Format(ABC):
         footer: Callable[[], Any],
         file: CountedFile,
     ) -> dict[str, str]:
-        """Stage a unit, and return the hashes of its outer rows. `footer()` tells what it is."""
+        """Stage a unit, and return the hashes of its first and last rows. `footer()` describes the unit."""
 
     @abstractmethod
     def join(

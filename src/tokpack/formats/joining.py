@@ -34,7 +34,7 @@ class Piece(NamedTuple):
     unit: str
     start: int
     size: int
-    of: int  # All its tokens.
+    total: int  # The size of all the unit's tokens.
 
 
 class Joiner:
@@ -46,7 +46,7 @@ class Joiner:
         return f"{self._root}/{JOINED}/{name}"
 
     def join(self, name: str, header: bytes, pieces: Iterable[Piece]) -> CountedFile:
-        """There must be a piece. A unit's pieces come in order."""
+        """Write the file `name` from at least one piece. A unit's pieces come in order."""
         if not self.folder.is_local:
             with self.folder.create(self.path(name)) as file:
                 file.write(header)
@@ -56,7 +56,7 @@ class Joiner:
         path.parent.mkdir(exist_ok=True)
         first = next(pieces)
         # A file that cannot be cut may be the only unit, and a copy of it would double the room.
-        if header or first.size < first.of:
+        if header or first.size < first.total:
             pieces = chain([first], pieces)
             path.write_bytes(header)
         else:
@@ -87,13 +87,13 @@ class Joiner:
             yield from chunks(staged, piece.size)
 
     def _leave_rest(self, piece: Piece, name: str, start: int) -> bool:
-        """Whether that was the unit's last piece."""
+        """Note where a piece went. After a unit's last piece, write its rest file and return True."""
         self._locations[piece.unit].append((name, start, piece.size))
-        if piece.start + piece.size < piece.of:
+        if piece.start + piece.size < piece.total:
             return False
         with self.folder.open(piece.unit) as staged, self.folder.create(piece.unit + _REST) as rest:
             rest.write(json.dumps(self._locations.pop(piece.unit)).encode() + b"\n")
-            staged.seek(piece.of)
+            staged.seek(piece.total)
             shutil.copyfileobj(staged, rest)
         return True
 

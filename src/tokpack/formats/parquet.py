@@ -43,7 +43,7 @@ _GROUPS_IN_FLIGHT = 3
 
 
 class ShardFile(pq.ParquetFile):
-    """Reads on the caller's thread alone.
+    """A Parquet file that is read on the caller's thread alone.
 
     A thread of Arrow's that still holds a Python file when Python exits aborts the process.
     """

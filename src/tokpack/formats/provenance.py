@@ -34,7 +34,7 @@ class Shard(ListedFile):
     # A Parquet shard is one unit. A token file lists the number and the tokens of each of its units.
     unit: NotRequired[int]
     unit_tokens: NotRequired[list[list[int]]]
-    input_ids_xxh3: NotRequired[str]  # Of a Parquet shard.
+    input_ids_xxh3: NotRequired[str]  # Only a Parquet shard has this.
 
 
 class Split(TypedDict):
@@ -44,7 +44,7 @@ class Split(TypedDict):
 
 
 class Provenance(TypedDict):
-    """Users get it as a plain dict. Beside these keys, a recipe may record others of its own."""
+    """The content of provenance.json, as a plain dict. A recipe may record further keys."""
 
     format_version: int
     format: str
@@ -91,7 +91,7 @@ def _describe_type(kind: pa.DataType) -> dict[str, Any]:
 
 
 def listed_files(provenance: Mapping[str, Any]) -> dict[str, ListedFile]:
-    """Every file that the provenance vouches for, by path. The card is not among them."""
+    """Every file that the provenance lists, by path. The card is not among them."""
     shards = [shard for split in provenance["splits"].values() for shard in split["shards"]]
     return {file["path"]: file for file in [*shards, *provenance["files"]]}
 

@@ -15,7 +15,7 @@ NOT_DOCUMENTS = (
 
 
 class MissingColumn(Exception):
-    """The message continues a sentence that begins with the file or the record."""
+    """A column is missing. The message continues a sentence that begins with the file or record."""
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class Columns:
     optional: tuple[str, ...] = ()
     # Whether built rows are wanted. If not, their `LAYOUT` is read too, so that they can be refused.
     takes_rows: bool = False
-    takes_tokens: bool = False  # Whether token files may give their documents in place of these.
-    eos_id: int | None = None  # Where those end, in a file that does not say.
+    takes_tokens: bool = False  # Whether token files may be read instead of columns.
+    eos_id: int | None = None  # What ends a document in a token file that does not say.
     takes_all: bool = False  # Every column, whatever its name.
     warns_of_others: bool = False
-    paths: tuple[str, ...] = ()  # Those that options other than the encoding's name.
-    named: tuple[str, ...] = ()  # Those that the user chose, where a record needs several.
+    paths: tuple[str, ...] = ()  # The columns that filters and `validation_by` name.
+    named: tuple[str, ...] = ()  # The columns that the user chose, where a record needs several.
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -39,15 +39,15 @@ class Columns:
 
     @functools.cached_property
     def nested(self) -> tuple[str, ...]:
-        """Those with dots, which lead into another column unless one has that very name."""
+        """The names with dots, which lead into another column unless one has that very name."""
         return tuple(dict.fromkeys(n for n in self.content + self.extra + self.named if "." in n))
 
     def is_among(self, name: str, keys: Sequence[str]) -> bool:
-        """Whether it is one of these columns, or may lie inside one."""
+        """Whether `name` is one of `keys`, or may lie inside one."""
         return bool(spellings(name, keys) or spellings(name.partition(".")[0], keys))
 
     def with_paths(self, paths: Sequence[str]) -> "Columns":
-        """Also read these, as filters name them. A dot may belong to a name, or lead into a nested column."""
+        """Add the columns that filters name. A dot may belong to a name, or lead into a column."""
         plain = [path for path in paths if "." not in path]
         dotted = [name for path in paths if "." in path for name in (path, path.split(".")[0])]
         extra, optional = (*self.extra, *plain), (*self.optional, *dotted)

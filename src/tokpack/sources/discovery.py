@@ -40,13 +40,12 @@ _EXTENSIONS = {
     **dict.fromkeys(["txt", "md", "rst"], "text"),
 }
 _METADATA_FILE = re.compile(r"(readme|licen[cs]e|dataset_infos?|provenance)(\.\w+)?", re.IGNORECASE)
-_INPUT_FORMAT = named("input_format")
 # A file's URL, and what its filesystem says of it.
 Found = tuple[str, Mapping[str, Any]]
 
 
 def _listing(pattern: str) -> AbstractContextManager[None]:
-    """Each filesystem has error types of its own."""
+    """Turn any error of listing into tokpack's, since each filesystem has types of its own."""
     remedy = "Check the path, the connection and the credentials."
     return failing(f"Cannot list {shown(pattern)}", remedy, Exception)
 
@@ -57,7 +56,7 @@ def _format_by_name(url: str) -> str | None:
 
 
 def _common_folder(urls: list[str]) -> int:
-    """The length of its path, as these are shown."""
+    """The length of the path of the URLs' common folder, as messages show it."""
     return common_start(list(map(shown, urls))).rfind("/") + 1
 
 
@@ -80,7 +79,7 @@ def _without_duplicates(found: list[Found]) -> list[Found]:
 
 
 def names_in(filesystem: AbstractFileSystem, folder: str) -> list[str]:
-    """Its files in order, by relative paths, without hidden ones and those of output folders in it."""
+    """A folder's files as sorted relative paths, without hidden files and inner output folders."""
     folder = folder.rstrip("/") + "/"
     found = following_links(filesystem, folder).find(folder, detail=True)
     files = (
@@ -124,7 +123,7 @@ class FileFinder:
         return found
 
     def expand_alone(self, pattern: str) -> dict[str, list[Found]]:
-        """A folder that is the whole input has the splits that its names stand for."""
+        """Expand a pattern that is the whole input. A folder's file names may then give splits."""
         if self.settings.input_format == "text":
             return self.expand({"train": [pattern]})
         found = self._expand(pattern)
@@ -145,7 +144,7 @@ class FileFinder:
         return {"train": _without_duplicates(found)}
 
     def sources(self, found: Mapping[str, list[Found]]) -> dict[str, list[FileSource]]:
-        """They are named from the deepest folder that holds them all."""
+        """Make sources of files, named from the deepest folder that holds them all."""
         root = _common_folder([url for url, _ in chain(*found.values())])
         return {
             split: [self._source(url, shown(url)[root:], info) for url, info in files]
@@ -167,7 +166,7 @@ class FileFinder:
             )
             if url.lower().endswith((".yaml", ".yml")):
                 problem += (
-                    " If it is a recipe file, give it in place of a builder's name. To use its "
+                    " If it is a recipe file, give it instead of a builder's name. To use its "
                     "rows as input, build it and give the output folder."
                 )
             raise TokpackError(problem)
@@ -195,7 +194,7 @@ class FileFinder:
         return [(scheme + p, info) for p, info in zip(paths, infos, strict=True)]
 
     def _with_indices(self, filesystem: AbstractFileSystem, paths: list[str]) -> list[str]:
-        """Megatron's two files are one source, which is named by its index."""
+        """Replace each `.bin` file of Megatron's by its index, which names the pair."""
         for folder in (posixpath.dirname(p) for p in paths if p.endswith(f"/{PROVENANCE}")):
             if is_built(filesystem, folder):
                 raise TokpackError(f"{shown(folder)} is a built folder. Give it with no wildcard.")
@@ -252,10 +251,10 @@ class FileFinder:
             kept = [name for name in left_out if name.endswith(SUFFIXES)]
             left_out = [name for name in left_out if not name.endswith(SUFFIXES)]
         if left_out:
-            needs_format = not all(map(self._format_of, left_out))
+            has_formats = all(map(self._format_of, left_out))
+            also = "" if has_formats else f", and set {named('input_format')}"
             warn(
                 f"{shown(folder)}: left out {listing(left_out, 3)}, which are not named like data. "
-                "To read such files too, give their paths beside the folder's"
-                f"{f', and set {_INPUT_FORMAT}' * needs_format}."
+                f"To read such files too, give their paths beside the folder's{also}."
             )
         return [folder + name for name in kept]

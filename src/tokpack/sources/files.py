@@ -53,7 +53,7 @@ class NotText(BadRecord):
 
 
 class BinaryData(NotText):
-    """UTF-16 with no byte-order mark may be valid UTF-8, so only a NUL shows it to be misread."""
+    """Bytes with a NUL, which is the only sign of some UTF-16 text that is also valid UTF-8."""
 
 
 def binary_data() -> BinaryData:
@@ -65,7 +65,7 @@ def binary_data() -> BinaryData:
 
 
 def undecodable(error: UnicodeError, encoding: str = "utf-8", end: int = 0) -> NotText:
-    """`end` is the offset in the file of the end of the bytes that the decoder was given."""
+    """Word a decoder's error. `end` is the offset in the file after the bytes that it was given."""
     cause = first_line(error)
     if isinstance(error, UnicodeDecodeError):
         cause = shorten(error.object[max(error.start - 20, 0) : error.end + 10], 80)
@@ -87,7 +87,7 @@ def split_compression(name: str) -> tuple[str, str | None]:
 
 
 def read_more(text: TextIO, held: int) -> str:
-    """As much again as is `held`, which keeps the time for a long document linear, up to the limit."""
+    """Read as much again as is `held`, up to the limit, so that a long document takes linear time."""
     return text.read(min(max(held, _READ_BYTES), limits.DOCUMENT_BYTES - held))
 
 
@@ -116,11 +116,11 @@ class FileSource(Source):
 
     @property
     def is_plain_utf8(self) -> bool:
-        """If so, offsets in the file are offsets in its text."""
+        """Whether offsets in the file are offsets in its text."""
         return not self.compression and self.settings.encoding == "utf-8"
 
     def with_settings(self, settings: FileSettings, changes: Mapping[str, Any]) -> Self:
-        """`changes` make the same bytes give other records, so no earlier rows may be reused."""
+        """A copy with other settings. Any `changes` alter its version, so that no rows are reused."""
         other = copy.copy(self)
         other.settings, other.version = (
             settings,
@@ -141,7 +141,7 @@ class FileSource(Source):
         return is_untouched and [info["size"], _version_of(info)] == self._state
 
     def checksum(self, start: int, stop: int, columns: Columns) -> str | None:
-        if "://" in self.url:  # A store gives each upload its own stamp.
+        if "://" in self.url:  # A store gives each upload its own version.
             return self.version
         checksum = xxhash.xxh3_128()
         with self.open_stored() as stored:
@@ -156,7 +156,7 @@ class FileSource(Source):
     def byte_ranges(
         self, stored: BinaryIO, start: int, stop: int, columns: Columns
     ) -> Iterable[tuple[int, int]] | None:
-        """Those on which the records of these segments depend, if they are known."""
+        """The byte ranges on which the records of these segments depend, if they are known."""
         return [(0, self.size)] if (start, stop) == (0, self.size) else None
 
     def open_stored(self, read_ahead: bool = True) -> BinaryIO:
@@ -216,7 +216,7 @@ class FileSource(Source):
 
 
 class _Raw(io.RawIOBase):
-    """Lets Python buffer any library's stream, so that lines can be read up to a limit."""
+    """A raw stream over any library's, which Python can buffer. It limits an archive's expansion."""
 
     def __init__(self, stream: Any, archive: BinaryIO | None, label: str) -> None:
         self._stream, self._archive, self._label = stream, archive, label

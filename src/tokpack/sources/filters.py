@@ -51,7 +51,7 @@ class Condition(NamedTuple):
         return (is_list or value is not None) and _OPERATORS[self.operator](value, self.operand)
 
     def _like(self, value: Any, operand: Any) -> Any:
-        """`value` as the operand's kind. CSV has only text, and an empty cell for null."""
+        """Convert `value` to the operand's type. CSV has only text, and an empty cell for null."""
         if value is None or operand is None:
             return value
         like = as_moment(value)

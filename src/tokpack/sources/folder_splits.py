@@ -20,7 +20,7 @@ _IN_FILE = r"(^|[-._ 0-9/])({})[-._ 0-9][^/]*$"
 
 
 def splits_by_name(names: list[str]) -> dict[str, list[str]] | None:
-    """None unless each of these relative paths is in exactly one split, and some are in train."""
+    """The paths by split, or None unless each is in exactly one split, and some are in train."""
     splits = _shards(names) or _matching(names, _IN_FOLDER) or _matching(names, _IN_FILE)
     assigned = [name for found in splits.values() for name in found]
     return splits if "train" in splits and sorted(assigned) == sorted(names) else None

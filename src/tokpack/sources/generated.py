@@ -41,7 +41,7 @@ class Generator(ABC):
 
     @abstractmethod
     def examples(self, shards: range) -> Iterable[Any]:
-        """Each is a record, or only its text, ids or conversation."""
+        """Make the shards' examples: each is a record, or only its text, ids or conversation."""
 
     @abstractmethod
     def state(self) -> CodeHash:
@@ -52,14 +52,14 @@ class Generator(ABC):
         return None
 
     def sized_examples(self, shards: range, label: str) -> Iterator[tuple[Any, int]]:
-        """Each example with its bytes. It refuses code whose examples depend on earlier calls."""
+        """Each example with its size. Code whose examples depend on earlier calls is refused."""
         before = self.state() if shards.start < _CHECKED_SHARDS else None
         yield from chain(*self._head_and_rest(shards, label))
         self._check_state(before, shards, label)
 
     @functools.cached_property
     def shard_bytes(self) -> int:
-        """An estimate. It is 0 where all the examples fit in a unit, or the shards cannot be made apart."""
+        """A shard's estimated size, or 0 if all examples fit in a unit or shards cannot be made apart."""
         before, everything, label = self.state(), range(self.shards), "its first shards"
         together = self._sample(chain(*self._head_and_rest(everything, label)))
         self._check_state(before, everything, label)
@@ -84,7 +84,7 @@ class Generator(ABC):
         return 0
 
     def _sample(self, examples: Iterator[tuple[Any, int]], count: int | None = None) -> _Sample:
-        """Of that many, or else up to the one that passes a unit's bytes."""
+        """Measure and hash `count` examples, or else those up to the one that fills a unit."""
         taken, total, so_far, batch = 0, 0, "", []
         for example, size in islice(examples, count):
             taken, total = taken + 1, total + size
@@ -102,7 +102,7 @@ class Generator(ABC):
         return max(1, self._unit_bytes // SEGMENTS_A_UNIT // self.shard_bytes)
 
     def _check_state(self, before: CodeHash | None, shards: range, label: str) -> None:
-        """Each worker has its own copy of any state, which is harmless only if no example shows it."""
+        """Refuse code whose changed state shows in its examples, since each worker has its own copy."""
         if before and self.state() != before:
             self._head_and_rest(shards, label)
             self.changes_state = True
@@ -152,7 +152,7 @@ class GeneratedSource(Source):
         self.changed_at = max((file.changed_at for file in files), default=0.0)
 
     def depend_on(self, code: CodeHash, files: Sequence[FileSource] = ()) -> None:
-        """Make the stamp change with this code, and with files that it may read."""
+        """Make the version change with this code, and with files that it may read."""
         self.version = digest([self.version, code.digest, [file.version for file in files]])[:16]
         self.local_version = digest([self.local_version, [file.local_version for file in files]])
         self.changed_at = max([self.changed_at, *(file.changed_at for file in files)])
@@ -186,7 +186,7 @@ class GeneratedSource(Source):
             yield from in_blocks(numbered, f"{label}, document", parse)
 
     def content_key(self, start: int, stop: int, columns: Columns) -> Any:
-        """Code may read any file or server, so only its documents can tell."""
+        """The hashes of the documents themselves, since code may read any file or server."""
         return [hash_code(block.items).digest for block in self.read(start, stop, columns)]
 
     def is_unchanged(self) -> bool:
@@ -212,7 +212,7 @@ class FileOfScript(GeneratedSource):
 
 
 def _copied(value: Any) -> tuple[Any, int]:
-    """As plain containers, with its bytes. Code may change a list or a dict that it has yielded."""
+    """A copy in plain containers, with its size. Code may change a list or dict that it has yielded."""
     # It runs for every value, and a union of types takes longer to make than to test.
     if isinstance(value, (str, bytes)):
         return value, len(value)
@@ -235,7 +235,7 @@ def _copied(value: Any) -> tuple[Any, int]:
 
 
 def _digest_of(examples: list[Any]) -> str:
-    """Of each record's longest value, since a running number beside it may differ and do no harm."""
+    """A hash of each record's longest value. A running number beside that may differ harmlessly."""
 
     def length(value: Any) -> int:
         return _copied(value)[1] if isinstance(value, str | bytes | list | dict) else 0

@@ -39,7 +39,7 @@ _SUPPORTED: dict[str, Any] = {
 class HubDataset:
     name: str
     commit: str
-    urls: dict[str, list[str]]  # Of each split's files.
+    urls: dict[str, list[str]]  # The URLs of each split's files.
     config: Any  # The `BuilderConfig` that `datasets` would read them with.
 
 
@@ -53,7 +53,7 @@ def no_hub_scripts() -> dict[str, bool]:
 def find_hub_dataset(
     repo_id: str, config: str | None, revision: str | None, storage_options: Any
 ) -> HubDataset:
-    """`datasets` knows how a card and file names define configs and splits, so it is asked.
+    """Ask `datasets` for a Hub dataset's files, since it knows how cards and names define splits.
 
     It is shown empty files of the same names. On the Hub it would list them again, and where a
     listing failed it would pass over that pattern or fall back on its cache, with no error.
@@ -127,7 +127,7 @@ def _create_empty_files(folder: Path, paths: list[str], contents: dict[str, byte
 
 
 class TextSamples(TextFile):
-    """A record is a line, even an empty one, or a paragraph that is not empty."""
+    """A text file whose records are its lines, even empty ones, or its paragraphs that are not empty."""
 
     def __init__(self, file: FileSource, by_line: bool, keeps_line_breaks: bool) -> None:
         super().__init__(file.url, file.name, file.info, file.settings)
@@ -165,7 +165,7 @@ def card_settings(dataset: HubDataset, urls: list[str]) -> dict[str, Any]:
 
 
 def as_the_card_says(source: FileSource, card: dict[str, Any]) -> FileSource:
-    """An option that the user has set wins over the card."""
+    """Apply a card's settings to a source. An option that the user has set wins over the card."""
     given, changes = source.settings, dict[str, Any]()
     if "encoding" in card and given.encoding == "utf-8" != encoding_name(card["encoding"]):
         changes["encoding"] = encoding_name(card["encoding"])

@@ -28,13 +28,9 @@ def stream_sources(stream: Any, split: str, unit_bytes: int) -> list[Source]:
         label = f"shard {shard} of the stream's {split} split"
         name = f"{split}-{shard}@{whole.version}"
         source = GeneratedSource(generator, range(shard, shard + 1), [], name, label)
+        source.version, source.local_version = whole.version, whole.local_version
+        source.uncacheable_reason, source.changed_at = whole.uncacheable_reason, whole.changed_at
         sources.append(source)
-        source.version, source.local_version, source.uncacheable_reason = (
-            whole.version,
-            whole.local_version,
-            whole.uncacheable_reason,
-        )
-        source.changed_at = whole.changed_at
     return sources
 
 
@@ -60,7 +56,7 @@ class _Stream(Generator):
         return hash_code(None, self._functions())
 
     def settings(self) -> list[Any]:
-        """All of the stream but where its last pass stopped."""
+        """All that defines the stream, without the position at which its last pass stopped."""
         steps = [
             {name: v for name, v in vars(step).items() if name != "_state_dict" and not _inner(v)}
             for step in self._steps
@@ -75,7 +71,7 @@ class _Stream(Generator):
         return files_named([arguments, mentioned_by(self._functions()).texts])
 
     def _functions(self) -> list[Any]:
-        """Those of `from_generator`, `map` and `filter`."""
+        """The user's functions in `from_generator`, `map` and `filter`."""
         builders = [
             getattr(getattr(s, "generate_examples_fn", None), "__self__", None) for s in self._steps
         ]
@@ -84,7 +80,7 @@ class _Stream(Generator):
 
 
 def _steps(step: Any) -> Iterator[Any]:
-    """It and all that it reads, the first last."""
+    """A step and all the steps that it reads, ending with the source."""
     yield step
     for value in vars(step).values():
         for inner in _inner(value):
@@ -97,7 +93,7 @@ def _inner(value: Any) -> list[Any]:
 
 
 def _goes_by_shard(step: Any) -> bool:
-    """Indices and batches run on across the edges of shards."""
+    """Whether a step can run shard by shard. Indices and batches run on across shards."""
     spans = any(
         getattr(step, name, False) for name in ("with_indices", "batched", "drop_last_batch")
     )

@@ -27,7 +27,7 @@ _HIDDEN_HALF = re.compile(f"{_HIDING}(....)")
 
 
 class JsonLinesFile(FileSource):
-    """A line belongs to the byte range in which it starts, so ranges need no reading to plan."""
+    """A JSON Lines file. A line belongs to the byte range in which it starts, so planning reads none."""
 
     def segments(self, weight: int) -> list[Segment]:
         can_be_cut = self.size > weight and self.is_plain_utf8 and self._has_a_record_a_line
@@ -43,7 +43,7 @@ class JsonLinesFile(FileSource):
             yield self._block(data, position)
 
     def counts(self, start: int, stop: int, columns: Columns) -> Iterator[int]:
-        """Quicker than reading, as no unit starts until `validation_docs` has counted all input."""
+        """Count lines without parsing, as no unit starts until `validation_docs` has counted all input."""
         for data, position in self._whole_lines(start, stop):
             if not position and _OPEN_ARRAY.match(data):
                 yield from super().counts(start, stop, columns)
@@ -150,7 +150,7 @@ def _with_halves(value: Any) -> Any:
 
 
 class JsonFile(JsonLinesFile):
-    """`.json` is the name of arrays, of indented objects and, as in C4, of JSON Lines."""
+    """A `.json` file, which holds an array, indented objects or, as in C4, JSON Lines."""
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
         return (
@@ -197,7 +197,7 @@ class _Values:
             try:
                 value, end = self._decode(self._buffer, self._position)
             except json.JSONDecodeError as error:
-                # More text can mend only an open string or an error at the buffer's very end.
+                # More text can complete only an open string or an error at the buffer's very end.
                 unfinished = "Unterminated" in error.msg or error.pos > len(self._buffer) - 16
                 if unfinished and self._refill():
                     continue

@@ -19,7 +19,7 @@ _LONGEST_PATH = 4096
 
 
 def files_named(value: Any, in_folders: bool = True) -> list[FileSource]:
-    """Those of every path in `value`, at any depth. Text is a path if there is such a file or folder."""
+    """The files of every path in `value`, at any depth. Text is a path if such a file or folder exists."""
     files: list[FileSource] = []
     for given in sorted(set(_paths_in(value))):
         filesystem, path = locate(given)
@@ -38,7 +38,7 @@ def version_of(files: list[FileSource]) -> str:
 
 
 def local_version(files: list[FileSource]) -> str:
-    """For the caches of this machine. Unlike a stamp, it changes whenever a file is written or copied."""
+    """A key for this machine's caches, which changes whenever a file is written or copied."""
     return digest([[file.version, file.local_version] for file in files])
 
 

@@ -11,7 +11,7 @@ from tokpack.sources.columns import MissingColumn
 
 
 def field_of(value: Any, path: str) -> Any:
-    """`value` is that of the path's first name. A null on the way gives None."""
+    """The field that `path` leads to in `value`, the column of its first name. A null gives None."""
     names = path.split(".")
     for depth, name in enumerate(names[1:], 1):
         if value is None or value == "":

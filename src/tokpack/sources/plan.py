@@ -40,8 +40,9 @@ def plan_units(
     with_firsts: bool = False,
     by_file: bool = False,
 ) -> dict[str, list[InputUnit]]:
-    """`with_firsts` gives each extent its first record's number, for which it may read the input.
+    """Cut each split into units.
 
+    `with_firsts` gives each extent its first record's number, for which it may read the input.
     With `by_file` the units are the token cache's, which no other file and no option moves.
     """
     options = input.options
@@ -163,7 +164,7 @@ class _Layout:
         return np.append(np.flatnonzero(np.diff(unit_of, prepend=-1)), len(middles))
 
     def _file_cuts(self, weights: np.ndarray) -> np.ndarray:
-        """The same for each large file on its own, and for each run of small ones."""
+        """Even cuts within each large file, and within each run of small ones."""
         owners = np.array([source for source, _ in self._segments], np.int64)
         owners[np.bincount(owners, np.diff(weights))[owners] < _SMALL_FILE] = -1
         edges = [*np.flatnonzero(np.diff(owners, prepend=-2)).tolist(), len(owners)]

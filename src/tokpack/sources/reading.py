@@ -92,7 +92,7 @@ def read_unit(
 
 
 def check_filter_columns(input: Input, split: str, columns: Columns, ledger: Ledger) -> None:
-    """Any JSON record may lack a column, but if a split's whole start does, it is likely mistyped.
+    """Report a filter's column that a split's whole start lacks, since it is likely mistyped.
 
     It reads on its own, so the answer is the same however the split is cut into units.
     """
@@ -112,7 +112,7 @@ def _with_filters(columns: Columns, input: Input) -> Columns:
 
 
 def _first_blocks(input: Input, split: str, columns: Columns) -> Iterator[Block]:
-    """They hold at least the first unit, and the first entry of the token cache."""
+    """A split's first blocks, which hold at least its first unit and first entry of the token cache."""
     weight, records = (
         2 * max(input.options.unit_bytes, _SEARCHED_BYTES),
         input.options.max_docs or 2**63,
@@ -157,7 +157,7 @@ def _blocks(input: Input, unit: InputUnit, columns: Columns) -> Iterator[Block]:
 
 
 def _batches(blocks: Iterator[Block]) -> Iterator[list[Block]]:
-    """Blocks share a batch, which has a fixed cost. The first is small, as a stream waits for it."""
+    """Group blocks into batches, which have a fixed cost. The first is small, as a stream waits for it."""
     batch: list[Block] = []
     weight, enough = 0, limits.BATCH_BYTES // 2
     for block in blocks:

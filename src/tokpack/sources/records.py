@@ -16,15 +16,15 @@ from tokpack.sources.arrow_values import restorer
 from tokpack.sources.columns import Columns, MissingColumn
 from tokpack.sources.filters import Filters
 from tokpack.sources.nested import field_of, struct_field
-from tokpack.sources.source import BadRecord, Block, SuspectRecord, Line, Place, Source
+from tokpack.sources.source import BadRecord, Block, Line, Place, Source, SuspectRecord
 
 
 def example(place: Place, problem: str) -> str | dict[str, Any]:
-    """A case for `Ledger.examples`. Every unit has its first, so no lines are counted for it yet."""
+    """An entry of `Ledger.examples`. Every unit makes one, so its line number is worked out later."""
     if isinstance(place, Line):
         return {
             "source": place.source.name,
-            "stamp": place.source.version,
+            "stamp": place.source.version,  # Stored ledgers have this key.
             "offset": place.offset,
             "problem": problem,
         }
@@ -38,7 +38,7 @@ def bad_record(place: Place, problem: str) -> TokpackError:
 
 
 def is_null(value: Any) -> bool:
-    """pandas writes a blank as NaN."""
+    """Whether a value is None or NaN, which pandas writes for a blank."""
     return value is None or (isinstance(value, float) and value != value)
 
 
@@ -156,7 +156,7 @@ class Records:
             self.note(name, indices[0], problem)
 
     def count_unread(self, phrase: str, names: Mapping[str, int]) -> None:
-        """Warn of these names from the input, each of which so many records have."""
+        """Count fields that are not read, given the number of records that have each name."""
         shown = Counter[str]()
         for name, count in names.items():
             shown[shorten(name)] += count

@@ -36,7 +36,7 @@ class Segment(NamedTuple):
 
 
 class Line(NamedTuple):
-    """The line at an offset. Its number costs a read from the file's start, so it is put off."""
+    """The line at an offset. Its number costs a read from the file's start, so is found only if shown."""
 
     source: "Source"
     offset: int
@@ -97,7 +97,7 @@ class Source(ABC):
         return (len(block.items) for block in self.read(start, stop, columns))
 
     def content_key(self, start: int, stop: int, columns: Columns) -> Any:
-        """What differs if the records of these segments do. The token cache goes by it."""
+        """The token cache's key for these segments, which differs if their records do."""
         return (
             uuid.uuid4().hex
             if self.uncacheable_reason
@@ -105,7 +105,7 @@ class Source(ABC):
         )
 
     def checksum(self, start: int, stop: int, columns: Columns) -> str | None:
-        """It changes if what `read` gives does, and a copy keeps it. None if there is no cheap one."""
+        """A hash that changes if the records do, and that a copy keeps, or None if none is cheap."""
         return None
 
     def line_at(self, offset: int) -> str:

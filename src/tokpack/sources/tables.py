@@ -61,7 +61,7 @@ class _GroupedFile(FileSource):
 
     @abstractmethod
     def batches(self, groups: range, columns: Columns) -> Iterator[_Batch]:
-        """The rows of those groups."""
+        """The rows of the given groups, in batches."""
 
     def segments(self, weight: int) -> list[Segment]:
         segments, start = [], 0
@@ -139,7 +139,7 @@ class ArrowFile(_GroupedFile):
             yield from ((wanted.slice(start, rows), unread) for start in range(0, len(batch), rows))
 
     def checksum(self, start: int, stop: int, columns: Columns) -> str | None:
-        """A mapped file needs no decoding, so its rows are hashed in place of its bytes."""
+        """Hash a local file's rows instead of its bytes, since a mapped file needs no decoding."""
         if "://" in self.url:
             return super().checksum(start, stop, columns)
         checksum = xxhash.xxh3_128()

@@ -33,7 +33,7 @@ def _raise(error: BadRecord) -> NoReturn:
 
 
 class TextFile(FileSource):
-    """One document a file, or one between each two `doc_separator`s."""
+    """A text file, which is one document, or has one between each two `doc_separator`s."""
 
     @property
     def separator(self) -> str:
@@ -59,8 +59,7 @@ class TextFile(FileSource):
             yield from ((s, len(s), number) for s, number, _ in self._cut(text, "\n") if s)
 
     def _documents(self, text: TextIO) -> Iterator[tuple[str, int, int]]:
-        separator = self.separator
-        for document, line, is_last in self._cut(text, separator):
+        for document, line, is_last in self._cut(text, separator := self.separator):
             # In a file of many documents, the line breaks at its end do not belong to the last one.
             if is_last and separator:
                 document = document.rstrip("\n")
@@ -85,7 +84,7 @@ class TextFile(FileSource):
 
 
 class CsvFile(FileSource):
-    """Every cell stays the text that it is. The first filled line is the header."""
+    """A CSV file, whose cells stay text. Its first filled line is the header."""
 
     DELIMITERS = ",;\t|"  # Of those that fit equally well, the first is taken.
 
@@ -203,7 +202,7 @@ class TsvFile(CsvFile):
 
 
 class _Quotes:
-    """Tells quotes that enclose cells from two lone ones, which would make one record of many."""
+    """The evidence on whether a file's quotes enclose cells, or are lone ones that would join records."""
 
     are_real = False  # Some row so far makes sense only with its quotes.
 

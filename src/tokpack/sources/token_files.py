@@ -43,7 +43,7 @@ class TokenFile(FileSource):
         self.built = built  # The folder that lists it.
 
     def eos_id(self, otherwise: int | None) -> int | None:
-        """That of the tokenizer that made it, where its folder says so."""
+        """The EOS id of the tokenizer that made the file, where its folder records one."""
         made_with = (self.built and self.built.provenance.get("tokenizer")) or {}
         return made_with.get("eos_id", otherwise)
 
@@ -61,7 +61,7 @@ class TokenFile(FileSource):
             yield Block(pa.record_batch(arrays), batch.tokens * _TOKEN_WEIGHT, name)
 
     def byte_ranges(self, stored: BinaryIO, start: int, stop: int, columns: Columns) -> None:
-        """What is read is not `columns`, and may lie in a second file."""
+        """No ranges are known: what is read is not `columns`, and may lie in a second file."""
 
     def _array(self, kind: str | np.dtype, offset: int, count: int) -> np.ndarray:
         with self.open_stored(read_ahead=False) as file:
@@ -73,7 +73,7 @@ class TokenFile(FileSource):
 
 
 class BuiltShard(TokenFile, ParquetFile):
-    """Its documents are found by `seq_lengths`, or without that column by EOS."""
+    """A shard of a built folder, whose documents are found by `seq_lengths`, or else by EOS."""
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
         return (ParquetFile if columns.takes_rows else TokenFile).read(self, start, stop, columns)
@@ -116,7 +116,7 @@ def _labels_repeat_ids(provenance: Provenance) -> bool:
 
 
 def _unaligned(samples: Documents, pad_id: int | None, align: int) -> Documents:
-    """Without the padding of `align`, which `seq_lengths` counts with each sample."""
+    """Remove the padding of `align`, which `seq_lengths` counts with each sample."""
     assert samples.loss_mask is not None
     is_padding = (samples.ids.values == pad_id) & ~samples.loss_mask.values
     positions = np.where(is_padding, 0, np.arange(1, samples.tokens + 1))
@@ -188,7 +188,7 @@ class TokenStream(TokenFile):
 
     @functools.cached_property
     def _header(self) -> tuple[np.dtype, int, int]:
-        """The type of its tokens, where they start, and how many there are."""
+        """The tokens' type, their offset in the file, and their number."""
         format = FORMATS[self.built.provenance["format"]] if self.built else None
         if isinstance(format, NanoGpt) and not format.header_bytes:
             return np.dtype("<u2"), 0, self.size // 2

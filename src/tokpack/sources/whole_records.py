@@ -14,7 +14,7 @@ from tokpack.sources.reading import read_unit
 
 
 def records_in(path: str | None, given: InputOptions) -> Iterator[dict[str, Any]]:
-    """Of `given`, it takes only the options that say how a file is read."""
+    """Read a file with only those of the `given` options that say how files are read."""
     how = {field.name: getattr(given, field.name) for field in dataclasses.fields(FileSettings)}
     options = InputOptions(data_files=path and [path], token=given.token, **how)
     try:

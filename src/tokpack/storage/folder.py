@@ -61,7 +61,7 @@ class Folder:
         return filesystem.open(path, "rb", block_size=8 * limits.MIB)
 
     def open_unbuffered(self, name: str) -> BinaryIO:
-        """For a few places in a file: a remote one gives the bytes that are read, and no more."""
+        """Open a file for a few small reads. A remote one downloads only the bytes that are read."""
         filesystem, path = self._locate(name)
         return filesystem.open(path, "rb", cache_type="none")
 
@@ -126,7 +126,7 @@ class Folder:
             filesystem.rm(path if self.is_local else glob.escape(path), recursive=True)
 
     def abort_uploads(self, names: Iterable[str]) -> None:
-        """Of these files and trees. S3 bills the parts that a killed writer sent, and hides them."""
+        """Abort unfinished uploads under these names. S3 hides a killed writer's parts, and bills them."""
         filesystem, path = self._locate("")
         if not _is_s3(filesystem):
             return
@@ -159,7 +159,7 @@ def _is_s3(filesystem: AbstractFileSystem) -> bool:
 
 
 class CountedFile:
-    """Hashes what is written to it, so that no file is read back for its checksum."""
+    """A file that counts and hashes what is written, so that it is not read back for its checksum."""
 
     closed = False
 
@@ -181,7 +181,7 @@ class CountedFile:
         write_behind(self._send, map(self._count, chunks))
 
     def count_existing(self, chunks: Iterable[Any]) -> None:
-        """Count what the file holds already."""
+        """Count and hash what the file holds already."""
         for chunk in chunks:
             self._count(chunk)
 

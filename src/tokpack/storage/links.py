@@ -9,7 +9,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 
 class _FollowingLinks(LocalFileSystem):
-    """fsspec's own `find` and `glob` pass over a linked folder."""
+    """A local filesystem whose `find` and `glob`, unlike fsspec's, enter linked folders."""
 
     cachable = False
 
@@ -25,7 +25,7 @@ class _FollowingLinks(LocalFileSystem):
         return entries
 
     def _is_followed(self, link: str) -> bool:
-        """Not if it is hidden, or leads back to a folder that it lies in."""
+        """Whether a link leads to a folder, and is neither hidden nor inside that folder."""
         if "/." in link.removeprefix(self._root) or not Path(link).is_dir():
             return False
         return Path(link).resolve() not in {parent.resolve() for parent in Path(link).parents}
@@ -37,7 +37,7 @@ def following_links(filesystem: AbstractFileSystem, root: str) -> AbstractFileSy
 
 
 def each_file_once(paths: list[str]) -> list[str]:
-    """Of several paths to one file, it keeps the first of those with the fewest links."""
+    """Of several paths to one file, keep the first of those with the fewest links."""
     if any("://" in path for path in paths):
         return paths
     folders = {folder: os.path.realpath(folder) for folder in {p.rpartition("/")[0] for p in paths}}

@@ -25,7 +25,7 @@ _SLOW_SECONDS, _SLOW_BATCHES = 0.0003, 3
 def read_ranges(
     paths: Sequence[str], files: np.ndarray, starts: np.ndarray, sizes: np.ndarray
 ) -> list[memoryview]:
-    """`files` index `paths`, and are sorted. What is missing or cut off comes back short."""
+    """Read ranges of `files`, which are sorted indices of `paths`. What is missing comes back short."""
     starts, ends = starts.astype(np.int64), starts.astype(np.int64) + sizes
     is_first = _changes(files) | _changes(starts // _LONGEST_READ)
     is_first[1:] |= starts[1:] != ends[:-1]

@@ -43,7 +43,7 @@ class ShortAnswer(OSError):
 
 
 def request(method: str, url: str, token: Any, headers: Any = None, **arguments: Any) -> Any:
-    """One attempt, with the client's session, so that its proxies and offline mode apply."""
+    """Send one request with the client's session, so that its proxies and offline mode apply."""
     from huggingface_hub import utils
 
     client: Any = utils
@@ -57,7 +57,7 @@ def request(method: str, url: str, token: Any, headers: Any = None, **arguments:
 
 
 def with_retries(call: Callable[[], T], is_first: bool = False) -> T:
-    """Repeat `call` while its failure may pass. A job's first call does not wait for a network."""
+    """Repeat `call` while its failure is transient. A job's first call does not wait for a network."""
     pause, since = _FIRST_PAUSE, None
     while True:
         try:
@@ -84,7 +84,7 @@ def status_of(error: BaseException) -> int | None:
 
 
 def explained(error: BaseException, otherwise: str = "") -> str:
-    """The cause and the remedy. `otherwise` is the remedy for a mistake in what was asked."""
+    """An error's cause and remedy. `otherwise` is the remedy for a mistake in what was asked."""
     status, kinds = status_of(error), _kinds(error)
     longer = (
         f"To wait longer than {duration(_longest_wait(error))}, set {WAIT_VARIABLE} in seconds."
@@ -126,7 +126,7 @@ def explaining(what: str, otherwise: str = "") -> Iterator[None]:
 
 
 def _problem(error: BaseException) -> str:
-    """The client's messages open with a status and a request id, and give the cause further on."""
+    """An error's cause, without the status and request id with which the client's messages open."""
     response, kinds = _response(error), _kinds(error)
     if response is None:
         if answer := _xet_answer(error):
@@ -215,7 +215,7 @@ def _kinds(error: BaseException) -> set[str]:
 
 
 def wait(seconds: float, cause: str, note: str) -> None:
-    """The user is told: on the progress line if one is live, and otherwise in the log."""
+    """Sleep, and say why on the progress line if one is live, or otherwise in the log."""
     is_first = not current_wait()
     _WAIT.pack_into(_shared, 0, time.time() + seconds, cause.encode(errors="replace"))
     if is_first and not _shared[_IS_DRAWN]:

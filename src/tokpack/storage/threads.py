@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def read_ahead(items: Iterator[T]) -> Generator[T, None, None]:
-    """The same items. Another thread makes the next while the caller uses one."""
+    """Yield the items, while another thread makes the next."""
     with ThreadPoolExecutor(1) as background:
         # A name for the future would make a cycle with its error, and keep the reader's buffers.
         coming = [background.submit(next, items, None)]
@@ -22,7 +22,7 @@ def read_ahead(items: Iterator[T]) -> Generator[T, None, None]:
 
 
 def write_behind(write: Callable[[T], object], items: Iterable[T], held: int = 1) -> None:
-    """Another thread writes each item, in order, while the caller makes the next `held`."""
+    """Write the items in order on another thread, while the caller makes the next `held`."""
     with ThreadPoolExecutor(1) as background:
         writing: deque[Future[object]] = deque()
         for item in items:

@@ -15,7 +15,7 @@ Location = str | os.PathLike[str]
 
 
 class _LocalFiles(LocalFileSystem):
-    """Without the steps that take longer than reading a tiny file does."""
+    """The local filesystem, without fsspec's steps that take longer than reading a tiny file."""
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> str:
@@ -51,7 +51,7 @@ def locate(
 
 
 def is_in_repository(location: Location) -> bool:
-    """Whether it is in a repository on the Hub. A bucket there is an object store like any other."""
+    """Whether a location is in a Hub repository. A bucket there is an object store like any other."""
     return re.match("hf://(?!buckets/)", os.fspath(location)) is not None
 
 
@@ -71,12 +71,12 @@ def files_under(folder: Location, data_files: Any) -> Any:
 
 
 def join_location(folder: Location, path: Location) -> str:
-    """`path` from `folder`, unless it is absolute. A local one follows the rules of this system."""
+    """Join `path` to `folder`, unless it is absolute. Local paths follow the rules of this system."""
     return os.fspath(path) if "://" in os.fspath(path) else _rules(folder).join(folder, path)
 
 
 def split_location(location: str) -> tuple[str, str]:
-    """Its folder and its name."""
+    """Split a location into its folder and its name."""
     return _rules(location).split(location)
 
 

@@ -36,7 +36,7 @@ _TOKENIZER_SUFFIXES = {".json", ".txt", ".model", ".jinja", ".tiktoken"}
 
 
 def load_tokenizer(source: Any, token: str | bool | None = None, **changes: Any) -> Tokenizer:
-    """`source` is a Hub name, a folder, a tokenizer.json or a transformers tokenizer.
+    """Load a Hub name, a folder, a tokenizer.json or a transformers tokenizer.
 
     `changes` are those of `_change`.
     """
@@ -95,7 +95,7 @@ def _identify(source: Any, token: str | bool | None) -> tuple[str, Any, Any]:
 
 
 def _hub_commit(name: str, token: str | bool | None) -> str:
-    """Unlike the Hub's API, a download also answers from the cache when offline."""
+    """A tokenizer's commit, found by a download, which unlike the API also works offline."""
 
     def download() -> Any:
         try:
@@ -111,7 +111,7 @@ def _hub_commit(name: str, token: str | bool | None) -> str:
 
 
 def _open(name: str, origin: Any) -> Any:
-    """`origin` is a path, the Hub arguments for `name`, or a tokenizer, which is left as it is."""
+    """Load from a path or with Hub arguments for `name`, or copy a tokenizer object."""
     if not isinstance(origin, Path | dict):
         return copy.deepcopy(origin)
     import transformers
@@ -127,7 +127,7 @@ def _open(name: str, origin: Any) -> Any:
 
 
 def _from_pretrained(source: Any, arguments: dict[str, Any]) -> Any:
-    """transformers 4 also gets what version 5 saved, such as the tokenizer of an output folder."""
+    """Load with either version of transformers, even what 5 saved, as in an output folder."""
     import transformers
 
     loader = transformers.AutoTokenizer
@@ -156,7 +156,7 @@ def _backend_of(pretrained: Any, name: str) -> Any:
 
 
 def _change(pretrained: Any, name: str, add_tokens: tuple[str, ...] = (), **settings: str) -> None:
-    """`settings` are `bos_token`, `eos_token`, `pad_token` and `chat_template`."""
+    """Add tokens, and set `bos_token`, `eos_token`, `pad_token` or `chat_template`."""
     backend = _backend_of(pretrained, name)
     backend.no_truncation()
     backend.no_padding()
@@ -201,7 +201,7 @@ def _convert(pretrained: Any, name: str) -> Tokenizer:
 
 
 def _probed(definition: str, added_tokens: list[str]) -> Choice:
-    """A file of its own serves every copy of a tokenizer, whatever its template and its roles."""
+    """Choose a backend. The choice is cached by definition, whatever the template and the roles."""
     cached = _cache_file(sha256(definition.encode()))
     with suppress(*_UNREADABLE):
         return Choice(*orjson.loads(cached.read_bytes()))

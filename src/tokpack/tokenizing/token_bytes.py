@@ -61,12 +61,12 @@ def _decoded_sizes(definition: str, size: int) -> np.ndarray:
 
 
 def adds_space(tokenizer: Tokenizer, after: str = "") -> bool:
-    """Whether it puts a space before a text, or before text that follows this added token."""
+    """Whether a tokenizer puts a space before a text, or before text that follows the token `after`."""
     ids = tokenizer.encode([f"{after}a"], special_text=False).values
     return token_table(tokenizer).take(ids).values.tobytes().endswith(b" a")
 
 
-# By definition, since a tokenizer that a worker has unpickled is a new object each time.
+# The cache's key is the definition, since a tokenizer is a new object each time it is unpickled.
 @functools.lru_cache(maxsize=8)
 def _table(definition: str, size: int, *, sentencepiece: bool) -> Ragged | None:
     settings = orjson.loads(definition)

@@ -19,7 +19,8 @@ from tokpack.identity.hashing import sha256
 from tokpack.tokenizing.backends import REFERENCE, backend_named, extras
 from tokpack.tokenizing.backends.tokenizers import load as load_reference
 
-# Is told the index of a text that cannot be encoded, and why. If it returns, the text gives no ids.
+# A function that is given the index of a text that cannot be encoded, and why.
+# If it returns, the text gives no ids.
 Reject = Callable[[int, str], None]
 # The reference takes 10 to 30 CPU seconds for this much text.
 _WORTH_AN_EXTRA = 32 * limits.MIB
@@ -59,12 +60,12 @@ class Tokenizer:
 
     @property
     def is_fast(self) -> bool:
-        """Without an extra, on which neither limits nor counts may depend."""
+        """Whether the backend is fast without an extra, on which neither limits nor counts may depend."""
         return self.backend != REFERENCE
 
     @property
     def running_extra(self) -> str | None:
-        """It is asked anew in each process, as a worker may be on another machine."""
+        """The extra that runs in this process, if any. A worker may be on a machine without it."""
         is_ready = self.extra and self.is_extra_probed and extras.is_installed(self.extra)
         return self.extra if is_ready else None
 
@@ -95,11 +96,11 @@ class Tokenizer:
         }
 
     def folder_files(self) -> dict[str, bytes]:
-        """Its copy in an output folder, by path."""
+        """The tokenizer's files in an output folder, by path."""
         return {f"tokenizer/{name}": data for name, data in self.files.items()}
 
     def load_backend(self) -> None:
-        """Do it before forking, and the workers need not."""
+        """Load the backend before a fork, so that the workers need not."""
         self.encode([""], special_text=True)
 
     def suggest_extra(self, units: Iterable[Unit]) -> None:

@@ -122,7 +122,7 @@ class VocabMap:
         return joined
 
     def save(self, out: Location, storage_options: Mapping[str, Any] | None = None) -> None:
-        """Write the map's files to a folder or URL, in place of any map that is there."""
+        """Write the map's files to a folder or URL, replacing any map that is there."""
         folder, files = Folder.at(out, storage_options), self._files()
         replaced = replaced_files(folder, bool(self._tokenizer_files))
         with failing(f"Cannot write to {folder.label}", "Fix that and save again."):
@@ -170,7 +170,7 @@ class VocabMap:
 
     @property
     def _tokenizer_files(self) -> dict[str, bytes]:
-        """Those of its lossless tokenizer, if it has one."""
+        """The files of the map's lossless tokenizer, if it has one."""
         files = self._companions.items()
         return {k.removeprefix("tokenizer/"): v for k, v in files if k.startswith("tokenizer/")}
 
@@ -296,7 +296,7 @@ def find_file(
 
 
 def read_tensors(folder: Folder, name: str, wanted: Sequence[str]) -> dict[str, Any]:
-    """Those of the `wanted` tensors that the file has. A checkpoint's weights are not loaded."""
+    """Read the `wanted` tensors that a file has. A checkpoint's weights are not loaded."""
     label = f"{folder.label}/{name}"
     try:
         with tempfile.TemporaryDirectory() as scratch:

@@ -16,7 +16,7 @@ from tokpack.sources.token_files import TokenFile
 
 
 def held_out_files(pattern: str, given: InputOptions) -> list[str]:
-    """Those of a built folder's splits other than train. Any other pattern stays as it is."""
+    """The files of a built folder's splits other than train. Any other pattern stays as it is."""
     if not (built := given.file_finder().built_at(pattern)):
         return [pattern]
     splits = files_by_split(built)
@@ -64,7 +64,7 @@ def _prompts(ids: Ragged, is_supervised: Ragged) -> Ragged:
 
 
 def _without_shared_lines(chats: list[list[str]], prompts: set[str]) -> Iterator[list[str]]:
-    """What a tenth of all prompts have is the template, a system turn or tools, which train has too."""
+    """Drop the lines that a tenth of all prompts share, such as a system turn, which train has too."""
     counts = Counter(line for prompt in prompts for line in set(prompt.splitlines()))
     shared = {line for line, count in counts.items() if line and count > max(len(prompts) / 10, 1)}
     for chat in chats:

@@ -25,7 +25,7 @@ def with_unescaped(text: str) -> Iterator[str]:
 
 
 def _escaped_lines(text: str) -> Iterator[str]:
-    """A JSON string lies on one line."""
+    """The lines that have escapes. A JSON string never spans two."""
     stop = 0
     while escape := _LETTER_ESCAPE.search(text, stop):
         start = text.rfind("\n", stop, escape.start()) + 1
@@ -34,7 +34,7 @@ def _escaped_lines(text: str) -> Iterator[str]:
 
 
 def _unescaped(text: str) -> str:
-    """As far as words go. A quote or a slash parts them with or without its backslash."""
+    """Read the escapes that affect words. A quote or slash parts words with or without its backslash."""
     text = text.replace("\\\\", "\0")
     for letter in "nrtbf":
         text = text.replace(f"\\{letter}", " ")

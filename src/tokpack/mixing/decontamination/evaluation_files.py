@@ -123,7 +123,7 @@ def _parsed(block: Block, index: int, skips_bad: bool) -> Any:
 
 
 def _records_in(value: Any) -> list[Any]:
-    """A JSON file of one object holds its records in a list, or by their ids. Each keeps its keys."""
+    """The records in a JSON object, which holds them in a list or by their ids. Each keeps its keys."""
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
         return value if len(value) > 1 else _records_in(value[0])
     if not isinstance(value, dict):
@@ -135,7 +135,7 @@ def _records_in(value: Any) -> list[Any]:
 
 
 def _blocks(source: FileSource, columns: Collection[str]) -> Iterator[Block]:
-    """Unlike a corpus's, a record may be any JSON value, a line of text or a CSV file's first line."""
+    """A file's blocks. A record may be any JSON value, a line of text or a CSV file's first line."""
     if isinstance(source, TextFile):
         yield from in_blocks(source.lines(), f"{source.label}, line")
     elif isinstance(source, CsvFile):
@@ -163,7 +163,7 @@ def _blocks(source: FileSource, columns: Collection[str]) -> Iterator[Block]:
 def _strings_in(
     record: Any, columns: Collection[str], seen: set[str], fields: list[str]
 ) -> list[str]:
-    """Those under a key in `columns`, at any depth. A line of text has no keys, and counts whole.
+    """A record's strings under a key in `columns`, at any depth. A line of text counts whole.
 
     The key of each is added to `fields`.
     """
@@ -195,7 +195,7 @@ def _strings_in(
 def _keys_named(
     columns: Collection[str], path: tuple[str, ...], fields: dict[str, Any], seen: set[str]
 ) -> list[str]:
-    """A name with dots may also be the end of a path. `path` leads to these fields."""
+    """The keys of `fields`, which lie at `path`, that `columns` name. A dotted name may end a path."""
     keys, here = [], "".join(f".{key}" for key in path).casefold()
     for name in columns:
         parent, _, last = name.rpartition(".")

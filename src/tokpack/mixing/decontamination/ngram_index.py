@@ -1,7 +1,7 @@
 """Find the positions at which a long sequence of numbers holds one of many short runs.
 
     sequence   . . . a b c d e f g h . . .      the shortest run has 8
-    probes     |- - - - -|   |- - - - -|        5 numbers, at every fourth place
+    probes     |- - - - -|   |- - - - -|        5 numbers, at every fourth position
                        |- - - - -|
 
 Every run holds one whole probe, so only probes are looked up, in a table of bits. The few that pass
@@ -19,7 +19,7 @@ _STEP = 2**14  # Runs that are hashed at a time, which stay in the processor's c
 
 
 class NgramIndex:
-    """The runs lie in `values`, at `starts`. Of equal runs, the first is the one that is found."""
+    """An index of the runs of `values` at `starts`. Of equal runs, the first is the one that is found."""
 
     def __init__(self, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> None:
         self._values, self._starts, self._lengths = values, starts, lengths
@@ -39,7 +39,7 @@ class NgramIndex:
         self._keys = np.sort(hashes & ~self._low | np.arange(len(starts), dtype=np.uint64))
 
     def find(self, sequence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The positions in order, and the number of the run at each."""
+        """The sorted positions at which `sequence` holds a run, and the number of the run at each."""
         if len(sequence) < self._sizes[0]:
             return np.empty(0, np.int64), np.empty(0, np.int64)
         windows = sliding_window_view(sequence, self._probe)[:: self._stride]

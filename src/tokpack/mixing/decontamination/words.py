@@ -36,7 +36,7 @@ _IGNORABLE = [
     (0xFE00, 0xFE0F), (0xFEFF, 0xFEFF), (0xFFA0, 0xFFA0), (0xFFF0, 0xFFF8), (0x1BCA0, 0x1BCA3),
     (0x1D173, 0x1D17A), (0xE0000, 0xE0FFF),
 ]  # fmt: skip
-# UTF-8 never holds these bytes. The first two stand for what may join words until that is settled. A
+# UTF-8 never holds these bytes. The first two stand for what may join words until that is decided. A
 # `_DIGIT` is on each side of one that is not ASCII, and is deleted with those that join. `BREAK` is a word
 # between texts, and `_END` ends a run that is not ASCII.
 _APOSTROPHE, _POINT, _DIGIT, BREAK, _END = range(0xFB, 0x100)
@@ -75,7 +75,7 @@ class _Table:
 
 @_Table
 def _may_change(character: str) -> bool:
-    """In `_normalized`, by itself or with what comes before it, as a mark or a part of a syllable may."""
+    """Whether `_normalized` may change a character, alone or with the one before it."""
     may_combine = unicodedata.category(character) in ("Mn", "Mc", "Lm")
     is_normal = unicodedata.is_normalized("NFKC", character) and not _is_in(character, _IGNORABLE)
     return may_combine or "\u1160" <= character <= "\u11ff" or not is_normal
@@ -104,7 +104,7 @@ def _is_in(character: str, ranges: list[tuple[int, int]]) -> bool:
 
 @dataclass(frozen=True)
 class Words:
-    """Those of several texts, with the word `BREAK` after each text."""
+    """The words of several texts, with the word `BREAK` after each text."""
 
     data: np.ndarray
     starts: np.ndarray
@@ -128,7 +128,7 @@ class Words:
 
     @classmethod
     def of_spaced(cls, texts: Sequence[str]) -> "Words":
-        """Of texts that are in their final form, with spaces between their words."""
+        """The words of texts that are in their final form, with spaces between their words."""
         return cls._split(_joined([text.encode() for text in texts]))
 
     @classmethod
@@ -138,7 +138,7 @@ class Words:
         return cls(data, edges[0::2], edges[1::2] - edges[0::2])
 
     def hashes(self) -> np.ndarray:
-        """A word of up to eight bytes is its own hash."""
+        """Each word's hash. A word of up to eight bytes is its own."""
         eights = np.ndarray(len(self.data) - 7, "<u8", self.data, strides=(1,))
         hashes = eights[self.starts] & _FIRST_BYTES.take(self.lengths, mode="clip")
         if len(long := np.flatnonzero(self.lengths > 8)):
@@ -170,7 +170,7 @@ class Words:
 
 
 def mixed_bits(numbers: np.ndarray) -> np.ndarray:
-    """Every bit moves many others, and no two numbers give the same."""
+    """An invertible hash of each number, in which every bit affects many others."""
     numbers = (numbers ^ numbers >> _HALF) * _ODD
     return numbers ^ numbers >> _HALF
 
@@ -178,7 +178,7 @@ def mixed_bits(numbers: np.ndarray) -> np.ndarray:
 def _with_runs_changed(
     values: np.ndarray, mask: np.ndarray, change: Callable[[np.ndarray], np.ndarray], end: int
 ) -> np.ndarray:
-    """`change` gets all the runs at once, each followed by `end`, which it keeps."""
+    """Apply `change` to the runs that `mask` marks. It gets them at once, each followed by `end`."""
     mask[:-1] |= mask[1:].copy()  # An accent combines with the letter before it.
     edges = _edges(np.concatenate([[False], mask, [False]])) - 1
     runs = Ragged(values, np.concatenate([[0], edges, [len(values)]]))
@@ -192,7 +192,7 @@ def _with_runs_changed(
 
 
 def _joined(texts: list[bytes]) -> bytearray:
-    """Spaces before and after let every word be read eight bytes at a time."""
+    """Join texts, with spaces around them so that every word can be read eight bytes at a time."""
     first, *others = *texts, b" " * 8
     return bytearray(_BETWEEN).join([b" " + first, *others])
 
@@ -221,7 +221,7 @@ def _normalized(codes: np.ndarray) -> np.ndarray:
 
 
 def _codes(text: str) -> np.ndarray:
-    """The UTF-32 codec would call its error handler for each surrogate."""
+    """A text's code points. The UTF-32 codec would call its error handler for each surrogate."""
     return np.array([text]).view(np.uint32)[: len(text)]
 
 
@@ -235,5 +235,5 @@ def _edges(mask: np.ndarray) -> np.ndarray:
 
 
 def is_word_alone(character: str) -> bool:
-    """Whether it is a letter, a digit or a mark of a script with no spaces."""
+    """Whether a character is a letter, a digit or a mark of a script with no spaces."""
     return bool(_treatment(np.array([ord(character)]))[0] == _ALONE)

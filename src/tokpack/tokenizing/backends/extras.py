@@ -41,14 +41,14 @@ def encoder(extra: str, definition: str, special_text: bool) -> Encoder:
 
 
 def extra_for(settings: Settings) -> str | None:
-    """Both libraries ignore settings that they do not know, so only known forms are given to them."""
+    """The extra for a tokenizer of a known form. Both libraries ignore settings that they do not know."""
     if _is_sentencepiece(settings):
         return "gigatoken"
     return "tokie" if _is_bert(settings) else None
 
 
 def _is_sentencepiece(settings: Settings) -> bool:
-    """In the form with `Metaspace`. The older one, with a normalizer, runs on fastokens."""
+    """Whether a tokenizer is SentencePiece with `Metaspace`. The form with a normalizer runs on fastokens."""
     model, splitter = settings["model"], settings["pre_tokenizer"] or {}
     if model["type"] != "BPE" or not model["byte_fallback"]:
         return False
@@ -67,7 +67,7 @@ def _is_sentencepiece(settings: Settings) -> bool:
 
 
 def _has_plain_added_tokens(tokens: list[Settings]) -> bool:
-    """Whether gigatoken finds them where the reference does."""
+    """Whether gigatoken finds the added tokens where the reference does."""
     if any(token["single_word"] for token in tokens):
         return False
     strips = any(token["lstrip"] or token["rstrip"] for token in tokens)

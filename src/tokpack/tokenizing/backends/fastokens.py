@@ -12,6 +12,6 @@ _load = functools.lru_cache(maxsize=4)(fastokens.Tokenizer.from_json_str)
 
 
 def encode(definition: str, texts: Sequence[str], special_text: bool) -> Ragged:
-    """It refuses a lone surrogate, and a byte that the vocabulary lacks and the reference drops."""
+    """A lone surrogate is a `ValueError`, as is a byte that the vocabulary lacks and the reference drops."""
     ids, offsets = _load(definition).encode_batch_flat(list(texts), False, special_text)
     return Ragged(np.frombuffer(ids, np.int32), np.frombuffer(offsets, np.int64))

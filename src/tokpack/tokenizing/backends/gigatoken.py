@@ -9,7 +9,7 @@ _TOKENS_A_LOAD = 2**24
 
 
 class Encoder:
-    """Its `encode_batch` would start threads that no fork survives, and forget the words each time."""
+    """An encoder of one text at a time. `encode_batch` forgets words, and its threads survive no fork."""
 
     def __init__(self, definition: str, special_text: bool) -> None:
         settings = orjson.loads(definition)

@@ -26,7 +26,7 @@ _DIFFERS, _UNTRIED, _AGREES = range(3)
 
 
 class Encoder:
-    """It gives tokie one text at a time, as a batch would start a thread for every core."""
+    """An encoder of one text at a time, as a batch would start a thread for every core."""
 
     def __init__(self, definition: str, special_text: bool) -> None:
         settings = orjson.loads(definition)
@@ -88,7 +88,7 @@ class _Characters:
 
 
 def _may_be_reordered(characters: str) -> bool:
-    """Neighbouring combining characters are sorted, and the two differ on which are neighbours."""
+    """Whether any are combining characters, which the two libraries may sort differently."""
     return any(unicodedata.combining(c) or unicodedata.category(c) == "Cn" for c in characters)
 
 
