@@ -20,10 +20,7 @@ from tokpack.sources.source import BadRecord, Block, Line, Segment, in_blocks
 _SPACE = re.compile(r"[ \t\r\n]*")
 # An array whose first line is not the whole of it.
 _OPEN_ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[(?:\s*\{.*[^\]\s])?[ \t\r]*\n")
-# An escaped backslash, an escaped surrogate pair, or as the group half of one.
-_HALF = re.compile(rb"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..|\\u(d[89a-f][0-9a-f]{2})")
-_HIDING = "\ufdd0half "
-_HIDDEN_HALF = re.compile(f"{_HIDING}(....)")
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 
 
 class JsonLinesFile(FileSource):
@@ -120,10 +117,10 @@ def _parse_line(line: bytes) -> Any:
         return jiter.from_json(line, cache_mode="keys")
     except ValueError as error:
         problem = str(error).replace("line 1 column", "column").partition(" at line")[0]
-    # JSON allows half of a surrogate pair, and text that was cut inside an emoji has one. jiter does
-    # not. A search of every line for halves would take as long as the parsing.
-    if (hidden := _HALF.sub(_hide_half, line)) != line:
-        return _with_halves(_parse_line(hidden))
+    # jiter refuses half of a surrogate pair, which JSON allows, and text cut inside an emoji has.
+    if _SURROGATE.search(line):
+        _parse_line(_SURROGATE.sub(rb"\\u0020", line))  # Raises for any other fault.
+        return json.loads(line.decode())
     if b"\0" in line:
         raise binary_data()
     try:
@@ -135,18 +132,6 @@ def _parse_line(line: bytes) -> Any:
     if problem.startswith(("recursion limit", "number out of range")):
         raise BadRecord("is nested too deeply, or holds a number too long, to read.")
     raise BadRecord(f"is not one JSON record ({problem}). Fix the line.")
-
-
-def _hide_half(found: re.Match[bytes]) -> bytes:
-    return _HIDING.encode() + found[1] if found[1] else found[0]
-
-
-def _with_halves(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_with_halves(key): _with_halves(item) for key, item in value.items()}
-    if isinstance(value, str):
-        return _HIDDEN_HALF.sub(lambda found: chr(int(found[1], 16)), value)
-    return list(map(_with_halves, value)) if isinstance(value, list) else value
 
 
 class JsonFile(JsonLinesFile):
