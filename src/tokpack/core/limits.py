@@ -13,7 +13,7 @@ DOCUMENT_BYTES = 256 * MIB
 REFERENCE_DOCUMENT_BYTES = 16 * MIB
 # How far a compressed file may expand once it is past DOCUMENT_BYTES. Text expands 3 to 20 times.
 EXPANSION = 200
-# How many lines a compressed file may hold: this many, and then so many for each compressed byte.
+# The lines that a compressed file may hold: in any case, and for each stored byte.
 FREE_LINES = 2_000_000
 LINES_A_BYTE = 10
 SEQ_LEN = 2**24

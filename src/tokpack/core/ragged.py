@@ -61,7 +61,7 @@ def as_arrow(values: np.ndarray) -> pa.Array:
 
 
 def as_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """`column.to_numpy`, without its import of pandas where the column holds only integers."""
+    """`column.to_numpy`, without its import of pandas for plain integers."""
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if column.null_count or not pa.types.is_integer(column.type):
@@ -94,7 +94,7 @@ class Ragged:
 
     @classmethod
     def from_arrow(cls, column: pa.Array | pa.ChunkedArray) -> Self:
-        """Convert a column of lists, in which a null becomes an empty list."""
+        """Null lists become empty ones."""
         lengths = pc.list_value_length(column)
         lengths = lengths.fill_null(0) if lengths.null_count else lengths
         return cls.from_lengths(as_numpy(pc.list_flatten(column)), as_numpy(lengths))

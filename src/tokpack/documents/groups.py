@@ -25,10 +25,9 @@ def group_key(value: Any) -> bytes:
     if isinstance(value, bytes):
         return value
     plain = _plain(value)
-    text = (
-        json.dumps(plain, sort_keys=True, default=str) if isinstance(plain, dict | list) else plain
-    )
-    return str(text).encode(errors="surrogatepass")
+    if isinstance(plain, dict | list):
+        plain = json.dumps(plain, sort_keys=True, default=str)
+    return str(plain).encode(errors="surrogatepass")
 
 
 def _plain(value: Any) -> Any:

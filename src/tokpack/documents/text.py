@@ -54,7 +54,7 @@ class TextEncoding(Encoding):
 
     def contents(self, records: Records) -> list[bytes]:
         column = records.columns.get(self.text_column)
-        if isinstance(column, pa.Array) and column.type in (pa.string(), pa.large_string()):
+        if isinstance(column, pa.StringArray | pa.LargeStringArray):
             return [text or b"" for text in column.cast(pa.large_binary()).to_pylist()]
         if (lists := id_lists(column)) is not None:
             return id_bytes(lists)
@@ -64,12 +64,9 @@ class TextEncoding(Encoding):
         def texts_of(value: Any) -> list[str]:
             if isinstance(value, str | bytes):
                 return [value if isinstance(value, str) else value.decode(errors="ignore")]
-            ids = _as_ids(value)
-            return (
-                []
-                if ids is None
-                else decoded(self.loaded_tokenizer, Ragged.from_lengths(ids, len(ids)))[0]
-            )
+            if (ids := _as_ids(value)) is None:
+                return []
+            return decoded(self.loaded_tokenizer, Ragged.from_lengths(ids, len(ids)))[0]
 
         if (lists := id_lists(records.columns.get(self.text_column))) is not None:
             return decoded(self.loaded_tokenizer, Ragged.from_arrow(lists))
@@ -78,7 +75,7 @@ class TextEncoding(Encoding):
 
     def text_bytes(self, records: Records) -> np.ndarray:
         column = records.columns.get(self.text_column)
-        if isinstance(column, pa.Array) and column.type in (pa.string(), pa.large_string()):
+        if isinstance(column, pa.StringArray | pa.LargeStringArray):
             sizes = pc.binary_length(column)
             return as_numpy(sizes.fill_null(0) if sizes.null_count else sizes)
         if column is None or (isinstance(column, pa.Array) and is_list(column.type)):
@@ -86,7 +83,7 @@ class TextEncoding(Encoding):
         return np.array(list(map(_text_bytes, records.values(self.text_column))), np.int64)
 
     def _refuse_rows(self, records: Records) -> None:
-        """Refuse ids with `seq_lengths`, or with a zero in their mask, which are rows and not documents."""
+        """Ids with `seq_lengths`, or a zero in their mask, are a row and not a document."""
         for name in LAYOUT:
             if name not in records.columns or self.text_column in LAYOUT:
                 continue
@@ -131,9 +128,7 @@ class TextEncoding(Encoding):
                 try:
                     texts[index] = value.decode()
                 except UnicodeError:
-                    records.reject(
-                        index, f"has bytes in {self.text_column!r} that are not UTF-8. Fix it."
-                    )
+                    records.reject(index, "holds bytes that are not UTF-8. Fix them.")
             elif (ids := _as_ids(value)) is not None:
                 lists[index] = ids
             else:
@@ -169,7 +164,7 @@ class TextEncoding(Encoding):
         return ids
 
     def _count_added_tokens(self, ids: Ragged, records: Records) -> None:
-        """Count texts with a mask or added token's id, which would stop training or be learnt as text."""
+        """Count texts with a mask token, which would stop training or be learnt as text."""
         tokenizer = self.loaded_tokenizer
         texts = [*self.add_tokens, tokenizer.special_tokens.get("mask_token")]
         if not (added := {tokenizer.added_ids[t]: t for t in texts if t in tokenizer.added_ids}):
@@ -265,7 +260,7 @@ class PlainEncoding(TextEncoding):
         return delimit(documents, records.live, bos_id, self.eos_id, ledger, unless_present=True)
 
     def _check_text_files(self, records: Records) -> list[int]:
-        """Count text files that should have been cut further, and return the documents that are blank."""
+        """Count text files that need cutting further, and return the blank documents."""
         files = [n for n in np.unique(records.sources) if isinstance(records.split[n], TextFile)]
         indices = np.flatnonzero(np.isin(records.sources, files) & records.live).tolist()
         texts = records.values(self.text_column) if indices else []

@@ -9,7 +9,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokpack.core.errors import TokpackError, named
 from tokpack.core.ragged import Ragged
@@ -80,10 +79,8 @@ class NanoGpt(Format):
         return Joined([listed_shard(name, file, 0, list(done))], moves={joiner.path(name): name})
 
     def check_split(self, built: Built, split: str) -> None:
-        listed, kind = (
-            built.provenance["splits"][split],
-            self.token_type(built.provenance["id_limit"]),
-        )
+        listed = built.provenance["splits"][split]
+        kind = self.token_type(built.provenance["id_limit"])
         stored = listed["ledger"]
         documents = stored["documents"] - stored["skipped_documents"]
         documents += stored.get("repeated_documents", 0)
@@ -96,14 +93,11 @@ class NanoGpt(Format):
         )
         for shard, size in zip(listed["shards"], sizes, strict=True):
             with built.intact(shard) as file:
-                has_header = file.read(self.header_bytes) == self.header(
-                    kind, size // kind.itemsize
-                )
-                built.require(
-                    has_header, shard["path"], "has a header that does not match its size"
-                )
+                header, path = self.header(kind, size // kind.itemsize), shard["path"]
+                has_header = file.read(self.header_bytes) == header
+                built.require(has_header, path, "has a header that does not match its size")
                 for ids in read_array(file, kind, size // kind.itemsize):
-                    built.check_ids(ids, shard["path"])
+                    built.check_ids(ids, path)
 
     def header(self, kind: np.dtype, tokens: int) -> bytes:
         return b""
@@ -115,7 +109,7 @@ class NanoGpt(Format):
         tokens = [pair for shard in built.shards(split) for pair in shard["unit_tokens"]]
         start = sum(count for index, count in tokens if index < unit)
         for table in rows:
-            ids = pc.list_flatten(table["input_ids"]).to_numpy()
+            ids = Ragged.from_arrow(table["input_ids"]).values
             if not np.array_equal(ids, self._read(built, split, start, len(ids))):
                 return False
             start += len(ids)
@@ -147,7 +141,7 @@ class NanoGpt(Format):
 
 
 def listed_shard(path: str, file: CountedFile, first_row: int, units: list[StagedUnit]) -> Shard:
-    """A file's entry in the provenance. `units` are those that start in the file."""
+    """The provenance of a file, in which `units` start."""
     listed: Any = {
         "path": path,
         **file.describe("sha256"),

@@ -87,7 +87,7 @@ class Joiner:
             yield from chunks(staged, piece.size)
 
     def _leave_rest(self, piece: Piece, name: str, start: int) -> bool:
-        """Note where a piece went. After a unit's last piece, write its rest file and return True."""
+        """Note where a piece went, and return whether it was its unit's last."""
         self._locations[piece.unit].append((name, start, piece.size))
         if piece.start + piece.size < piece.total:
             return False

@@ -36,7 +36,7 @@ def open_dataset(
     token: str | bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Folder:
-    """Find a dataset's folder. A repository is pinned to one commit, so that no push changes it."""
+    """A repository is pinned to one commit, so that no push changes it under a reader."""
     name, prefix = os.fspath(location), config_prefix(config)
     if "://" in name or Path(name).exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         if revision is not None:

@@ -10,7 +10,7 @@ Restore = Callable[[Any], Any]
 
 
 def restorer(kind: pa.DataType, drops_nulls: bool) -> Restore | None:
-    """A function that turns one value from `to_pylist` into what was stored, or None if none is needed.
+    """A function from a value of `to_pylist` to what was stored, if one is needed.
 
     A `Json()` feature of `datasets` comes as text, and a map as pairs. Arrow also gives every struct
     in a column the same keys: `drops_nulls` removes the unused ones, but no null inside JSON.

@@ -44,7 +44,7 @@ def files_by_split(built: Built) -> dict[str, list[str]]:
 def with_folders_opened(
     patterns: Mapping[str, Sequence[str]], built_at: FindBuilt
 ) -> dict[str, list[str]]:
-    """Replace each built folder by its files: of all its splits, unless the input names splits itself."""
+    """Replace a built folder by all of its splits, unless the input names its own."""
     opened: dict[str, list[str]] = {}
     for split, split_patterns in patterns.items():
         for pattern in split_patterns:

@@ -15,7 +15,7 @@ NOT_DOCUMENTS = (
 
 
 class MissingColumn(Exception):
-    """A column is missing. The message continues a sentence that begins with the file or record."""
+    """An error whose message continues a sentence that begins with the file or record."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Columns:
         return bool(spellings(name, keys) or spellings(name.partition(".")[0], keys))
 
     def with_paths(self, paths: Sequence[str]) -> "Columns":
-        """Add the columns that filters name. A dot may belong to a name, or lead into a column."""
+        """Also read these columns. A dot may belong to a name, or lead into a column."""
         plain = [path for path in paths if "." not in path]
         dotted = [name for path in paths if "." in path for name in (path, path.split(".")[0])]
         extra, optional = (*self.extra, *plain), (*self.optional, *dotted)

@@ -45,7 +45,7 @@ Found = tuple[str, Mapping[str, Any]]
 
 
 def _listing(pattern: str) -> AbstractContextManager[None]:
-    """Turn any error of listing into tokpack's, since each filesystem has types of its own."""
+    """Catch any error, since each filesystem has types of its own."""
     remedy = "Check the path, the connection and the credentials."
     return failing(f"Cannot list {shown(pattern)}", remedy, Exception)
 
@@ -56,7 +56,7 @@ def _format_by_name(url: str) -> str | None:
 
 
 def _common_folder(urls: list[str]) -> int:
-    """The length of the path of the URLs' common folder, as messages show it."""
+    """The length of the URLs' common folder, as messages show it."""
     return common_start(list(map(shown, urls))).rfind("/") + 1
 
 
@@ -73,7 +73,7 @@ def _warn_of_other_formats(urls: list[str], patterns: Iterable[str]) -> None:
         )
 
 
-def _without_duplicates(found: list[Found]) -> list[Found]:
+def _distinct(found: list[Found]) -> list[Found]:
     infos = dict(found)
     return [(url, infos[url]) for url in each_file_once(list(infos))]
 
@@ -109,11 +109,7 @@ class FileFinder:
 
     def expand(self, patterns: Mapping[str, Sequence[str]]) -> dict[str, list[Found]]:
         found = {
-            split: [
-                file
-                for pattern in split_patterns
-                for file in _without_duplicates(self._expand(pattern))
-            ]
+            split: [file for pattern in split_patterns for file in _distinct(self._expand(pattern))]
             for split, split_patterns in patterns.items()
         }
         if self.settings.input_format == "text" and not self.for_script:
@@ -123,7 +119,7 @@ class FileFinder:
         return found
 
     def expand_alone(self, pattern: str) -> dict[str, list[Found]]:
-        """Expand a pattern that is the whole input. A folder's file names may then give splits."""
+        """Expand the input's only pattern. A folder's file names may give splits."""
         if self.settings.input_format == "text":
             return self.expand({"train": [pattern]})
         found = self._expand(pattern)
@@ -132,8 +128,7 @@ class FileFinder:
         files = {name: file for file in found if (name := file[0].partition(folder)[2])}
         if splits := splits_by_name(list(files)):
             return {
-                split: _without_duplicates([files[name] for name in names])
-                for split, names in splits.items()
+                split: _distinct([files[name] for name in names]) for split, names in splits.items()
             }
         if held_out := named_as_held_out(list(files)):
             warn(
@@ -141,10 +136,10 @@ class FileFinder:
                 "file one split, with train among them. To hold files out, name the files of each "
                 f"split with {named('splits', python='a dict as data_files')}."
             )
-        return {"train": _without_duplicates(found)}
+        return {"train": _distinct(found)}
 
     def sources(self, found: Mapping[str, list[Found]]) -> dict[str, list[FileSource]]:
-        """Make sources of files, named from the deepest folder that holds them all."""
+        """Sources, named from the deepest folder that holds them all."""
         root = _common_folder([url for url, _ in chain(*found.values())])
         return {
             split: [self._source(url, shown(url)[root:], info) for url, info in files]

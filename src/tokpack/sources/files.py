@@ -5,6 +5,7 @@ import copy
 import functools
 import io
 import lzma
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ from tokpack.sources.columns import Columns
 from tokpack.sources.source import BadRecord, Source
 from tokpack.storage.urls import locate, shown
 
+# As in git, a NUL shows binary data. It is also the only sign of UTF-16 that is valid UTF-8.
+_NUL_NEAR_START, _NUL_IN_HEADER = rb"[^\0]{0,4095}+\0", rb"[^\0\n]*+\0"
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 # Where filesystems report a version, the most telling first.
 _VERSION_KEYS = (
@@ -52,12 +55,8 @@ class NotText(BadRecord):
         return ". ".join(self.args)
 
 
-class BinaryData(NotText):
-    """Bytes with a NUL, which is the only sign of some UTF-16 text that is also valid UTF-8."""
-
-
-def binary_data() -> BinaryData:
-    return BinaryData(
+def binary_data() -> NotText:
+    return NotText(
         "is binary data or UTF-16 text, as it has a NUL byte",
         f"Set {named('encoding')} for such text: to utf-16, or with no byte-order mark to utf-16-le. "
         "If it is compressed, give it that extension. If it is plain text, remove the NULs.",
@@ -65,7 +64,7 @@ def binary_data() -> BinaryData:
 
 
 def undecodable(error: UnicodeError, encoding: str = "utf-8", end: int = 0) -> NotText:
-    """Word a decoder's error. `end` is the offset in the file after the bytes that it was given."""
+    """`end` is the file offset after the bytes that the decoder was given."""
     cause = first_line(error)
     if isinstance(error, UnicodeDecodeError):
         cause = shorten(error.object[max(error.start - 20, 0) : error.end + 10], 80)
@@ -87,7 +86,7 @@ def split_compression(name: str) -> tuple[str, str | None]:
 
 
 def read_more(text: TextIO, held: int) -> str:
-    """Read as much again as is `held`, up to the limit, so that a long document takes linear time."""
+    """Double what is `held`, up to the limit, so that a long document takes linear time."""
     return text.read(min(max(held, _READ_BYTES), limits.DOCUMENT_BYTES - held))
 
 
@@ -120,12 +119,10 @@ class FileSource(Source):
         return not self.compression and self.settings.encoding == "utf-8"
 
     def with_settings(self, settings: FileSettings, changes: Mapping[str, Any]) -> Self:
-        """A copy with other settings. Any `changes` alter its version, so that no rows are reused."""
+        """A copy whose version shows any `changes`, so that no earlier rows are reused."""
         other = copy.copy(self)
-        other.settings, other.version = (
-            settings,
-            self.version + (digest(changes)[:8] if changes else ""),
-        )
+        other.settings = settings
+        other.version += digest(changes)[:8] if changes else ""
         return other
 
     def is_unchanged(self) -> bool:
@@ -175,29 +172,13 @@ class FileSource(Source):
         return RangedFile(fetch, self.size, cache_type="none")
 
     @contextmanager
-    def open_bytes(self, offset: int = 0) -> Iterator[io.BufferedReader]:
-        """Open the content, decompressed and in UTF-8."""
-        with self._open_decompressed(offset) as stream:
-            yield self._in_utf8(stream)
-
-    @contextmanager
     def open_text(self, has_header: bool = False) -> Iterator[TextIO]:
-        """Open the content as text. As in git, a NUL near the start, or in a header, shows binary data."""
-        with self._open_decompressed() as stream:
-            is_wide = self.settings.encoding.startswith(("utf-16", "utf-32"))
-            start = stream.peek()[:4096]
-            if not is_wide and b"\0" in (start.partition(b"\n")[0] if has_header else start):
-                raise binary_data()
-            yield io.TextIOWrapper(self._in_utf8(stream), "utf-8-sig")
-
-    def _in_utf8(self, stream: io.BufferedReader) -> io.BufferedReader:
-        if (encoding := self.settings.encoding) == "utf-8":
-            return stream
-        utf8 = pa.transcoding_input_stream(pa.PythonFile(stream, "r"), encoding, "utf-8")
-        return io.BufferedReader(utf8, _READ_BYTES)
+        with self.open_bytes(0, _NUL_IN_HEADER if has_header else _NUL_NEAR_START) as stream:
+            yield io.TextIOWrapper(stream, "utf-8-sig")
 
     @contextmanager
-    def _open_decompressed(self, offset: int = 0) -> Iterator[io.BufferedReader]:
+    def open_bytes(self, offset: int = 0, binary: bytes = b"") -> Iterator[io.BufferedReader]:
+        """The content, decompressed and in UTF-8. A start that matches `binary` is refused."""
         with self.open_stored() as stored:
             if offset:
                 stored.seek(offset)
@@ -208,15 +189,22 @@ class FileSource(Source):
                 # Unlike fsspec's, these raise on an archive that is cut off.
                 stream = pa.input_stream(pa.PythonFile(stored, "r"), compression=self.compression)
             raw = _Raw(stream, stored if self.compression else None, self.label)
-            stream = io.BufferedReader(raw, _READ_BYTES)
+            stream, encoding = io.BufferedReader(raw, _READ_BYTES), self.settings.encoding
+            is_wide = encoding.startswith(("utf-16", "utf-32"))
+            if binary and not is_wide and re.match(binary, stream.peek()):
+                raise binary_data()
+            utf8 = stream
+            if encoding != "utf-8":
+                recoded = pa.transcoding_input_stream(pa.PythonFile(stream, "r"), encoding, "utf-8")
+                utf8 = io.BufferedReader(recoded, _READ_BYTES)
             try:
-                yield stream
+                yield utf8
             except UnicodeError as error:
-                raise undecodable(error, self.settings.encoding, stream.tell()) from error
+                raise undecodable(error, encoding, stream.tell()) from error
 
 
 class _Raw(io.RawIOBase):
-    """A raw stream over any library's, which Python can buffer. It limits an archive's expansion."""
+    """Any library's stream in a form that Python can buffer, with a limit on expansion."""
 
     def __init__(self, stream: Any, archive: BinaryIO | None, label: str) -> None:
         self._stream, self._archive, self._label = stream, archive, label

@@ -31,6 +31,7 @@ _ITEM = re.compile(rf"\s*({_QUOTE}|[^,]*?)\s*,", re.DOTALL)
 _UNCLEAR_COLUMN = re.compile(r"""[<>=!]|^(["'\s]|$)|\s(in|not)?$|\sin\s""")
 _MORE_CONDITIONS = re.compile(r"[<>=]|\s(and|or)\s|&&|\|\|", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+")
+_WORDS = {"": None, "true": True, "false": False}
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
@@ -60,14 +61,9 @@ class Condition(NamedTuple):
         if isinstance(like, str) and not isinstance(operand, str):
             with suppress(ValueError):
                 text = like.strip().lower()
-                like = (
-                    {"": None, "true": True, "false": False}[text]
-                    if text in ("", "true", "false")
-                    else _number(text)
-                )
-        if like is not None and not isinstance(
-            like, str if isinstance(operand, str) else int | float
-        ):
+                like = _WORDS[text] if text in _WORDS else _number(text)
+        wanted = str if isinstance(operand, str) else int | float
+        if like is not None and not isinstance(like, wanted):
             raise BadRecord(
                 f"has {shorten(value, 40)} in {self.column!r}, which cannot be compared with "
                 f"{shorten(operand)}. Fix the record or the filter."

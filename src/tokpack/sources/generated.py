@@ -41,7 +41,7 @@ class Generator(ABC):
 
     @abstractmethod
     def examples(self, shards: range) -> Iterable[Any]:
-        """Make the shards' examples: each is a record, or only its text, ids or conversation."""
+        """The shards' records, or only their texts, ids or conversations."""
 
     @abstractmethod
     def state(self) -> CodeHash:
@@ -59,7 +59,7 @@ class Generator(ABC):
 
     @functools.cached_property
     def shard_bytes(self) -> int:
-        """A shard's estimated size, or 0 if all examples fit in a unit or shards cannot be made apart."""
+        """A shard's likely size, or 0 if all examples fit a unit or cannot be made apart."""
         before, everything, label = self.state(), range(self.shards), "its first shards"
         together = self._sample(chain(*self._head_and_rest(everything, label)))
         self._check_state(before, everything, label)
@@ -84,7 +84,7 @@ class Generator(ABC):
         return 0
 
     def _sample(self, examples: Iterator[tuple[Any, int]], count: int | None = None) -> _Sample:
-        """Measure and hash `count` examples, or else those up to the one that fills a unit."""
+        """Hash `count` examples, or else up to the one that fills a unit."""
         taken, total, so_far, batch = 0, 0, "", []
         for example, size in islice(examples, count):
             taken, total = taken + 1, total + size
@@ -102,7 +102,7 @@ class Generator(ABC):
         return max(1, self._unit_bytes // SEGMENTS_A_UNIT // self.shard_bytes)
 
     def _check_state(self, before: CodeHash | None, shards: range, label: str) -> None:
-        """Refuse code whose changed state shows in its examples, since each worker has its own copy."""
+        """Refuse state that shows in the examples, since each worker has its own copy."""
         if before and self.state() != before:
             self._head_and_rest(shards, label)
             self.changes_state = True
@@ -146,9 +146,7 @@ class GeneratedSource(Source):
         self.size = sum(file.size for file in files) if files else 1
         self.version = "".join(file.version for file in files)
         self.local_version = "".join(file.local_version for file in files)
-        self.uncacheable_reason = next(
-            (file.uncacheable_reason for file in files if file.uncacheable_reason), ""
-        )
+        self.uncacheable_reason = next(filter(None, (f.uncacheable_reason for f in files)), "")
         self.changed_at = max((file.changed_at for file in files), default=0.0)
 
     def depend_on(self, code: CodeHash, files: Sequence[FileSource] = ()) -> None:
@@ -156,9 +154,8 @@ class GeneratedSource(Source):
         self.version = digest([self.version, code.digest, [file.version for file in files]])[:16]
         self.local_version = digest([self.local_version, [file.local_version for file in files]])
         self.changed_at = max([self.changed_at, *(file.changed_at for file in files)])
-        self.uncacheable_reason = self.uncacheable_reason or (
-            code.uncacheable_reason(self._generator.name) if code.unseen else ""
-        )
+        if code.unseen and not self.uncacheable_reason:
+            self.uncacheable_reason = code.uncacheable_reason(self._generator.name)
 
     @property
     def stateful_code(self) -> str | None:
@@ -212,7 +209,7 @@ class FileOfScript(GeneratedSource):
 
 
 def _copied(value: Any) -> tuple[Any, int]:
-    """A copy in plain containers, with its size. Code may change a list or dict that it has yielded."""
+    """A plain copy and its size. Code may change a list or dict that it has yielded."""
     # It runs for every value, and a union of types takes longer to make than to test.
     if isinstance(value, (str, bytes)):
         return value, len(value)

@@ -53,7 +53,7 @@ def no_hub_scripts() -> dict[str, bool]:
 def find_hub_dataset(
     repo_id: str, config: str | None, revision: str | None, storage_options: Any
 ) -> HubDataset:
-    """Ask `datasets` for a Hub dataset's files, since it knows how cards and names define splits.
+    """Ask `datasets`, which knows how a card and file names define configs and splits.
 
     It is shown empty files of the same names. On the Hub it would list them again, and where a
     listing failed it would pass over that pattern or fall back on its cache, with no error.
@@ -127,7 +127,7 @@ def _create_empty_files(folder: Path, paths: list[str], contents: dict[str, byte
 
 
 class TextSamples(TextFile):
-    """A text file whose records are its lines, even empty ones, or its paragraphs that are not empty."""
+    """A file of lines, even empty ones, or of paragraphs that are not empty."""
 
     def __init__(self, file: FileSource, by_line: bool, keeps_line_breaks: bool) -> None:
         super().__init__(file.url, file.name, file.info, file.settings)
@@ -165,7 +165,7 @@ def card_settings(dataset: HubDataset, urls: list[str]) -> dict[str, Any]:
 
 
 def as_the_card_says(source: FileSource, card: dict[str, Any]) -> FileSource:
-    """Apply a card's settings to a source. An option that the user has set wins over the card."""
+    """Apply a card's settings, but for options that the user has set."""
     given, changes = source.settings, dict[str, Any]()
     if "encoding" in card and given.encoding == "utf-8" != encoding_name(card["encoding"]):
         changes["encoding"] = encoding_name(card["encoding"])

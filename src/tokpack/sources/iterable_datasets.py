@@ -48,15 +48,14 @@ class _Stream(Generator):
         own.set_epoch(self._stream.epoch)
         # In a DataLoader's worker, a plain loop would divide the stream among the workers again.
         for batch in own.iter(_ARROW_BATCH if self._steps[-1].iter_arrow else 1):
-            yield from (
-                dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)
-            )
+            for row in zip(*batch.values(), strict=True):
+                yield dict(zip(batch, row, strict=True))
 
     def state(self) -> CodeHash:
         return hash_code(None, self._functions())
 
     def settings(self) -> list[Any]:
-        """All that defines the stream, without the position at which its last pass stopped."""
+        """All that defines the stream, but not where its last pass stopped."""
         steps = [
             {name: v for name, v in vars(step).items() if name != "_state_dict" and not _inner(v)}
             for step in self._steps
@@ -71,7 +70,7 @@ class _Stream(Generator):
         return files_named([arguments, mentioned_by(self._functions()).texts])
 
     def _functions(self) -> list[Any]:
-        """The user's functions in `from_generator`, `map` and `filter`."""
+        """The functions of `from_generator`, `map` and `filter`."""
         builders = [
             getattr(getattr(s, "generate_examples_fn", None), "__self__", None) for s in self._steps
         ]
@@ -93,7 +92,7 @@ def _inner(value: Any) -> list[Any]:
 
 
 def _goes_by_shard(step: Any) -> bool:
-    """Whether a step can run shard by shard. Indices and batches run on across shards."""
+    """Whether a step keeps to one shard, which indices and batches do not."""
     spans = any(
         getattr(step, name, False) for name in ("with_indices", "batched", "drop_last_batch")
     )

@@ -24,7 +24,7 @@ _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 
 
 class JsonLinesFile(FileSource):
-    """A JSON Lines file. A line belongs to the byte range in which it starts, so planning reads none."""
+    """A line belongs to the byte range in which it starts, so planning reads none."""
 
     def segments(self, weight: int) -> list[Segment]:
         can_be_cut = self.size > weight and self.is_plain_utf8 and self._has_a_record_a_line
@@ -40,7 +40,7 @@ class JsonLinesFile(FileSource):
             yield self._block(data, position)
 
     def counts(self, start: int, stop: int, columns: Columns) -> Iterator[int]:
-        """Count lines without parsing, as no unit starts until `validation_docs` has counted all input."""
+        """Count without parsing, as every unit waits while `validation_docs` counts."""
         for data, position in self._whole_lines(start, stop):
             if not position and _OPEN_ARRAY.match(data):
                 yield from super().counts(start, stop, columns)
@@ -138,9 +138,9 @@ class JsonFile(JsonLinesFile):
     """A `.json` file, which holds an array, indented objects or, as in C4, JSON Lines."""
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
-        return (
-            super().read(start, stop, columns) if self._has_a_record_a_line else self._values(stop)
-        )
+        if self._has_a_record_a_line:
+            return super().read(start, stop, columns)
+        return self._values(stop)
 
     def counts(self, start: int, stop: int, columns: Columns) -> Iterator[int]:
         counts = JsonLinesFile.counts if self._has_a_record_a_line else FileSource.counts

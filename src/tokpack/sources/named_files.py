@@ -19,7 +19,7 @@ _LONGEST_PATH = 4096
 
 
 def files_named(value: Any, in_folders: bool = True) -> list[FileSource]:
-    """The files of every path in `value`, at any depth. Text is a path if such a file or folder exists."""
+    """The files of every path in `value`, at any depth. Text is a path if it exists."""
     files: list[FileSource] = []
     for given in sorted(set(_paths_in(value))):
         filesystem, path = locate(given)

@@ -46,7 +46,7 @@ class InputUnit(Unit):
 
 @contextmanager
 def reading(source: Source) -> Iterator[Source]:
-    """Name the source in whatever error its decoders raise."""
+    """Name the source in any error of its decoders."""
     try:
         yield source
     except BadRecord as error:
@@ -104,7 +104,7 @@ def check_filter_columns(input: Input, split: str, columns: Columns, ledger: Led
         if not (unseen := [c for c in unseen if not records.has(c.column)]):
             return
     if start:
-        _report_missing_columns(unseen, start, ledger, input.options.on_bad_record == "skip")
+        _report_absent(unseen, start, ledger, input.options.on_bad_record == "skip")
 
 
 def _with_filters(columns: Columns, input: Input) -> Columns:
@@ -112,11 +112,9 @@ def _with_filters(columns: Columns, input: Input) -> Columns:
 
 
 def _first_blocks(input: Input, split: str, columns: Columns) -> Iterator[Block]:
-    """A split's first blocks, which hold at least its first unit and first entry of the token cache."""
-    weight, records = (
-        2 * max(input.options.unit_bytes, _SEARCHED_BYTES),
-        input.options.max_docs or 2**63,
-    )
+    """The blocks of at least a split's first unit and first entry of the token cache."""
+    weight = 2 * max(input.options.unit_bytes, _SEARCHED_BYTES)
+    records = input.options.max_docs or 2**63
     for source in input.splits[split]:
         with reading(source):
             for segment in source.segments(_SEARCHED_BYTES):
@@ -128,9 +126,7 @@ def _first_blocks(input: Input, split: str, columns: Columns) -> Iterator[Block]
                     return
 
 
-def _report_missing_columns(
-    unseen: list[Condition], start: Place, ledger: Ledger, is_lenient: bool
-) -> None:
+def _report_absent(unseen: list[Condition], start: Place, ledger: Ledger, is_lenient: bool) -> None:
     names = dict.fromkeys(condition.column for condition in unseen)
     problem = f"and the unit's other records have no column {listing(names)} to filter by. Check the name."
     if not is_lenient and not all(condition.holds(None) for condition in unseen):
@@ -157,7 +153,7 @@ def _blocks(input: Input, unit: InputUnit, columns: Columns) -> Iterator[Block]:
 
 
 def _batches(blocks: Iterator[Block]) -> Iterator[list[Block]]:
-    """Group blocks into batches, which have a fixed cost. The first is small, as a stream waits for it."""
+    """Group blocks, since a batch has a fixed cost. The first is small, as a stream waits for it."""
     batch: list[Block] = []
     weight, enough = 0, limits.BATCH_BYTES // 2
     for block in blocks:

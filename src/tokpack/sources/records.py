@@ -114,7 +114,6 @@ class Records:
         self.live &= ~which
 
     def filter(self, filters: Filters) -> None:
-        """Skip the records that meet no group of conditions."""
         values = {c.column: self.nested(c.column) for group in filters for c in group}
         fails = np.zeros(len(self), bool)
         for index in np.flatnonzero(self.live).tolist():
@@ -156,7 +155,7 @@ class Records:
             self.note(name, indices[0], problem)
 
     def count_unread(self, phrase: str, names: Mapping[str, int]) -> None:
-        """Count fields that are not read, given the number of records that have each name."""
+        """Count unread fields, given how many records have each name."""
         shown = Counter[str]()
         for name, count in names.items():
             shown[shorten(name)] += count
@@ -210,10 +209,8 @@ class Records:
     def _add_nested(self, path: str, is_needed: bool) -> None:
         """Make the field a column. A JSON record may lack one that is not needed."""
         root = path.partition(".")[0]
-        if (
-            path not in self.columns
-            and (field := struct_field(self.columns[root], path)) is not None
-        ):
+        field = None if path in self.columns else struct_field(self.columns[root], path)
+        if field is not None:
             self.columns[path] = field
             return
         is_table = isinstance(self.columns[root], pa.StructArray)

@@ -98,11 +98,9 @@ class Source(ABC):
 
     def content_key(self, start: int, stop: int, columns: Columns) -> Any:
         """The token cache's key for these segments, which differs if their records do."""
-        return (
-            uuid.uuid4().hex
-            if self.uncacheable_reason
-            else [self.local_version, self.size, self.version]
-        )
+        if self.uncacheable_reason:
+            return uuid.uuid4().hex
+        return [self.local_version, self.size, self.version]
 
     def checksum(self, start: int, stop: int, columns: Columns) -> str | None:
         """A hash that changes if the records do, and that a copy keeps, or None if none is cheap."""

@@ -139,7 +139,7 @@ class ArrowFile(_GroupedFile):
             yield from ((wanted.slice(start, rows), unread) for start in range(0, len(batch), rows))
 
     def checksum(self, start: int, stop: int, columns: Columns) -> str | None:
-        """Hash a local file's rows instead of its bytes, since a mapped file needs no decoding."""
+        """Hash a local file by its rows, which need no decoding."""
         if "://" in self.url:
             return super().checksum(start, stop, columns)
         checksum = xxhash.xxh3_128()

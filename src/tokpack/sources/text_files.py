@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TextIO
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted, named
 from tokpack.sources.columns import Columns
-from tokpack.sources.files import BinaryData, FileSource, NotText, read_more, too_long
+from tokpack.sources.files import FileSource, NotText, read_more, too_long
 from tokpack.sources.source import BadRecord, Block, SuspectRecord, in_blocks
 
 # Excel's way to name the delimiter, on a line before the header.
@@ -33,7 +33,7 @@ def _raise(error: BadRecord) -> NoReturn:
 
 
 class TextFile(FileSource):
-    """A text file, which is one document, or has one between each two `doc_separator`s."""
+    """A file of one document, or of one between each two `doc_separator`s."""
 
     @property
     def separator(self) -> str:
@@ -49,12 +49,12 @@ class TextFile(FileSource):
                 )
         except NotText as error:
             # A file of many documents must not be skipped as one record, for one byte.
-            if self.separator and not isinstance(error, BinaryData):
+            if self.separator and isinstance(error.__cause__, UnicodeError):
                 raise
             yield Block([error], 0, lambda _: self.label, _raise)
 
     def lines(self) -> Iterator[tuple[str, int, int]]:
-        """Each line that is not empty, with its size and number."""
+        """Each filled line, with its size and number."""
         with self.open_text() as text:
             yield from ((s, len(s), number) for s, number, _ in self._cut(text, "\n") if s)
 
@@ -202,7 +202,7 @@ class TsvFile(CsvFile):
 
 
 class _Quotes:
-    """The evidence on whether a file's quotes enclose cells, or are lone ones that would join records."""
+    """Evidence on whether quotes enclose cells, or are lone ones that join records."""
 
     are_real = False  # Some row so far makes sense only with its quotes.
 

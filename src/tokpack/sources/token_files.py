@@ -61,7 +61,7 @@ class TokenFile(FileSource):
             yield Block(pa.record_batch(arrays), batch.tokens * _TOKEN_WEIGHT, name)
 
     def byte_ranges(self, stored: BinaryIO, start: int, stop: int, columns: Columns) -> None:
-        """No ranges are known: what is read is not `columns`, and may lie in a second file."""
+        """No ranges are known, as tokens are no `columns` and may lie in a second file."""
 
     def _array(self, kind: str | np.dtype, offset: int, count: int) -> np.ndarray:
         with self.open_stored(read_ahead=False) as file:
@@ -73,7 +73,7 @@ class TokenFile(FileSource):
 
 
 class BuiltShard(TokenFile, ParquetFile):
-    """A shard of a built folder, whose documents are found by `seq_lengths`, or else by EOS."""
+    """A built shard, whose documents are found by `seq_lengths`, or else by EOS."""
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
         return (ParquetFile if columns.takes_rows else TokenFile).read(self, start, stop, columns)
@@ -130,7 +130,7 @@ class MegatronIndex(TokenFile):
     """An `.idx` file, with the `.bin` beside it."""
 
     def __init__(
-        self, url: str, name: str, info: Any, settings: FileSettings, built: Built | None = None
+        self, url: str, name: str, info: Any, settings: FileSettings, built: Built | None
     ) -> None:
         super().__init__(url, name, info, settings, built)
         beside = url.removesuffix(".idx") + ".bin"

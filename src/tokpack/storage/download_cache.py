@@ -32,7 +32,7 @@ _stored_blocks = itertools.count()
 
 
 class Blocks:
-    """A reader of one file's ranges, through the cache. `content` names bytes that never change."""
+    """A file that is read through the cache. `content` names bytes that never change."""
 
     def __init__(self, content: str, size: int, fetch: Callable[[int, int], bytes]) -> None:
         self._content, self._fetch = content, fetch

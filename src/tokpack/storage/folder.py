@@ -61,7 +61,7 @@ class Folder:
         return filesystem.open(path, "rb", block_size=8 * limits.MIB)
 
     def open_unbuffered(self, name: str) -> BinaryIO:
-        """Open a file for a few small reads. A remote one downloads only the bytes that are read."""
+        """A file for a few small reads, of which no other bytes are downloaded."""
         filesystem, path = self._locate(name)
         return filesystem.open(path, "rb", cache_type="none")
 
@@ -91,10 +91,8 @@ class Folder:
         try:
             with filesystem.open(path, "wb") as file:
                 # Some stores need all parts alike, which their users tell s3fs by this option.
-                may_grow = _is_s3(filesystem) and not getattr(
-                    filesystem, "fixed_upload_size", False
-                )
-                yield CountedFile(file, hashed, may_grow)
+                is_fixed = getattr(filesystem, "fixed_upload_size", False)
+                yield CountedFile(file, hashed, _is_s3(filesystem) and not is_fixed)
             self.move(draft, name)
         except BaseException:
             with suppress(OSError):
@@ -134,12 +132,8 @@ class Folder:
         for key in (f"{root}/{name}".lstrip("/") for name in names):
             page: dict[str, Any] = {"IsTruncated": True}
             while page["IsTruncated"]:
-                where = {
-                    "Bucket": bucket,
-                    "Prefix": key,
-                    "KeyMarker": page.get("NextKeyMarker", ""),
-                }
-                page = filesystem.call_s3("list_multipart_uploads", **where)
+                where = {"Prefix": key, "KeyMarker": page.get("NextKeyMarker", "")}
+                page = filesystem.call_s3("list_multipart_uploads", Bucket=bucket, **where)
                 for upload in page.get("Uploads", []):
                     if f"{upload['Key']}/".startswith(f"{key}/"):
                         which = {name: upload[name] for name in ("Key", "UploadId")}
@@ -159,7 +153,7 @@ def _is_s3(filesystem: AbstractFileSystem) -> bool:
 
 
 class CountedFile:
-    """A file that counts and hashes what is written, so that it is not read back for its checksum."""
+    """A file that hashes what is written, so that it need not be read back."""
 
     closed = False
 
@@ -181,7 +175,6 @@ class CountedFile:
         write_behind(self._send, map(self._count, chunks))
 
     def count_existing(self, chunks: Iterable[Any]) -> None:
-        """Count and hash what the file holds already."""
         for chunk in chunks:
             self._count(chunk)
 

@@ -76,7 +76,7 @@ class HubFiles(AbstractFileSystem):
         _commits.clear()
 
     def snapshot(self, path: str) -> tuple[Snapshot, str, str]:
-        """The commit that `path` lies in, the start of `path` that names that commit, and the rest."""
+        """The commit that `path` lies in, the prefix that names it, and the rest."""
         if not (match := _PATH.fullmatch(self._strip_protocol(path))):
             raise TokpackError(f"hf://{path} is not like hf://datasets/USER/NAME/PATH. Check it.")
         revision = unquote(match["revision"] or "main")

@@ -32,7 +32,6 @@ class _FollowingLinks(LocalFileSystem):
 
 
 def following_links(filesystem: AbstractFileSystem, root: str) -> AbstractFileSystem:
-    """The filesystem with which to search under `root`."""
     return _FollowingLinks(root) if isinstance(filesystem, LocalFileSystem) else filesystem
 
 

@@ -121,12 +121,12 @@ def explaining(what: str, otherwise: str = "") -> Iterator[None]:
         yield
     except TokpackError:
         raise
-    except Exception as error:  # The client and its HTTP library share no error type.
+    except Exception as error:
         raise TokpackError(f"{what}: {explained(error, otherwise)}") from error
 
 
 def _problem(error: BaseException) -> str:
-    """An error's cause, without the status and request id with which the client's messages open."""
+    """An error's cause, without the status and request id before it."""
     response, kinds = _response(error), _kinds(error)
     if response is None:
         if answer := _xet_answer(error):

@@ -22,7 +22,7 @@ def read_ahead(items: Iterator[T]) -> Generator[T, None, None]:
 
 
 def write_behind(write: Callable[[T], object], items: Iterable[T], held: int = 1) -> None:
-    """Write the items in order on another thread, while the caller makes the next `held`."""
+    """Write items in order on another thread, while the caller makes `held` more."""
     with ThreadPoolExecutor(1) as background:
         writing: deque[Future[object]] = deque()
         for item in items:

@@ -71,12 +71,11 @@ def files_under(folder: Location, data_files: Any) -> Any:
 
 
 def join_location(folder: Location, path: Location) -> str:
-    """Join `path` to `folder`, unless it is absolute. Local paths follow the rules of this system."""
+    """`path` under `folder`, unless it is absolute. Local paths follow this system's rules."""
     return os.fspath(path) if "://" in os.fspath(path) else _rules(folder).join(folder, path)
 
 
 def split_location(location: str) -> tuple[str, str]:
-    """Split a location into its folder and its name."""
     return _rules(location).split(location)
 
 

@@ -201,7 +201,7 @@ def _convert(pretrained: Any, name: str) -> Tokenizer:
 
 
 def _probed(definition: str, added_tokens: list[str]) -> Choice:
-    """Choose a backend. The choice is cached by definition, whatever the template and the roles."""
+    """The choice of backend, cached by definition, whatever the template and roles."""
     cached = _cache_file(sha256(definition.encode()))
     with suppress(*_UNREADABLE):
         return Choice(*orjson.loads(cached.read_bytes()))
@@ -215,13 +215,9 @@ def _saved_files(pretrained: Any) -> dict[str, bytes]:
         pretrained.save_pretrained(folder)
         config = folder / "tokenizer_config.json"
         # The files get published, so they must not tell where the tokenizer was loaded from.
-        settings = {
-            key: value
-            for key, value in orjson.loads(config.read_bytes()).items()
-            if not key.endswith(
-                ("_file", "_path", "is_local", "local_files_only", "mistral_format")
-            )
-        }
+        local = ("_file", "_path", "is_local", "local_files_only", "mistral_format")
+        saved = orjson.loads(config.read_bytes())
+        settings = {key: value for key, value in saved.items() if not key.endswith(local)}
         config.write_bytes(orjson.dumps(settings, option=orjson.OPT_INDENT_2))
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}

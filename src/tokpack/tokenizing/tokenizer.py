@@ -96,11 +96,10 @@ class Tokenizer:
         }
 
     def folder_files(self) -> dict[str, bytes]:
-        """The tokenizer's files in an output folder, by path."""
         return {f"tokenizer/{name}": data for name, data in self.files.items()}
 
     def load_backend(self) -> None:
-        """Load the backend before a fork, so that the workers need not."""
+        """Load the backend before a fork, for all the workers."""
         self.encode([""], special_text=True)
 
     def suggest_extra(self, units: Iterable[Unit]) -> None:

@@ -16,7 +16,7 @@ import orjson
 import safetensors.numpy
 from safetensors import safe_open
 
-from tokpack.core.errors import TokpackError, counted, first_line, listing, shorten
+from tokpack.core.errors import TokpackError, counted, first_line, listing, require_torch, shorten
 from tokpack.core.options import number
 from tokpack.identity.hashing import sha256
 from tokpack.packing.documents import IGNORED
@@ -170,12 +170,11 @@ class VocabMap:
 
     @property
     def _tokenizer_files(self) -> dict[str, bytes]:
-        """The files of the map's lossless tokenizer, if it has one."""
+        """The files of any lossless tokenizer."""
         files = self._companions.items()
         return {k.removeprefix("tokenizer/"): v for k, v in files if k.startswith("tokenizer/")}
 
     def _token(self, token_id: int) -> str | None:
-        """The token of an original id, if the map knows it."""
         try:
             return orjson.loads(self._companions[TOKENS_FILE])[token_id] if token_id >= 0 else None
         except (LookupError, ValueError):
@@ -351,12 +350,9 @@ def targets_of(tensors: Mapping[str, Any], what: str, vocab_size: int) -> np.nda
 
 
 def _load_torch(path: str, label: str, wanted: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
-    try:
-        import torch
-    except ImportError:
-        raise TokpackError(
-            f"Reading {label} needs torch. Install it, or give a safetensors file."
-        ) from None
+    require_torch(f"Reading {label}")
+    import torch
+
     stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     # Copies let go of the file, which Windows cannot remove while it is mapped.
     return list(stored), {key: copy.deepcopy(stored[key]) for key in wanted if key in stored}

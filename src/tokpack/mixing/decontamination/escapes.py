@@ -34,7 +34,7 @@ def _escaped_lines(text: str) -> Iterator[str]:
 
 
 def _unescaped(text: str) -> str:
-    """Read the escapes that affect words. A quote or slash parts words with or without its backslash."""
+    """Read only the escapes that change words, which those of quotes and slashes do not."""
     text = text.replace("\\\\", "\0")
     for letter in "nrtbf":
         text = text.replace(f"\\{letter}", " ")

@@ -22,8 +22,8 @@ from tokpack.sources.source import BadRecord, Block, in_blocks
 from tokpack.sources.text_files import CsvFile, TextFile
 from tokpack.sources.token_files import TokenFile
 
-# The options of the corpus that apply to an evaluation file which cannot be read without them. Its
-# `encoding` never does: a wrong one may decode the file all the same, and then nothing would match.
+# The corpus's options that apply to a file which cannot be read without them. Its `encoding` never
+# does: a wrong one may raise no error, and then nothing would match.
 READING = ("input_format", "delimiter", "csv_quotes", "on_bad_record")
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -41,7 +41,7 @@ class EvaluationFile:
 
 
 def find_files(patterns: tuple[str, ...], given: InputOptions) -> Input:
-    """Find the evaluation files. The corpus's `input_format` is used only where their names fail."""
+    """The corpus's `input_format` applies only where the files' names fail."""
     access = {"token": given.token, "storage_options": given.storage_options}
     patterns = tuple(url for pattern in patterns for url in held_out_files(pattern, given))
     with suppress(TokpackError):
@@ -103,7 +103,7 @@ def _records(source: FileSource, columns: Collection[str], skips_bad: bool) -> I
                 )
         try:
             for block in _blocks(source, columns):
-                yield from (_parsed(block, index, skips_bad) for index in range(len(block.items)))
+                yield from (_parsed(block, i, skips_bad) for i in range(len(block.items)))
         except NotText as error:
             raise TokpackError(
                 f"{source.label} {error.args[0]}. Save it as UTF-8 with no NULs, since "

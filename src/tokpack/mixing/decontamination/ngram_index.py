@@ -19,7 +19,7 @@ _STEP = 2**14  # Runs that are hashed at a time, which stay in the processor's c
 
 
 class NgramIndex:
-    """An index of the runs of `values` at `starts`. Of equal runs, the first is the one that is found."""
+    """The runs of `values` at `starts`. Of equal runs, the first is found."""
 
     def __init__(self, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> None:
         self._values, self._starts, self._lengths = values, starts, lengths
@@ -39,7 +39,7 @@ class NgramIndex:
         self._keys = np.sort(hashes & ~self._low | np.arange(len(starts), dtype=np.uint64))
 
     def find(self, sequence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The sorted positions at which `sequence` holds a run, and the number of the run at each."""
+        """The sorted positions of runs in `sequence`, and the number of each run."""
         if len(sequence) < self._sizes[0]:
             return np.empty(0, np.int64), np.empty(0, np.int64)
         windows = sliding_window_view(sequence, self._probe)[:: self._stride]
@@ -68,9 +68,8 @@ class NgramIndex:
             runs = (keys[is_alike] & self._low).view(np.int64)
             is_same, starts = self._lengths[runs] == size, self._starts[runs]
             for shift in range(size):
-                is_same &= sequence[positions + shift] == self._values.take(
-                    starts + shift, mode="clip"
-                )
+                ours = self._values.take(starts + shift, mode="clip")
+                is_same &= sequence[positions + shift] == ours
             found.append(np.stack([positions[is_same], runs[is_same]]))
             positions, hashes, slots = positions[~is_same], hashes[~is_same], slots[~is_same] + 1
         return found
@@ -108,11 +107,8 @@ def count_distinct(
     longest = int(lengths.max(initial=0))
     back = np.where(counts, longest, 0).astype(np.uint16)
     for distance in range(longest - 1, 0, -1):
-        np.copyto(
-            back[distance:],
-            distance,
-            where=counts[distance:] & (values[distance:] == values[:-distance]),
-        )
+        is_repeat = counts[distance:] & (values[distance:] == values[:-distance])
+        np.copyto(back[distance:], distance, where=is_repeat)
     distinct = np.zeros(len(starts), np.uint16)
     for shift in range(longest):
         distinct += (back.take(starts + shift, mode="clip") > shift) & (lengths > shift)

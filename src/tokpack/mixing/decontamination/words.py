@@ -178,7 +178,7 @@ def mixed_bits(numbers: np.ndarray) -> np.ndarray:
 def _with_runs_changed(
     values: np.ndarray, mask: np.ndarray, change: Callable[[np.ndarray], np.ndarray], end: int
 ) -> np.ndarray:
-    """Apply `change` to the runs that `mask` marks. It gets them at once, each followed by `end`."""
+    """`change` gets all the runs that `mask` marks at once, each followed by `end`."""
     mask[:-1] |= mask[1:].copy()  # An accent combines with the letter before it.
     edges = _edges(np.concatenate([[False], mask, [False]])) - 1
     runs = Ragged(values, np.concatenate([[0], edges, [len(values)]]))
@@ -192,7 +192,7 @@ def _with_runs_changed(
 
 
 def _joined(texts: list[bytes]) -> bytearray:
-    """Join texts, with spaces around them so that every word can be read eight bytes at a time."""
+    """Join texts, padded so that every word can be read eight bytes at a time."""
     first, *others = *texts, b" " * 8
     return bytearray(_BETWEEN).join([b" " + first, *others])
 

@@ -60,7 +60,7 @@ def backend_named(name: str) -> Backend:
 
 
 def choose(definition: str, added_tokens: Sequence[str]) -> Choice:
-    """Choose a backend and, where no fast one agrees with the reference, an extra that does."""
+    """Choose a backend, or if no fast one passes the probe, an extra that does."""
     backend = choose_backend(definition, added_tokens)
     extra = extras.extra_for(orjson.loads(definition)) if backend == REFERENCE else None
     if not (extra and extras.is_installed(extra)):

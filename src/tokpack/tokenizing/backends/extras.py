@@ -41,14 +41,14 @@ def encoder(extra: str, definition: str, special_text: bool) -> Encoder:
 
 
 def extra_for(settings: Settings) -> str | None:
-    """The extra for a tokenizer of a known form. Both libraries ignore settings that they do not know."""
+    """Only known forms get an extra, since both libraries ignore unknown settings."""
     if _is_sentencepiece(settings):
         return "gigatoken"
     return "tokie" if _is_bert(settings) else None
 
 
 def _is_sentencepiece(settings: Settings) -> bool:
-    """Whether a tokenizer is SentencePiece with `Metaspace`. The form with a normalizer runs on fastokens."""
+    """Whether the tokenizer has `Metaspace`. The older form, with a normalizer, runs on fastokens."""
     model, splitter = settings["model"], settings["pre_tokenizer"] or {}
     if model["type"] != "BPE" or not model["byte_fallback"]:
         return False
