@@ -79,9 +79,12 @@ class Processor(ABC):
             return self._mapped(batch)
         if hasattr(batch, "assign"):  # Under the pandas format, a whole frame must come back.
             return batch.assign(**self({name: batch[name].tolist() for name in batch}))
-        if type(batch).__name__ == "LazyBatch" and batch.keys_to_format == set(batch):
-            rows = batch.pa_table  # From `datasets`, with no column touched yet.
-        else:
+        rows = None
+        if type(batch).__module__.startswith("datasets."):  # Or else it need not be imported.
+            from tokpack.datasets_internals import untouched_table
+
+            rows = untouched_table(batch)
+        if rows is None:
             if any(np.ndim(first) == 0 for first in batch.get("input_ids", [])[:1]):
                 raise TokpackError(
                     f"{name_of(self)} takes batches of rows. Pass batched=True to .map."

@@ -1,5 +1,6 @@
 import ast
 import functools
+import graphlib
 import re
 
 import pytest
@@ -12,7 +13,7 @@ from support import ROOT, run_python, write_jsonl
 
 # A package may import from itself and from those before it.
 LAYERS = """
-    core identity storage engines datasets_internals packing tokenizing formats sources documents chat mixing
+    core storage engines datasets_internals identity packing tokenizing formats sources documents chat mixing
     processors recipes planning output hub training vocab inspection hf builders api cli __init__ __main__
 """.split()  # noqa: SIM905
 
@@ -45,6 +46,55 @@ def test_imports_point_one_way():
         if target[0] == "tokpack" and LAYERS.index(target[1]) > LAYERS.index(part)
     ]
     assert upward == []
+
+
+def import_graph():
+    """What each module imports, also inside a function or only for types."""
+    trees = {}
+    for folder, package in [
+        ("src/tokpack", ""),
+        ("builders", "builders"),
+        ("processors", "processors"),
+    ]:
+        for path in (ROOT / folder).rglob("*.py"):
+            names = ["tokpack", package, *path.relative_to(ROOT / folder).with_suffix("").parts]
+            trees[".".join(n for n in names if n and n != "__init__")] = parsed(path)
+
+    def module_of(names):
+        return name if (name := ".".join(names)) in trees else ".".join(names[:-1])
+
+    return {name: {*map(module_of, imported(tree))} & trees.keys() for name, tree in trees.items()}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = import_graph()
+    assert "tokpack.hf.scripts" in graph["tokpack.hf.recipes"]  # That import is inside a function.
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_no_statement_reads_an_attribute_only_for_its_effect():
+    def is_unused(node):
+        is_dropped = isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "_"
+        return is_dropped or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Attribute))
+
+    assert [(f, n.lineno) for f, _, tree in modules() for n in ast.walk(tree) if is_unused(n)] == []
+
+
+def test_no_option_is_spelled_on_import():
+    """It would keep the spelling of Python on the command line."""
+
+    def run_on_import(node):
+        yield node
+        is_function = isinstance(node, ast.FunctionDef | ast.Lambda)
+        for child in [node.args] if is_function else ast.iter_child_nodes(node):
+            yield from run_on_import(child)
+
+    assert [
+        (name, node.lineno)
+        for name, _, tree in modules()
+        for node in run_on_import(tree)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "named"
+    ] == []
 
 
 def test_packing_knows_nothing_of_files_tokenizers_or_datasets():

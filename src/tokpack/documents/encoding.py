@@ -20,7 +20,7 @@ class Encoding(TokenizerOptions, ABC):
     @property
     @abstractmethod
     def columns(self) -> Columns:
-        """Those that it reads."""
+        """The columns of the input that it reads."""
 
     @abstractmethod
     def encode(self, records: Records, ledger: Ledger) -> Documents:
@@ -40,7 +40,7 @@ class Encoding(TokenizerOptions, ABC):
 
     @property
     def kept_schema(self) -> pa.Schema | None:
-        """Of the input's columns that its documents carry."""
+        """The schema of the input's columns that its documents carry along."""
         return None
 
     def prompts(self, records: Records) -> list[Any]:

@@ -112,8 +112,8 @@ class Part:
     def documents(
         self, unit: InputUnit, ledger: Ledger, origins: bool = False
     ) -> Iterator[Documents]:
-        sources = self.input.splits[unit.origin] if origins else []
-        names = pa.array([source.name for source in sources], pa.string())
+        sources = self.input.splits[unit.origin]
+        names = pa.array([source.name for source in sources]) if origins else pa.nulls(0)
         for records in self.records(unit, ledger):
             found = self.encode(records, ledger)
             if unit.split != "train":

@@ -28,7 +28,7 @@ def has_recipe(builder: type) -> bool:
 
 
 def own_classes(builder: type) -> list[type]:
-    """Those of its classes that are the user's, the most derived first."""
+    """The builder's classes that are the user's, the most derived first."""
     libraries = ("tokpack", "datasets", "builtins")
     return [cls for cls in builder.__mro__ if cls.__module__.partition(".")[0] not in libraries]
 
@@ -42,7 +42,7 @@ def names_splits(builder: type) -> bool:
 
 
 def class_attributes(builder: type) -> dict[str, Any]:
-    """Its values and properties, without its methods."""
+    """The values and properties of the user's classes, without their methods."""
     members = {k: v for cls in own_classes(builder)[::-1] for k, v in vars(cls).items()}
     return {
         name: value
@@ -54,7 +54,7 @@ def class_attributes(builder: type) -> dict[str, Any]:
 
 
 def config_fields(builder: Any) -> dict[str, Any]:
-    """The fields that its configs add to the stock ones, each with a value that shows its type."""
+    """The fields that a builder's configs add to the stock ones, each with a value that shows its type."""
     fields = {p.name: p.default for p in _parameters(builder.BUILDER_CONFIG_CLASS)}
     for config in builder.BUILDER_CONFIGS:
         fields |= {k: v for k, v in vars(config).items() if v is not None or k not in fields}
@@ -71,7 +71,7 @@ def preset_names(builder: Any) -> frozenset[str]:
 
 
 def own_attributes(builder: Any) -> dict[str, Any]:
-    """Those that the user's code has set on the object."""
+    """The attributes that the user's code has set on the object."""
     stock = builder._stock
     return {
         name: value
@@ -82,7 +82,7 @@ def own_attributes(builder: Any) -> dict[str, Any]:
 
 
 def config_values(builder: Any) -> dict[str, Any]:
-    """Those of its config that the recipe does not hold as options or as files."""
+    """The values of a builder's config that the recipe does not hold as options or as files."""
     skipped = {*builder.RECIPE.declared(), "data_dir"}
     return {
         name: value
@@ -98,7 +98,7 @@ def code_of(builder: Any) -> CodeHash:
 
 
 def attribute_options(builder: Any) -> dict[str, Any]:
-    """The options that its config sets, over those of its own attributes and of its class."""
+    """The options that a builder's config sets, over those of its own attributes and of its class."""
     declared, own = _declared(builder), own_attributes(builder)
     names = declared.keys()
     options = {
@@ -115,7 +115,7 @@ def attribute_options(builder: Any) -> dict[str, Any]:
 
 
 def options_of(builder: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """A keyword beats the config, which beats the class."""
+    """The options in force: a keyword beats the config, which beats the class."""
     options, data_dir = attribute_options(builder), builder.config.data_dir
     if any(keywords.get(name) is not None for name in _SOURCE):
         options = {name: value for name, value in options.items() if name not in _SOURCE}
@@ -135,7 +135,7 @@ def options_of(builder: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_config_name(builder: Any, name: str | None, has_fields: bool) -> None:
-    """`has_fields` says that keywords were given for the config, of which `datasets` makes a new one."""
+    """Refuse a wrong or missing name. With `has_fields`, `datasets` makes a new config of keywords."""
     names, title = [config.name for config in builder.BUILDER_CONFIGS], builder.__name__
     if names and name not in (None, *names):
         raise TokpackError(f"{title} has no config {name!r}. {suggestion(str(name), names)}")

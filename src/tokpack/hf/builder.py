@@ -17,6 +17,7 @@ import pyarrow as pa
 from tokpack.core.errors import TokpackError, suggestion, warn
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import regroup
+from tokpack.datasets_internals import CacheFiles, TableBuilder, move_cache
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
 from tokpack.hf.attributes import (
@@ -33,7 +34,6 @@ from tokpack.hf.checkpoints import MarkedShards, Stream
 from tokpack.hf.downloads import Downloads
 from tokpack.hf.examples import script_fields
 from tokpack.hf.recipes import open_recipe
-from tokpack.datasets_internals import TableBuilder, cache_key, move_cache
 from tokpack.planning.plan import Plan, RowMaker, make_plan
 from tokpack.planning.resolved import Resolved
 from tokpack.planning.resolving import resolve
@@ -55,7 +55,7 @@ def stored_ledgers(info: datasets.DatasetInfo) -> dict[str, Any]:
 
 
 class RowBuilder(TableBuilder):
-    """The hooks of a loading script describe its examples here, and the builder packs those into rows."""
+    """A builder that packs the examples of a loading script's hooks into rows."""
 
     RECIPE: ClassVar[type[Recipe]]
     _resolved: Resolved | None = None
@@ -171,9 +171,7 @@ class RowBuilder(TableBuilder):
         self._resolved, self._plan = resolved, None
         schema = resolved.schema or self._planned().maker.spec.schema
         self.info = self._rows_info(datasets.Features.from_arrow_schema(schema))
-        move_cache(
-            self, cache_key(resolved.identity, resolved.local_version, resolved.recipe.about)
-        )
+        move_cache(self, resolved.identity.key, resolved.local_version, resolved.recipe.about)
         return resolved
 
     def _planned(self, workers: int = 1) -> Plan:
@@ -199,22 +197,21 @@ class RowBuilder(TableBuilder):
         for name in units:
             if not units[name] and split in (None, name):
                 resolved.review(name, Ledger())
-        rows = self._for_datasets()
         try:
-            return datasets.DatasetBuilder.as_streaming_dataset(rows, split, base_path)
+            rows = datasets.DatasetBuilder.as_streaming_dataset(
+                self._for_splits(1), split, base_path
+            )
         except ValueError:
             is_slice = "[" in str(split)
             hint = "Slice it with .take and .skip." if is_slice else suggestion(str(split), units)
             raise TokpackError(f"A stream has no split {str(split)!r}. {hint}") from None
+        for stream in rows.values() if isinstance(rows, dict) else [rows]:
+            Stream.of(stream)
+        return rows
 
-    def _download_and_prepare(self, dl_manager: Any, verification_mode: Any, **kwargs: Any) -> None:
-        self._planned(kwargs.get("num_proc") or 1)
-        TableBuilder._download_and_prepare(
-            self._for_datasets(), dl_manager, verification_mode, **kwargs
-        )
-
-    def _for_datasets(self) -> Self:
+    def _for_splits(self, workers: int) -> Self:
         """A copy whose `_split_generators` describes the rows, since `datasets` stores what that names."""
+        self._planned(workers)
         other = copy.copy(self)
         other._split_generators = self._row_splits  # type: ignore[method-assign]
         return other
@@ -230,10 +227,7 @@ class RowBuilder(TableBuilder):
             for name, units in self._planned().units.items()
         ]
 
-    def _as_streaming_dataset_single(self, *args: Any, **kwargs: Any) -> Stream:
-        return Stream.of(super()._as_streaming_dataset_single(*args, **kwargs))
-
-    def _get_examples_iterable_for_split(self, split: datasets.SplitGenerator) -> MarkedShards:
+    def _stream_split(self, split: datasets.SplitGenerator) -> MarkedShards:
         digests = self._planned().resolved.identity.digests | {"split": str(split.name)}
         return MarkedShards(self._row_tables, split.gen_kwargs, digests)
 
@@ -263,26 +257,21 @@ class RowBuilder(TableBuilder):
         steps = [step for step in plan.maker.steps if is_due or not step._warning(before.counts)]
         warn_of_counts(steps, subject, total.counts)
 
-    def _prepare_split(
-        self, split_generator: Any, file_format: str = "arrow", num_proc: Any = None, **_: Any
-    ) -> None:
-        split = str(split_generator.name)
-        plan = self._planned()
-        units = plan.units[split]
-        work = functools.partial(self._cache_unit, plan.maker, file_format)
-        engine, title = Engine(workers=num_proc or 1), f"Generating {split}"
-        with engine.run(work, units, title, lambda _, done: done[1].document_tokens) as finished:
-            results = dict(finished)
+    def _store_split(self, split: datasets.SplitGenerator, files: CacheFiles, workers: int) -> None:
+        name, plan, engine = str(split.name), self._planned(), Engine(workers=workers)
+        units, work = plan.units[name], functools.partial(_store_unit, plan.maker, files)
+        with engine.run(
+            work, units, f"Generating {name}", lambda _, r: r[1].document_tokens
+        ) as done:
+            results = dict(done)
         plan.resolved.content.sources.check_unchanged()
         total = Ledger.total(results[unit][1] for unit in units)
-        plan.resolved.review(split, total)
-        self.gather_shards(split_generator, {unit: results[unit][0] for unit in units}, file_format)
-        ledgers = json.dumps(stored_ledgers(self.info) | {split: total.as_dict()})
+        plan.resolved.review(name, total)
+        files.gather(split, {unit: results[unit][0] for unit in units})
+        ledgers = json.dumps(stored_ledgers(self.info) | {name: total.as_dict()})
         self.info.version = datasets.Version(str(self.info.version), _LEDGERS_PREFIX + ledgers)
 
-    def _cache_unit(
-        self, maker: RowMaker, file_format: str, unit: Unit
-    ) -> tuple[tuple[int, int], Ledger]:
-        ledger = Ledger()
-        tables = regroup(maker.rows(unit, ledger), maker.spec.group_rows)
-        return self.write_shard(unit, tables, file_format), ledger
+
+def _store_unit(maker: RowMaker, files: CacheFiles, unit: Unit) -> tuple[tuple[int, int], Ledger]:
+    ledger = Ledger()
+    return files.write(unit, regroup(maker.rows(unit, ledger), maker.spec.group_rows)), ledger

@@ -1,22 +1,21 @@
-"""A stream of `datasets` whose checkpoints say what they are a place in."""
+"""A stream of `datasets` whose checkpoints say which rows they belong to."""
 
 import copy
 import functools
 import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import datasets
 import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, listing, warn
-from tokpack.identity.fingerprint import NAMED_FILES, TIMES, import_private, require_private
+from tokpack.datasets_internals import OpenStream, ResumableTables
+from tokpack.identity.fingerprint import NAMED_FILES, TIMES
 from tokpack.identity.hashing import digest
 
-ArrowExamplesIterable: Any = import_private("iterable_dataset", "ArrowExamplesIterable")
-
-# It is told whether rows are about to be read, or only divided.
+# Its argument says whether rows are about to be read, or only divided.
 Guard = Callable[[bool], None]
 
 _SHARDS = "the shards that it reads"
@@ -28,7 +27,7 @@ _BUFFER_IS_LOST = (
 )
 
 
-class MarkedShards(ArrowExamplesIterable):
+class MarkedShards(ResumableTables):
     """`tables(shards=[...])` gives keyed tables. A checkpoint with other `digests` is refused.
 
     `datasets` lays a checkpoint over the initial state, so one that has none still loads. Those
@@ -46,24 +45,17 @@ class MarkedShards(ArrowExamplesIterable):
         sizes: Sequence[int] = (),
         guard: Guard | None = None,
     ) -> None:
-        require_private(
-            ArrowExamplesIterable,
-            *("_init_state_dict", "_iter_arrow", "load_state_dict"),
-            *("shard_data_sources", "shuffle_data_sources"),
-        )
         super().__init__(tables, kwargs)
-        require_private(self, "_state_dict", "kwargs")
         self._digests, self._order, self._sizes = digests, order, sizes
         self.guard = guard
-        self.feeds_buffer = False  # Of `.shuffle()`, whatever has been made of the stream since.
+        self.feeds_buffer = False  # Whether a `.shuffle()` reads it, through any further steps.
         self._has_begun = False
 
-    def _init_state_dict(self) -> dict[str, Any]:
+    def begin_pass(self) -> dict[str, Any]:
+        self._has_begun = False
         # As text, since a checkpoint may hold no key that the initial state lacks.
         marks = _UNREAD if self.feeds_buffer else json.dumps(self._all_digests)
-        super()._init_state_dict().update(order=self._order, marks=marks)
-        self._has_begun = False
-        return self._state_dict
+        return {"order": self._order, "marks": marks}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         self._check()  # `datasets` is going back from the checkpoint to the start of its table.
@@ -73,14 +65,13 @@ class MarkedShards(ArrowExamplesIterable):
         self._check()
         yield from super().__iter__()
 
-    def _iter_arrow(self) -> Iterator[tuple[str, pa.Table]]:
+    def before_tables(self) -> None:
         self._check()
         # The stock class reads a shard again only to find that a checkpoint lies at its end.
-        if (state := self._state_dict) and self._sizes:
+        if (state := self.position) and self._sizes:
             current = self.kwargs["shards"][state["shard_idx"] :][:1]
             if current and state["shard_example_idx"] == self._sizes[current[0]]:
                 state |= {"shard_idx": state["shard_idx"] + 1, "shard_example_idx": 0}
-        yield from super()._iter_arrow()
 
     @property
     def _all_digests(self) -> dict[str, str]:
@@ -89,7 +80,7 @@ class MarkedShards(ArrowExamplesIterable):
     def _check(self) -> None:
         if self.guard:
             self.guard(True)
-        if not (state := self._state_dict):
+        if not (state := self.position):
             return
         if self.feeds_buffer and not self._has_begun:
             if state["marks"] != _UNREAD:  # A checkpoint was laid over it.
@@ -120,21 +111,16 @@ class MarkedShards(ArrowExamplesIterable):
     def shard_data_sources(self, *args: Any, **kwargs: Any) -> Self:
         if self.guard:
             self.guard(False)
-        return self._like(super().shard_data_sources(*args, **kwargs))
+        return self.with_shards_of(super().shard_data_sources(*args, **kwargs))
 
     def shuffle_data_sources(self, generator: Any) -> Self:
-        return self._like(super().shuffle_data_sources(generator))
+        return self.with_shards_of(super().shuffle_data_sources(generator))
 
     def reshard_data_sources(self) -> Self:
-        return self._like(self)
-
-    def _like(self, stock: Any) -> Self:
-        other = copy.copy(self)
-        other.kwargs, other._state_dict = stock.kwargs, None
-        return other
+        return self.with_shards_of(self)
 
 
-class Stream(datasets.IterableDataset):
+class Stream(OpenStream):
     """A checkpoint brings its epoch with it, knows its batch size, and serves for one pass.
 
     The stock class ignores a checkpoint of another epoch, and starts every pass of the same epoch
@@ -145,16 +131,13 @@ class Stream(datasets.IterableDataset):
     _has_buffer = _has_warned_of_buffer = False
     _has_resumed = False
     _batch_size = 1
-    _starting_state_dict: Any
-    _ex_iterable: Any
 
     @classmethod
     def of(cls, rows: datasets.IterableDataset, guard: Guard | None = None) -> Self:
         """Make `rows` a stream in place. `guard` is called as each epoch is set."""
-        require_private(rows, "_starting_state_dict", "_epoch", "_ex_iterable")
-        stream: Any = rows
-        stream.__class__, stream._guard = cls, guard
-        return cast(Self, stream)
+        stream = cls._adopt(rows)
+        stream._guard = guard
+        return stream
 
     def set_epoch(self, epoch: int) -> None:
         # accelerate calls this on every rank before it reads, even where only one rank reads.
@@ -168,17 +151,14 @@ class Stream(datasets.IterableDataset):
         super().load_state_dict(state_dict)
         self._has_resumed = False
         if state_dict and (epoch := state_dict["epoch"]) > self.epoch:
-            if isinstance(self._epoch, int):
-                self.set_epoch(epoch)
-            else:  # A DataLoader's workers share this tensor, and each `set_epoch` would add to it.
-                self._epoch.fill_(epoch)
+            self._restore_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         # It is no error, since a StatefulDataLoader asks even if nothing is saved.
         if self._has_buffer and not self._has_warned_of_buffer:
             warn(_BUFFER_IS_LOST)
             self._has_warned_of_buffer = True
-        state = self._starting_state_dict
+        state = self._checkpoint
         if state and not self._has_resumed and state["epoch"] == self.epoch:
             return copy.deepcopy(state)
         return super().state_dict() | {"batch_size": self._batch_size}
@@ -190,17 +170,17 @@ class Stream(datasets.IterableDataset):
         return self._one_pass(super().iter(batch_size, drop_last_batch), batch_size)
 
     def _one_pass(self, rows: Iterator[Any], batch_size: int) -> Iterator[Any]:
-        if state := self._starting_state_dict:
+        if state := self._checkpoint:
             if state["epoch"] == self.epoch:
                 _check_batch_size(state, batch_size)
-            self._review(state["epoch"])
+            self._check_epoch(state["epoch"])
         self._batch_size = batch_size
         yield from rows
         # Only now, so that a look at the first rows, such as TRL takes, does not use it up.
-        if self._starting_state_dict is state:
-            self._starting_state_dict = None
+        if self._checkpoint is state:
+            self._drop_checkpoint()
 
-    def _review(self, epoch: int) -> None:
+    def _check_epoch(self, epoch: int) -> None:
         if epoch > self.epoch:
             raise TokpackError(
                 f"The stream has loaded a checkpoint of epoch {epoch}, but was then set to epoch "
@@ -217,7 +197,7 @@ class Stream(datasets.IterableDataset):
 
 
 def _check_batch_size(state: Mapping[str, Any], batch_size: int) -> None:
-    """`datasets` counts its place in a table in batches. Earlier releases did not save their size."""
+    """`datasets` counts its position in a table in batches. Stored checkpoints may lack their size."""
     saved = state.get("batch_size", batch_size)
     if saved != batch_size and state["examples_iterable"].get("num_chunks_since_previous_state"):
         remedy = "row by row, or with .iter(1)" if saved == 1 else f"with .iter({saved})"
@@ -228,25 +208,17 @@ def _check_batch_size(state: Mapping[str, Any], batch_size: int) -> None:
         )
 
 
-def _feeding_buffer(examples: Any) -> Any:
-    """A copy of a stream's chain of iterables, whose shards know that a shuffle buffer reads them."""
-    examples = copy.copy(examples)
-    if isinstance(examples, MarkedShards):
-        examples.feeds_buffer = True
-    elif hasattr(examples, "ex_iterable"):
-        examples.ex_iterable = _feeding_buffer(examples.ex_iterable)
-    return examples
+def _note_buffer(tables: MarkedShards) -> None:
+    tables.feeds_buffer = True
 
 
 def _keeping_stream(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def derive(self: Stream, *args: Any, **kwargs: Any) -> Stream:
-        source, shuffles = self, method.__name__ == "shuffle"
-        if shuffles:
-            source = copy.copy(self)  # The stock class's copy shares this one's attributes.
-            source.__dict__ = vars(self) | {"_ex_iterable": _feeding_buffer(self._ex_iterable)}
+        shuffles = method.__name__ == "shuffle"
+        source = self._with_first_step(_note_buffer) if shuffles else self
         derived = method(source, *args, **kwargs)
-        if self._starting_state_dict and not self._has_resumed and derived is not self:
+        if self._checkpoint and not self._has_resumed and derived is not self:
             warn(f"`{method.__name__}` leaves the loaded checkpoint behind. Load it afterwards.")
         stream = Stream.of(derived, self._guard)
         stream._has_buffer = self._has_buffer or shuffles

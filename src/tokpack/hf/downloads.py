@@ -6,26 +6,31 @@ from typing import Any, Self
 import datasets
 from filelock import FileLock
 
+from tokpack.datasets_internals import downloads_folder
 from tokpack.identity.hashing import digest
 from tokpack.sources.named_files import files_named, local_version
 
 
 class Downloads(datasets.DownloadManager):
-    """The stock class extracts a path once, even if the archive is replaced or the extraction is killed."""
+    """Unlike the stock class, it extracts again if the archive was replaced or a run was killed."""
+
+    base_path: str
 
     @classmethod
     def of(cls, builder: Any, download_config: Any = None, download_mode: Any = None) -> Self:
-        """With the settings that `download_and_prepare` would give its own."""
+        """A manager with the settings that `download_and_prepare` would give its own."""
         is_forced = download_mode in (datasets.DownloadMode.FORCE_REDOWNLOAD, "force_redownload")
         config = download_config or datasets.DownloadConfig(
-            cache_dir=builder._cache_downloaded_dir,
+            cache_dir=downloads_folder(builder),
             force_download=is_forced,
             force_extract=is_forced,
             use_etag=False,
             token=builder.token,
             storage_options=builder.storage_options,
         )
-        return cls(builder.dataset_name, builder.config.data_dir, config, builder.base_path, False)
+        made = cls(builder.dataset_name, builder.config.data_dir, config, builder.base_path, False)
+        made.base_path = builder.base_path or str(Path.cwd())
+        return made
 
     def extract(self, path_or_paths: Any) -> Any:
         if isinstance(path_or_paths, dict):
@@ -39,14 +44,14 @@ class Downloads(datasets.DownloadManager):
         config = self.download_config.copy()
         home = Path(config.cache_dir or datasets.config.DOWNLOADED_DATASETS_PATH, "extracted")
         home.mkdir(parents=True, exist_ok=True)
-        archives = files_named(Path(self._base_path, path), in_folders=False)
+        archives = files_named(Path(self.base_path, path), in_folders=False)
         note = home / f"tokpack-{digest([file.url for file in archives] or str(path))[:32]}"
         version = local_version(archives)
         with FileLock(f"{note}.lock"):
             if config.force_extract or not (note.exists() and note.read_text() == version):
                 note.unlink(missing_ok=True)
                 config.force_extract = True
-            stock = datasets.DownloadManager(download_config=config, base_path=self._base_path)
+            stock = datasets.DownloadManager(download_config=config, base_path=self.base_path)
             extracted = stock.extract(path)
             note.write_text(version)
         return extracted

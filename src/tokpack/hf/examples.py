@@ -133,7 +133,7 @@ class Hooks:
 
 
 def gen_kwargs_of(builder: Any) -> dict[str, dict[str, Any]]:
-    """By split."""
+    """Run `_split_generators`, and return the `gen_kwargs` of each split."""
     name = type(builder).__name__
     try:
         splits = list(builder._split_generators(builder.dl_manager) or ())
@@ -228,7 +228,7 @@ class _Split(Generator):
 
 
 def _encoded(column: str, feature: Any, value: Any) -> Any:
-    """`datasets` would also make text of a list, of bytes and of NaN, which are better left as they are."""
+    """Encode a value as `datasets` would, which would also make text of a list, of bytes and of NaN."""
     if not isinstance(value, (str, int, float)) or value != value:
         return value
     try:

@@ -11,11 +11,16 @@ import pyarrow.compute as pc
 
 from tokpack.core.errors import TokpackError
 from tokpack.core.ledger import Ledger
+from tokpack.datasets_internals import (
+    ArrowExamplesIterable,
+    ArrowWriter,
+    CacheFiles,
+    TableBuilder,
+    move_cache,
+)
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import RowRange, Unit
-from tokpack.hf.checkpoints import ArrowExamplesIterable
 from tokpack.hf.examples import of_shards, shard_count
-from tokpack.datasets_internals import ArrowWriter, TableBuilder, cache_key, move_cache
 from tokpack.identity.fingerprint import Identity
 from tokpack.processors import pipeline
 from tokpack.processors.processor import Context, Processor, Tally
@@ -45,7 +50,7 @@ class ProcessedBuilder(TableBuilder):
             pipeline.uncacheable_reasons(steps),
         )
         files = files_named(list(map(pipeline.arguments_of, steps)))
-        move_cache(self, cache_key(identity, local_version(files)))
+        move_cache(self, identity.key, local_version(files))
 
     def _info(self) -> datasets.DatasetInfo:
         info = self._plain.info.copy()
@@ -82,33 +87,31 @@ class ProcessedBuilder(TableBuilder):
         for key, table in self._keyed_tables("the rows", **gen_kwargs):
             yield from ((f"{key}_{index}", row) for index, row in enumerate(table.to_pylist()))
 
-    def _get_examples_iterable_for_split(self, split: datasets.SplitGenerator) -> Any:
+    def _stream_split(self, split: datasets.SplitGenerator) -> Any:
         return ArrowExamplesIterable(
             functools.partial(self._keyed_tables, split.name), split.gen_kwargs
         )
 
-    def _prepare_split(
-        self, split_generator: Any, file_format: str = "arrow", num_proc: Any = None, **_: Any
-    ) -> None:
-        name, shards = split_generator.name, shard_count(split_generator.gen_kwargs)
-        count = min(num_proc or 1, shards)
+    def _store_split(self, split: datasets.SplitGenerator, files: CacheFiles, workers: int) -> None:
+        name, shards = split.name, shard_count(split.gen_kwargs)
+        count = min(workers, shards)
         edges = pairwise(shards * number // count for number in range(count + 1))
         units = [RowRange(name, index, b - a, a, b) for index, (a, b) in enumerate(edges)]
-        work = functools.partial(self._cache_unit, split_generator.gen_kwargs, file_format)
+        work = functools.partial(self._cache_unit, split.gen_kwargs, files)
         with Engine(workers=count).run(
             work, units, f"Generating {name}", lambda _, done: done[1].row_tokens
         ) as finished:
             results = dict(finished)
         total = Ledger.total(ledger for _, ledger in results.values())
         pipeline.warn_of_counts(self._steps, f"The {name} split", total.counts)
-        self.gather_shards(split_generator, {unit: results[unit][0] for unit in units}, file_format)
+        files.gather(split, {unit: results[unit][0] for unit in units})
 
     def _cache_unit(
-        self, gen_kwargs: Any, file_format: str, unit: RowRange
+        self, gen_kwargs: Any, files: CacheFiles, unit: RowRange
     ) -> tuple[tuple[int, int], Ledger]:
         ledger = Ledger()
         tables = self._tables(of_shards(gen_kwargs, range(unit.start, unit.stop)), unit, ledger)
-        return self.write_shard(unit, tables, file_format), ledger
+        return files.write(unit, tables), ledger
 
     def _keyed_tables(self, split: str, /, **gen_kwargs: Any) -> Iterator[tuple[int, pa.Table]]:
         ledger, tallies = Ledger(), [Tally() for _ in self._steps]
@@ -126,7 +129,7 @@ class ProcessedBuilder(TableBuilder):
             yield table.cast(schema)
 
     def _plain_tables(self, gen_kwargs: Any) -> Iterator[pa.Table]:
-        """Its rows, as `datasets` would store them."""
+        """The plain builder's rows, as `datasets` would store them."""
         plain, features = self._plain, self._plain.info.features
         gives_tables = isinstance(plain, datasets.ArrowBasedBuilder)
         generate = plain._generate_tables if gives_tables else plain._generate_examples

@@ -47,12 +47,12 @@ def with_recipe_file(
     with file.naming_lines():
         found = find_recipe(file.builder)
         declared = found.recipe_class.declared() | found.script_options
-        of_rows = {*declared, *ProcessorFlags.declared()} - _OF_ACCESS
+        row_options = {*declared, *ProcessorFlags.declared()} - _OF_ACCESS
         unused = OutputOptions.declared().keys() - {*run.declared(), *declared, *keywords}
         declared |= ProcessorFlags.declared() | OutputOptions.declared()
         # What the caller gave keeps the caller's name. So does advice on how to run.
-        with as_keys({*of_rows, *file.names} - {*keywords}):
-            yield file.builder, file.overridden(keywords, declared, of_rows, unused)
+        with as_keys({*row_options, *file.names} - {*keywords}):
+            yield file.builder, file.overridden(keywords, declared, row_options, unused)
 
 
 @contextmanager

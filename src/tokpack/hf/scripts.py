@@ -17,6 +17,7 @@ from huggingface_hub import cached_assets_path
 
 from tokpack.core.errors import TokpackError, listing, plain_flag, shorten
 from tokpack.core.options import Option
+from tokpack.datasets_internals import UNRESOLVED, as_if_in_a_file, move_cache
 from tokpack.hf.attributes import (
     STOCK_ARGUMENTS,
     attribute_options,
@@ -27,7 +28,6 @@ from tokpack.hf.attributes import (
     own_classes,
     preset_names,
 )
-from tokpack.datasets_internals import UNRESOLVED, as_if_in_a_file, cache_key, move_cache
 from tokpack.identity.fingerprint import Identity
 from tokpack.identity.hashing import digest, sha256
 from tokpack.identity.user_code import hash_code
@@ -42,7 +42,7 @@ _PLAIN = (int, float, str, Path)
 
 
 def find_script(path: object) -> type[datasets.DatasetBuilder] | None:
-    """None where `path` is no local script. A class stands for itself."""
+    """The builder class of a local script, or None if `path` is none. A class stands for itself."""
     if isinstance(path, type) and issubclass(path, datasets.DatasetBuilder):
         return path
     if not isinstance(path, str | os.PathLike):
@@ -81,7 +81,7 @@ def _builder_in(script: Path) -> type[datasets.DatasetBuilder]:
 
 
 def _leaves(module: Any) -> list[type[datasets.DatasetBuilder]]:
-    """The builders that it defines, but for those that are another's base."""
+    """The builders that a module defines, but for those that are another's base."""
     defined = {
         value: None
         for value in vars(module).values()
@@ -114,7 +114,7 @@ def _package_for(script: Path) -> str:
 
 
 def plain_builder(builder: Any, keywords: dict[str, Any]) -> datasets.DatasetBuilder:
-    """One that does not extend tokpack's. Its cache goes by its code, its keywords and their files."""
+    """Make a builder that is not tokpack's. Its cache goes by its code, its keywords and their files."""
     own = {name: value for name, value in keywords.items() if name not in STOCK_ARGUMENTS}
     if (given := keywords.get("data_files")) is not None:  # They are from the working folder.
         keywords = keywords | {"data_files": files_under(Path.cwd(), given)}
@@ -138,7 +138,7 @@ def plain_builder(builder: Any, keywords: dict[str, Any]) -> datasets.DatasetBui
     identity = Identity.of(
         code.digest, "", [code.uncacheable_reason(builder.__name__)] if code.unseen else []
     )
-    move_cache(made, cache_key(identity, local_version(files)))
+    move_cache(made, identity.key, local_version(files))
     return made
 
 
@@ -148,7 +148,7 @@ def recipe_of(
     keywords: Mapping[str, Any],
     is_loaded: bool,
 ) -> Recipe:
-    """`own` are the script's options. One that `is_loaded` from a path finds its files from there."""
+    """The recipe of a script with `own` options. One that `is_loaded` from a path finds its files there."""
     file, arguments = script_file(builder), dict(keywords)
     if "name" in arguments and own["name"].help == _CONFIG_HELP:
         arguments["config_name"] = arguments.pop("name")
@@ -159,7 +159,7 @@ def recipe_of(
     if not recipe.script:  # It only chose the builder's options, which are all recorded.
         return recipe
     given = [(k, own[k], v) for k, v in keywords.items() if k in own and v is not own[k].default]
-    # The record leaves out an option at its default, where an attribute would then take its place.
+    # The record leaves out an option at its default, where an attribute would then win.
     declared = recipe.declared() | ProcessorFlags.declared()
     preset = attribute_options(made).keys() | preset_names(builder)
     at_default = recipe.recorded().keys() - recipe.changed().keys()
@@ -211,7 +211,7 @@ def _config_options(builder: Any) -> dict[str, Option]:
 
 
 def _type_of(parameter: inspect.Parameter) -> Any:
-    """What its default shows. Where an annotation could not be read, text would be a guess."""
+    """The type that a parameter's default shows. Beside an unreadable annotation, it is any."""
     default = parameter.default
     unknown = str if parameter.annotation is parameter.empty else object
     kind: Any = unknown

@@ -116,8 +116,12 @@ class _Walk:
             return self._function_contents(value)
         if isinstance(value, type):
             return self._class_contents(value)
-        # `datasets` puts proxies for `os` and the like into the module of a builder.
-        if isinstance(module := getattr(value, "_original_module", value), types.ModuleType):
+        module = value
+        if type(value).__module__.startswith("datasets."):  # Or else it need not be imported.
+            from tokpack.datasets_internals import unpatched
+
+            module = unpatched(value)
+        if isinstance(module, types.ModuleType):
             return [] if self._is_own(module.__name__) else [module.__name__]
         return self._object_contents(value)
 

@@ -37,7 +37,7 @@ def needed_columns(split: str, origins: bool) -> list[str]:
 def locate(
     index: Index, sampled: dict[str, list[SampledUnit]], origins: bool
 ) -> dict[str, list[LocatedUnit]]:
-    """It holds one column of the index at a time, and keeps each at its narrowest."""
+    """Add where each document lies. One column of the index is held at a time, at its narrowest."""
 
     def begun(unit: SampledUnit) -> LocatedUnit:
         fields = unit.split, unit.index, unit.weight, {"number": unit.documents}, unit.ledger
@@ -92,7 +92,7 @@ def _decoded(
     lengths: np.ndarray,
     has_labels: bool,
 ) -> Documents:
-    """Text and chats are stored in different layouts. Each is decoded in one go."""
+    """Decode a batch, in one go for the layout of text and in one for that of chats."""
     own = {kind: kinds == kind for kind in np.unique(kinds).tolist()}
     batches = [
         layouts[kind].decode([stored[n] for n in which[mask].tolist()], lengths[mask])

@@ -16,7 +16,7 @@ from tokpack.packing.packing import Packing
 
 @dataclass(frozen=True)
 class Sizes:
-    """For each document, once `overflow` has had its way. Shares count in these tokens."""
+    """The tokens of each document that `overflow` leaves. Shares count in these."""
 
     tokens: np.ndarray
     supervised: np.ndarray | None  # Where rows have labels.
@@ -95,7 +95,7 @@ def _figures(pool: Pool, ledger: Ledger, draw: np.ndarray, sizes: Sizes) -> dict
 
 
 def _supervised(entry: Entry, rows: np.ndarray, kept: np.ndarray) -> np.ndarray:
-    """Of chats. Only those that are truncated need to be read."""
+    """The supervised tokens of each chat. Only the truncated ones need to be read."""
     counts = rows["supervised"] * (kept > 0)
     cut = np.flatnonzero((kept > 0) & (kept < rows["length"]))
     for batch, documents in entry.batches(rows[cut]):

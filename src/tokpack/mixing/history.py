@@ -26,7 +26,7 @@ class Tally:
 
     @classmethod
     def of(cls, hashes: np.ndarray, counts: np.ndarray) -> Self:
-        """It sorts `hashes` in place."""
+        """Add up the counts of equal hashes. This sorts `hashes` in place."""
         counts = counts[np.argsort(hashes)]
         hashes.sort()
         firsts = np.flatnonzero(np.append(len(hashes) > 0, hashes[1:] != hashes[:-1]))
@@ -36,33 +36,33 @@ class Tally:
     def plus(self, other: "Tally") -> "Tally":
         if not len(self.hashes):
             return other
-        places = self.places(other.hashes)
-        is_new, counts = places == len(self.hashes), self.counts.copy()
-        counts[places[~is_new]] += other.counts[~is_new]
-        del places
-        places = self.hashes.searchsorted(other.hashes[is_new])
-        counts = np.insert(counts, places, other.counts[is_new])
-        return Tally(np.insert(self.hashes, places, other.hashes[is_new]), counts)
+        slots = self.slots(other.hashes)
+        is_new, counts = slots == len(self.hashes), self.counts.copy()
+        counts[slots[~is_new]] += other.counts[~is_new]
+        del slots
+        slots = self.hashes.searchsorted(other.hashes[is_new])
+        counts = np.insert(counts, slots, other.counts[is_new])
+        return Tally(np.insert(self.hashes, slots, other.hashes[is_new]), counts)
 
-    def places(self, hashes: np.ndarray) -> np.ndarray:
-        """Where it has each of these, or else its length."""
+    def slots(self, hashes: np.ndarray) -> np.ndarray:
+        """The index of each of these hashes, or the number of hashes for one that is missing."""
         found = np.full(len(hashes), len(self.hashes), np.uint32)
         for first in range(0, len(hashes) if len(self.hashes) else 0, _STEP):
             some = hashes[first : first + _STEP]
-            places = self.hashes.searchsorted(some)
-            is_there = self.hashes.take(places, mode="clip") == some
-            found[first : first + _STEP][is_there] = places[is_there]
+            slots = self.hashes.searchsorted(some)
+            is_there = self.hashes.take(slots, mode="clip") == some
+            found[first : first + _STEP][is_there] = slots[is_there]
         return found
 
     def has(self, hashes: np.ndarray) -> np.ndarray:
-        return self.places(hashes) < len(self.hashes)
+        return self.slots(hashes) < len(self.hashes)
 
     def shared_out(self, hashes: np.ndarray, is_copy: np.ndarray | bool) -> np.ndarray:
-        """Each one's count. The marked copies of a hash divide theirs, and round up."""
-        places, copies = self.places(hashes), np.zeros(len(self.hashes) + 1, np.uint32)
-        np.add.at(copies, places, np.asarray(is_copy, np.uint32))
+        """The count of each of these hashes. The marked copies of a hash divide theirs, and round up."""
+        slots, copies = self.slots(hashes), np.zeros(len(self.hashes) + 1, np.uint32)
+        np.add.at(copies, slots, np.asarray(is_copy, np.uint32))
         each = (np.append(self.counts, np.uint32(0)) + copies - 1) // np.maximum(copies, 1)
-        return np.minimum(each, 2**16 - 1).astype(np.uint16)[places]
+        return np.minimum(each, 2**16 - 1).astype(np.uint16)[slots]
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Drawn:
     trained: np.ndarray
     held_out: np.ndarray
     _: KW_ONLY
-    label: str = ""  # Of the stage, for messages.
+    label: str = ""  # The stage's name in messages.
     evaluation_files: Sequence[Source] = ()
 
 
@@ -86,7 +86,7 @@ class History:
 
     @classmethod
     def total(cls, stages: Sequence[Drawn], of_ids: bool = False) -> Self:
-        """One stage is added at a time, so that many need little more memory than one."""
+        """Add up the stages one at a time, so that many need little more memory than one."""
         trained = held_out = Tally(np.empty(0, np.uint64), np.empty(0, np.uint32))
         for stage in stages:
             trained = trained.plus(_tally(stage.index, stage.trained, of_ids))
@@ -94,7 +94,7 @@ class History:
         return cls(stages, of_ids, trained, held_out)
 
     def views(self, index: Index) -> list["History"]:
-        """Those that may know the documents of a later stage."""
+        """This history, and the same by ids if the stages read both text and tokens."""
         forms = index.forms.union(*(stage.index.forms for stage in self.stages))
         return [self, self._by_ids] if len(forms) > 1 else [self]
 

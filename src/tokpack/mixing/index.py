@@ -15,7 +15,7 @@ from tokpack.sources.token_files import TokenFile
 
 @dataclass(frozen=True, eq=False)
 class Index:
-    """It holds nothing for each document. A column is read from the entries when it is asked for."""
+    """The index holds nothing for each document. A column is read from the entries when it is asked for."""
 
     parts: list[MixPart]
     entries: list[Entry]
@@ -41,7 +41,7 @@ class Index:
 
     @functools.cached_property
     def forms(self) -> set[str]:
-        """Those that its documents came in. One document has another content in each."""
+        """The forms that the documents came in. One document has another content in each."""
         forms = set()
         for entry in self.entries:
             are_tokens = [isinstance(source, TokenFile) for source in entry.sources]
@@ -83,25 +83,25 @@ class Index:
         return self.starts.searchsorted(documents, "right") - 1
 
     def record_numbers(self, entry: int | np.ndarray, rows: Rows) -> np.ndarray:
-        """Of rows or events, each in its source."""
+        """The number in its source of the record of each of these rows or events."""
         firsts = self._first_records[entry] * (rows["source"] == 0)
         return rows["record"].astype(np.int64) + firsts
 
     def locate(self, document: int) -> tuple[Entry, int, int]:
-        """Its entry, the index of its source there, and its record's number in that source."""
+        """A document's entry, the index of its source there, and its record's number in that source."""
         number = int(self.entry_of(np.array(document)))
         row = self.entries[number].rows()[document - self.starts[number]]
         return self.entries[number], int(row["source"]), int(self.record_numbers(number, row))
 
     def place(self, document: int) -> str:
-        """For a message."""
+        """Where a document's record lies, for a message."""
         entry, source, record = self.locate(document)
         part = f" of the part {entry.part.name!r}" if entry.part.name else ""
         return f"{entry.sources[source].label}, record {record} (from 0){part}"
 
     @functools.cached_property
     def _first_records(self) -> np.ndarray:
-        """Where records were not counted beforehand, an entry goes on from the one before."""
+        """The number of each entry's first record. Where none were counted, it follows the entry before."""
         firsts, reached = [], 0
         for entry in self.entries:
             extents = entry.unit.extents

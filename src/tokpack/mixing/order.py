@@ -26,7 +26,7 @@ class ByPosition:
 
 @dataclass(frozen=True)
 class ByContent:
-    """That of `stable_sample`. No other document matters to one's number, but for its copies."""
+    """The order of `stable_sample`, in which only its own copies matter to a document's position."""
 
     seed: int
     split: str
@@ -34,7 +34,7 @@ class ByContent:
 
     @classmethod
     def of(cls, seed: int, split: str, keys: np.ndarray, pools: Pools) -> "ByContent":
-        """`keys` are the hashes of all documents' content. It changes those of the split's copies."""
+        """`keys` are the hashes of all documents' content. Those of the split's copies are changed."""
         documents = np.concatenate([pools[n][1] for n in smallest_first(pools, keys)])
         # Only copies are put in a stable order, which takes more time and memory than a plain sort.
         documents = documents[_repeated(keys[documents]).has(keys[documents])]

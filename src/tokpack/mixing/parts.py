@@ -19,7 +19,7 @@ class MixPart(Part):
     options: MixOptions  # The recipe's, with the part's own values laid over them.
 
     def split_name(self, name: str) -> str:
-        """What one of its splits is called in the rows."""
+        """What one of the part's splits is called in the rows."""
         is_own = name == "validation" and self.options.validation_per_part
         return f"validation_{self.name}" if is_own else name
 

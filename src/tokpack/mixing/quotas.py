@@ -20,11 +20,11 @@ class Pool(NamedTuple):
     """The documents of one split that a part may give."""
 
     part: MixPart
-    number: int  # The part's.
+    number: int  # The part's index.
     documents: np.ndarray
     seen: np.ndarray | None  # With earlier stages, how often they saw each document of the index.
     by_seen: list[int]  # Its tokens that would reach a row: those never seen, those seen once, ...
-    ledger: Ledger  # Of all that the part has in the split.
+    ledger: Ledger  # It counts all that the part has in the split.
     elsewhere: int  # Its documents in other splits.
 
     @property
@@ -32,14 +32,14 @@ class Pool(NamedTuple):
         return sum(self.by_seen)
 
     def left(self, max_repeats: float) -> int:
-        """The most tokens that it may give."""
+        """The most tokens that the part may still give."""
         passes, rest = divmod(Fraction(str(max_repeats)), 1)
         whole = sum(tokens * (passes - n) for n, tokens in enumerate(self.by_seen[:passes]))
         return whole + max(0, math.floor(self.tokens * rest) - sum(self.by_seen[passes + 1 :]))
 
 
 def quotas_of(pools: list[Pool], total: int | None) -> list[int]:
-    """For train. Any other split takes every part whole."""
+    """The tokens that each part is to give to train. Any other split takes every part whole."""
     most = [pool.left(pool.part.options.max_repeats) for pool in pools]
     for pool in pools:
         is_due = pool.part.options.share or pool.part.options.repeats
@@ -72,12 +72,12 @@ def _own_quota(pool: Pool, left: int) -> int:
 
 
 def documents_drawn(pools: list[Pool], quotas: list[int]) -> float:
-    """An estimate."""
+    """An estimate of how many documents these quotas draw."""
     return sum(len(p.documents) * q / (p.tokens or 1) for p, q in zip(pools, quotas, strict=True))
 
 
 def misses(pools: list[Pool], quotas: list[int], drawn: list[int], total: int | None) -> Ledger:
-    """It has a warning if a share or the total is over a tenth off."""
+    """A ledger with a warning if a share or the total is over a tenth off."""
     found = []
     for pool, quota, took in zip(pools, quotas, drawn, strict=True):
         wanted, share = quota / (sum(quotas) or 1), took / (sum(drawn) or 1)
@@ -94,7 +94,7 @@ def misses(pools: list[Pool], quotas: list[int], drawn: list[int], total: int | 
 def _too_small(
     pools: list[Pool], quotas: list[int], short: list[int], possible: int
 ) -> TokpackError:
-    """It gives only remedies that work."""
+    """The error for parts that cannot fill their quotas, with only the remedies that work."""
     needs = {n: _repeats_for(pools[n], quotas[n]) for n in short}
     worst, remedies = max(needs, key=needs.__getitem__), []
     allowed = min(limits.MIXED_DOCUMENTS, limits.memory() / BYTES_A_DRAW)

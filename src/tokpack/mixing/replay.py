@@ -80,7 +80,7 @@ def _replayed(index: Index, split: str, units: list[InputUnit]) -> list[Replayed
     counts, ledgers = np.zeros(len(units), np.int64), [Ledger() for _ in units]
     for number, entry in entries.items():
         np.add.at(counts, units_of(number, entry.rows()), 1)
-        file, unplaced = entry.open(), entry.ledger()
+        file, of_entry = entry.open(), entry.ledger()
         events = file.array("events", EVENT)
         cases = Counter(
             zip(units_of(number, events).tolist(), events["kind"].tolist(), strict=True)
@@ -89,15 +89,17 @@ def _replayed(index: Index, split: str, units: list[InputUnit]) -> list[Replayed
             is_skip, name = file.metadata["kinds"][kind]
             (ledgers[unit].skipped if is_skip else ledgers[unit].counts)[name] += count
             ledgers[unit].documents += count * is_skip
-            unplaced.counts[name] -= 0 if is_skip else count
-            if name in unplaced.examples:
-                ledgers[unit].examples.setdefault(name, unplaced.examples[name])
+            of_entry.counts[name] -= 0 if is_skip else count
+            if name in of_entry.examples:
+                ledgers[unit].examples.setdefault(name, of_entry.examples[name])
         # What belongs to no one record goes to the unit in which the entry starts.
         (first,) = units_of(number, np.zeros(1, EVENT))
-        placed = {name for _, name in file.metadata["kinds"]}
-        examples = {name: case for name, case in unplaced.examples.items() if name not in placed}
+        of_records = {name for _, name in file.metadata["kinds"]}
+        examples = {
+            name: case for name, case in of_entry.examples.items() if name not in of_records
+        }
         ledgers[first].add(
-            Ledger(counts=+unplaced.counts, examples=examples, unread=unplaced.unread)
+            Ledger(counts=+of_entry.counts, examples=examples, unread=of_entry.unread)
         )
     edges = pairwise((index.starts[min(entries, default=0)] + offsets_of(counts)).tolist())
     return [

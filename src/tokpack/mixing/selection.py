@@ -14,8 +14,8 @@ from tokpack.mixing.index import Index
 class Selection:
     index: Index
     split_names: list[str]
-    splits: np.ndarray  # For each document, its place in those.
-    skips: np.ndarray  # For each document 0, or its place in `skip_reasons` from 1.
+    splits: np.ndarray  # For each document, its index in `split_names`.
+    skips: np.ndarray  # For each document 0, or its index in `skip_reasons` from 1.
     skip_reasons: tuple[str, ...] = ()
     findings: tuple[tuple[str, Ledger], ...] = ()  # What else a split's ledger is to show.
 
@@ -27,7 +27,7 @@ class Selection:
         return self.is_in(split) & (self.skips == 0)
 
     def skipping(self, which: np.ndarray, reason: str) -> Self:
-        """`which` is a mask, or documents' numbers. Those that are skipped already keep their reason."""
+        """Skip the documents of a mask or a list of numbers. One that is skipped already keeps its reason."""
         skips, reasons = self.skips.copy(), tuple(dict.fromkeys((*self.skip_reasons, reason)))
         skips[which] = np.where(skips[which], skips[which], reasons.index(reason) + 1)
         return replace(self, skips=skips, skip_reasons=reasons)

@@ -32,7 +32,9 @@ class StoredUnit(Unit):
     start: int
     size: int
     check: int
-    receipt: dict[str, Any] | None = field(compare=False)  # Of the ledger that it carries.
+    receipt: dict[str, Any] | None = field(
+        compare=False
+    )  # The ledger that a split's first unit carries.
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class SharedMix:
         return Arrangement(units, read)
 
     def _inputs(self, names: list[str]) -> str:
-        """The key does not show what a script reads by itself, as the entries' names do."""
+        """A hash of the entries' names, which unlike the key show what a script reads by itself."""
         return digest([names, [[u.name for u in entry_units(own)] for own in self.earlier_parts]])
 
 

@@ -15,7 +15,7 @@ _BYTES_A_DOCUMENT = 20  # The least that selecting and sampling hold.
 
 
 def assign_splits(index: Index) -> Selection:
-    """That of its input, or validation by a hash."""
+    """Give each document the split of its input, or validation if its hash says so."""
     check_count(len(index), _BYTES_A_DOCUMENT)
     numbers = {name: number for number, name in enumerate(split_names(index.parts))}
     splits = np.empty(len(index), np.min_scalar_type(len(numbers)))
@@ -36,7 +36,7 @@ def assign_splits(index: Index) -> Selection:
 def leaks(
     index: Index, held_out: Mapping[str, np.ndarray], is_trained: np.ndarray
 ) -> dict[str, Ledger]:
-    """By split, a count of its documents whose ids are also trained on, where it has any."""
+    """For each split that has any, a count of its documents whose ids are also trained on."""
     if not (held_out and is_trained.any()):
         return {}
     hashes, ledgers = index.column("ids_hash")[:, 0], {}

@@ -14,7 +14,7 @@ from tokpack.storage.folder import Folder
 
 
 def claim(staging: Staging, resolved: Resolved, overwrite: bool) -> Provenance | None:
-    """Return the provenance if the rows are already there."""
+    """Make the folder ready for this build, or return its provenance if it has these rows already."""
     folder = staging.folder
     was_begun = bool(folder.sizes(STAGING))
     if was_begun:

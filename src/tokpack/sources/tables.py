@@ -16,7 +16,6 @@ import xxhash
 from tokpack.core import limits
 from tokpack.core.ragged import holds_integer_lists
 from tokpack.formats.parquet import FOOTER_KEY, chunk_range
-from tokpack.identity.fingerprint import require_private
 from tokpack.sources.columns import Columns, MissingColumn
 from tokpack.sources.files import FileSource, too_long
 from tokpack.sources.source import Block, Segment, Source
@@ -167,8 +166,11 @@ class ArrowFile(_GroupedFile):
 
 class DatasetSource(Source):
     def __init__(self, dataset: Any, split: str) -> None:
-        require_private(dataset, "_fingerprint")
-        self.version = str(dataset._fingerprint)  # `datasets` gives it no public name.
+        from tokpack.datasets_internals import (
+            fingerprint_of,
+        )  # A build from files needs no `datasets`.
+
+        self.version = fingerprint_of(dataset)
         self.name = f"{split}@{self.version}"
         self.label = f"the dataset's {split} split"
         # A selection shares its parent's table, so it weighs its share of that.

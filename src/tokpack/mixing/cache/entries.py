@@ -28,7 +28,7 @@ from tokpack.sources.source import Source
 
 LAYOUT = 4  # Raise it when what an entry holds changes.
 BATCH_TOKENS = 2**19  # Decoded at a time. Many more would fall out of a core's cache.
-# Both count from the entry's own start, so that no other file matters to it.
+# A record's source and number. Both count from the entry's start, so that no other file matters.
 PLACE = [("source", "<u4"), ("record", "<i8")]
 INDEX = np.dtype(
     [
@@ -41,7 +41,7 @@ INDEX = np.dtype(
         ("supervised", "<u4"),
         ("ids_hash", "<u8", 2),
         ("labels_hash", "<u4"),
-        ("content_hash", "<u8"),  # Of what its record says, whatever the tokenizer.
+        ("content_hash", "<u8"),  # A hash of what its record says, whatever the tokenizer.
         ("split_hash", "<u8"),  # The same, or of what `validation_by` names.
         ("text_bytes", "<u4"),
         ("check", "<u4"),
@@ -49,7 +49,7 @@ INDEX = np.dtype(
 )
 # Rows of `INDEX`, or some of its columns by name.
 Rows = np.ndarray | dict[str, np.ndarray]
-# Each thing that was skipped or counted. `kind` is its place in the entry's list of kinds.
+# Each thing that was skipped or counted. `kind` is its index in the entry's list of kinds.
 EVENT = np.dtype([*PLACE, ("kind", "<u4")])
 
 
@@ -58,10 +58,10 @@ class EntryUnit(InputUnit):
     """The input of one entry."""
 
     part: int
-    name: str  # Of its file, which is a hash of all that makes it.
+    name: str  # The entry's file name, which is a hash of all that makes the entry.
 
     def batches(self, part: Part, ledger: Ledger) -> Iterator[tuple[Records, np.ndarray]]:
-        """Its batches, each with the `PLACE` of every record."""
+        """The entry's input in batches, each with the `PLACE` of every record."""
         extents = tuple(extent._replace(first=0) for extent in self.extents)
         sources = np.array([extent.source for extent in extents])
         for records in part.records(dataclasses.replace(self, extents=extents), ledger, False):
@@ -105,7 +105,7 @@ class Summary(NamedTuple):
     checksum: int
     documents: int
     tokens: int
-    last_records: int  # Those that it read of its last source.
+    last_records: int  # The records that it read of its last source.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Entry:
         return self.part.input.splits[self.unit.origin][self.unit.extents[number].source]
 
     def open(self) -> CacheFile:
-        """For planning, which has just checked it."""
+        """Open the file without hashing it again, since planning has just checked it."""
         return self.cache.open(self.unit.name, self.checksum) or self.rebuilt()
 
     def rows(self) -> np.ndarray:
@@ -147,14 +147,14 @@ class Entry:
         return file.array("index", INDEX)
 
     def batches(self, rows: np.ndarray) -> Iterator[tuple[slice, Documents]]:
-        """The documents of some of its rows, each batch with its place among those."""
+        """The documents of these rows of the entry, in batches, each with its slice of the rows."""
         layout, lengths = TokenLayout.of(self.part.encoding), rows["length"].astype(np.int64)
         for some in starmap(slice, pairwise(batch_edges(lengths, BATCH_TOKENS))):
             stored = read_stored([self], np.zeros(len(rows[some]), int), rows[some])
             yield some, layout.decode(stored, lengths[some])
 
     def ledger(self) -> Ledger:
-        """What was skipped and counted as it was read."""
+        """What was skipped and counted as the entry's input was read."""
         metadata, names = self.open().metadata, [source.name for source in self.sources]
         whole = Ledger.from_dict(metadata["ledger"])
         examples = {
@@ -270,7 +270,7 @@ def _write(part: Part, unit: EntryUnit, file: BinaryIO) -> None:
 
 
 def _stored(documents: Documents, encoding: Encoding, rows: np.ndarray) -> list[Any]:
-    """The bytes of each document. It fills in what their `rows` say of the tokens."""
+    """Return the bytes of each document, and fill in what its row of `rows` says of its tokens."""
     # Text and chats hash their ids at one width, so that `dedup` can compare them.
     ids = stored = documents.ids.values.astype(
         np.min_scalar_type(encoding.loaded_tokenizer.size - 1)

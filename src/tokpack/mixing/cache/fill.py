@@ -26,7 +26,7 @@ _NOT_IN_KEYS = ("splits", "max_docs", "validation_docs", "unit_bytes")
 def fill(
     parts: Sequence[Part], cache: TokenCache, engine: Engine, share: slice = slice(None)
 ) -> list[Entry]:
-    """The entries, in the order of the parts and of their input. A rank fills only its `share`."""
+    """Return the entries, in the order of the parts and of their input. A rank fills only its `share`."""
     units = entry_units(parts)[share]
     warnings = {unit: _filter_warnings(parts[unit.part], unit) for unit in units}
     files = ((unit, cache.open(unit.name)) for unit in units)
@@ -101,7 +101,7 @@ def _missing(
 
 
 def _make(parts: Sequence[Part], cache: TokenCache, unit: EntryUnit) -> Any:
-    """Another build may have made the entry meanwhile."""
+    """Tokenize an entry, unless another build has done so meanwhile."""
     return summary_of(cache.open(unit.name) or tokenize(parts[unit.part], unit, cache))
 
 
@@ -165,6 +165,6 @@ def _settings(part: Part) -> str:
 
 
 def _marker(parts: Sequence[Part]) -> str:
-    """It spares a build that has no entries the work of naming them."""
+    """The name of an empty file, by whose absence a build knows that the cache has none of its entries."""
     sources = [[s.local_version, s.version] for part in parts for s in part.input]
     return f"{digest([list(map(_settings, parts)), sources])[:32]}.used"

@@ -67,7 +67,7 @@ def find_matches(
 
 
 def _matches(index: NgramIndex, rule: Rule, entry: Entry) -> np.ndarray:
-    """The input is read again, since ids need not spell it."""
+    """Find the records that hold a run. The input is read again, since ids need not spell it."""
     found = [np.empty(0, _MATCH)]
     for records, places in entry.unit.batches(entry.part, Ledger()):
         texts = rule.texts(entry.part, records)
@@ -89,7 +89,7 @@ def _keys(rows: np.ndarray) -> np.ndarray:
 def _report(
     index: Index, evaluation: Evaluation, documents: np.ndarray, runs: np.ndarray
 ) -> Ledger:
-    """The evaluation data's words go into the warning, and are never published."""
+    """Say what matched. The evaluation data's words go only into the warning, which is not published."""
     ledger, records = Ledger(), evaluation.records_of(runs).tolist()
     most = sorted(Counter(records).items(), key=lambda item: (-item[1], item[0]))[:10]
     ledger.details["most_matched"] = [evaluation.place(r) | {"documents": n} for r, n in most]
