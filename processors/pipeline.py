@@ -17,7 +17,7 @@ from tokpack.core.errors import TokpackError, first_line, shorten, warn
 from tokpack.core.ledger import DETAILS, LABELS_CHANGED, Ledger
 from tokpack.core.ragged import is_list, same_rows
 from tokpack.engines.unit import Unit
-from tokpack.identity.user_code import CodeHash, closure_of, hash_code, keeps_state
+from tokpack.identity.user_code import CodeHash, closure_of, hash_code, state_warning
 from tokpack.packing.documents import IGNORED
 from tokpack.processors.processor import (
     Context,
@@ -144,7 +144,9 @@ def code_of(step: Processor) -> CodeHash | None:
 def uncacheable_reasons(steps: Sequence[Processor]) -> list[str]:
     """What could change in the steps without changing their hashes."""
     codes = {name_of(step): code_of(step) for step in steps}
-    return [code.uncacheable_reason(name) for name, code in codes.items() if code and code.unseen]
+    return [
+        code.uncacheable_reason(name) for name, code in codes.items() if code and code.unhashable
+    ]
 
 
 def arguments_of(step: Processor) -> Any:
@@ -206,7 +208,7 @@ def process(
                 "on the workers. A processor must keep no state between batches, such as a "
                 "counter or a random generator: do that with .map on the built rows."
             )
-        ledger.examples["a processor's state"] = keeps_state(changed[0])
+        ledger.examples["a processor's state"] = state_warning(changed[0])
 
 
 def warn_of_counts(steps: Sequence[Processor], subject: str, counts: Counter[str]) -> None:

@@ -16,12 +16,12 @@ import pyarrow as pa
 
 from tokpack.chat.conversations import Note
 from tokpack.core.errors import TokpackError, counted, listing, named, shorten, warn
+from tokpack.core.hashing import sha256
 from tokpack.core.options import strings
 from tokpack.core.ragged import Ragged, offsets_of, paint
 from tokpack.formats.built_folder import read_stored, stored_tokenizer
 from tokpack.formats.locating import open_dataset
 from tokpack.formats.provenance import listed_files, read_provenance, reduced_columns
-from tokpack.identity.hashing import sha256
 from tokpack.packing.layout import LAYOUT_COLUMNS, positions_in_runs, read_layout
 from tokpack.processors.processor import Context, Processor, require_columns
 from tokpack.processors.reduce_vocab import input_reducer

@@ -22,9 +22,9 @@ from datasets import ReadInstruction
 from huggingface_hub import cached_assets_path
 
 from tokpack.core.errors import TokpackError, first_line
+from tokpack.core.hashing import digest
 from tokpack.engines.local import exit_if_rerunning_script
 from tokpack.engines.unit import Unit
-from tokpack.identity.hashing import digest
 from tokpack.storage.failures import failing
 from tokpack.storage.threads import write_behind
 

@@ -13,8 +13,8 @@ from support import SMOL, write_jsonl
 
 @pytest.fixture(autouse=True)
 def small_entries(monkeypatch):
-    monkeypatch.setattr("tokpack.sources.plan._ENTRY_BYTES", 400)
-    monkeypatch.setattr("tokpack.sources.plan._SMALL_FILE", 100)
+    monkeypatch.setattr("tokpack.sources.units._ENTRY_BYTES", 400)
+    monkeypatch.setattr("tokpack.sources.units._SMALL_FILE", 100)
 
 
 def chat(n):

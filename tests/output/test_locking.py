@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import cached_assets_path
 
 import tokpack
-from tokpack.identity.hashing import digest
+from tokpack.core.hashing import digest
 from tokpack.storage.download_cache import Blocks
 
 from support import write_jsonl

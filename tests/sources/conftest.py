@@ -4,8 +4,8 @@ from tokpack.core.errors import warn
 from tokpack.core.ledger import Ledger
 from tokpack.sources.columns import Columns
 from tokpack.sources.inputs import InputOptions
-from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import read_unit
+from tokpack.sources.units import plan_units
 
 IDS = "{s: [r['input_ids'] for r in rows] for s, rows in tokpack.load_dataset('packed_text', **options).items()}"
 

@@ -206,10 +206,10 @@ def test_reading_files_imports_no_library_that_only_the_hub_needs():
 import sys
 from tokpack.core.ledger import Ledger
 from tokpack.engines import local, progress, ray
-from tokpack.sources import columns, inputs, plan, reading
+from tokpack.sources import columns, inputs, reading, units
 
 options, wanted = inputs.InputOptions(data_files={paths}), columns.Columns(("text",), "")
-(unit,) = plan.plan_units(options.find(), wanted)["train"]
+(unit,) = units.plan_units(options.find(), wanted)["train"]
 print([records.values("text") for records in reading.read_unit(options.find(), unit, wanted, Ledger())])
 print(sys.modules.keys() & {{"datasets", "transformers", "huggingface_hub.hf_api", "tokpack.hf"}})
 """

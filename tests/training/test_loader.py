@@ -17,7 +17,7 @@ from training_support import logits_of, numbers, order_of, ranks, tiny_llama
 
 import tokpack
 from tokpack import Loader, TokpackError
-from tokpack.identity.hashing import digest
+from tokpack.core.hashing import digest
 from tokpack.training.row_groups import RowGroups
 
 from pins import pinned_2, pinned_3

@@ -24,10 +24,10 @@ from tokpack.processors.scaffold.outline import InvalidAnswer
 from tokpack.processors.scaffold.schema import Schema, load_schema
 from tokpack.processors.scaffold.template import NoTemplate
 from tokpack.sources.inputs import Input, InputOptions
-from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import InputUnit, read_unit
 from tokpack.sources.records import Records
 from tokpack.sources.source import BadRecord
+from tokpack.sources.units import plan_units
 from tokpack.tokenizing.loading import load_tokenizer
 from tokpack.tokenizing.tokenizer import Tokenizer
 

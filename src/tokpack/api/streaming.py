@@ -6,9 +6,9 @@ from typing import Any
 import datasets
 
 from tokpack.core.errors import TokpackError, counted, warn
+from tokpack.core.hashing import digest
 from tokpack.core.options import number
 from tokpack.hf.checkpoints import MarkedShards, Stream
-from tokpack.identity.hashing import digest
 from tokpack.storage.urls import Location
 from tokpack.training.ranks import Ranks
 from tokpack.training.row_groups import open_split

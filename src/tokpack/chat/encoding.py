@@ -41,10 +41,10 @@ from tokpack.chat.tool_calls import parsed
 from tokpack.chat.turns import conversation_of
 from tokpack.chat.unread_fields import add_unrendered_keys, count_unread, own_keys
 from tokpack.core.errors import TokpackError, listing, named, option_context, shorten
+from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import option, pairs, strings
 from tokpack.documents.encoding import Encoding
-from tokpack.identity.hashing import digest
 from tokpack.packing.documents import Documents, delimit
 from tokpack.sources.records import Records
 from tokpack.sources.source import BadRecord

@@ -87,7 +87,7 @@ def _with_builder(
     from tokpack.sources.inputs import InputOptions
 
     file = RecipeFile(builder) if is_recipe_file(builder) else None
-    with file.naming_lines() if file else nullcontext():
+    with file.with_line_numbers() if file else nullcontext():
         found = find_recipe(file.builder if file else builder)
     declared = found.recipe_class.declared()
     reads = "data_files" in declared

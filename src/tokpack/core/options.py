@@ -207,7 +207,7 @@ class Options:
         return {name: v for name, v in self.recorded().items() if v != declared[name].default}
 
 
-def off_defaults(values: Mapping[str, Any], declared: Mapping[str, Option]) -> dict[str, Any]:
+def non_defaults(values: Mapping[str, Any], declared: Mapping[str, Option]) -> dict[str, Any]:
     """The values that differ from their defaults, given as JSON, where a tuple is a list."""
     return {
         name: value

@@ -11,8 +11,8 @@ from tokpack.core.ledger import Ledger
 from tokpack.core.options import Options, option
 from tokpack.documents.part import Part
 from tokpack.packing.documents import Documents, in_windows
-from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import InputUnit
+from tokpack.sources.units import plan_units
 
 # A unit's documents, in runs of batches. Each run is packed on its own.
 Runs = Iterable[Iterator[Documents]]

@@ -15,7 +15,7 @@ from tokpack.documents.encoding import Encoding
 from tokpack.documents.groups import group_key
 from tokpack.documents.pretokenized import decoded, id_bytes, token_documents
 from tokpack.documents.text_bytes import with_text_bytes
-from tokpack.identity.user_code import keeps_state
+from tokpack.identity.user_code import state_warning
 from tokpack.packing.documents import Documents, origin_columns
 from tokpack.sources.columns import Columns
 from tokpack.sources.inputs import Input
@@ -71,7 +71,7 @@ class Part:
     ) -> Iterator[Records]:
         yield from read_unit(self.input, unit, self.columns, ledger, checks_filters)
         for code in {source.stateful_code for source in self.sources(unit)} - {None}:
-            ledger.examples["the script's state"] = keeps_state(str(code))
+            ledger.examples["the script's state"] = state_warning(str(code))
 
     def encode(self, records: Records, ledger: Ledger) -> Documents:
         if IDS in records.columns:

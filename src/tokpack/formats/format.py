@@ -7,11 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 
+from tokpack.core.hashing import sha256
 from tokpack.core.ragged import as_numpy
 from tokpack.formats.built_folder import Built
 from tokpack.formats.joining import Joiner
 from tokpack.formats.provenance import ListedFile, Shard
-from tokpack.identity.hashing import sha256
 from tokpack.storage.folder import CountedFile
 
 _ROW_GROUP_TOKENS = 2**20

@@ -11,9 +11,9 @@ import datasets
 import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, listing, warn
+from tokpack.core.hashing import digest
 from tokpack.datasets_internals import OpenStream, ResumableTables
 from tokpack.identity.fingerprint import NAMED_FILES, TIMES
-from tokpack.identity.hashing import digest
 
 # Its argument says whether rows are about to be read, or only divided.
 Guard = Callable[[bool], None]

@@ -6,8 +6,8 @@ from typing import Any, Self
 import datasets
 from filelock import FileLock
 
+from tokpack.core.hashing import digest
 from tokpack.datasets_internals import downloads_folder
-from tokpack.identity.hashing import digest
 from tokpack.sources.named_files import files_named, local_version
 
 

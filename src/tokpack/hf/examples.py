@@ -15,6 +15,7 @@ from typing import Any
 import datasets
 
 from tokpack.core.errors import TokpackError, listing, log, named, shorten
+from tokpack.core.hashing import sha256
 from tokpack.hf.attributes import (
     class_attributes,
     code_of,
@@ -24,8 +25,7 @@ from tokpack.hf.attributes import (
     own_hooks,
 )
 from tokpack.hf.downloads import Downloads
-from tokpack.identity.hashing import sha256
-from tokpack.identity.user_code import CodeHash, hash_code, mentioned_by
+from tokpack.identity.user_code import CodeHash, hash_code, references_of
 from tokpack.recipes.recipe import Script
 from tokpack.sources.files import FileSource
 from tokpack.sources.generated import FileOfScript, GeneratedSource, Generator
@@ -75,11 +75,11 @@ class Hooks:
             self._check_use(builder, files, by_split)
         sources, held = {}, own_attributes(builder)
         is_shared = self.names_splits and len(by_split) > 1
-        shared_sets = mentioned_by([type(builder), held, by_split]).empty_sets if is_shared else []
+        shared_sets = references_of([type(builder), held, by_split]).empty_sets if is_shared else []
         for split, kwargs in by_split.items():
             generator = _Split(builder, split, kwargs, options.unit_bytes, shared_sets)
             sources[split] = self._sources_of(generator, split, kwargs, files, held)
-            for source in sources[split] if code.unseen else ():
+            for source in sources[split] if code.unhashable else ():
                 source.uncacheable_reason = code.uncacheable_reason(generator.name)
         return sources
 
@@ -119,8 +119,8 @@ class Hooks:
 
     def _check_use(self, builder: Any, files: Files, by_split: Any) -> None:
         urls = {file.url for found in files.values() for file in found}
-        reads, unread = mentioned_by(type(builder)).names, None
-        if files and not (urls & mentioned_by(by_split).texts or "data_files" in reads):
+        reads, unread = references_of(type(builder)).names, None
+        if files and not (urls & references_of(by_split).texts or "data_files" in reads):
             unread = "data_files"
         elif builder.config.data_dir and not (files or reads & {"data_dir", "manual_dir"}):
             unread = "data_dir"

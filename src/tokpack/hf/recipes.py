@@ -44,7 +44,7 @@ def with_recipe_file(
         yield builder, dict(keywords)
         return
     file = RecipeFile(builder)
-    with file.naming_lines():
+    with file.with_line_numbers():
         found = find_recipe(file.builder)
         declared = found.recipe_class.declared() | found.script_options
         row_options = {*declared, *ProcessorFlags.declared()} - _OF_ACCESS

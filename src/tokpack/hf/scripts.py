@@ -16,6 +16,7 @@ import datasets
 from huggingface_hub import cached_assets_path
 
 from tokpack.core.errors import TokpackError, listing, plain_flag, shorten
+from tokpack.core.hashing import digest, sha256
 from tokpack.core.options import Option
 from tokpack.datasets_internals import UNRESOLVED, as_if_in_a_file, move_cache
 from tokpack.hf.attributes import (
@@ -29,7 +30,6 @@ from tokpack.hf.attributes import (
     preset_names,
 )
 from tokpack.identity.fingerprint import Identity
-from tokpack.identity.hashing import digest, sha256
 from tokpack.identity.user_code import hash_code
 from tokpack.processors.flags import ProcessorFlags
 from tokpack.recipes.recipe import Recipe
@@ -136,7 +136,7 @@ def plain_builder(builder: Any, keywords: dict[str, Any]) -> datasets.DatasetBui
         [own, keywords.get("data_dir"), class_attributes(builder), vars(made.config)]
     )
     identity = Identity.of(
-        code.digest, "", [code.uncacheable_reason(builder.__name__)] if code.unseen else []
+        code.digest, "", [code.uncacheable_reason(builder.__name__)] if code.unhashable else []
     )
     move_cache(made, identity.key, local_version(files))
     return made

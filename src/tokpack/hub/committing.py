@@ -14,7 +14,7 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from tokpack.core.errors import TokpackError, counted, listing, log
-from tokpack.identity.hashing import digest, sha256
+from tokpack.core.hashing import digest, sha256
 from tokpack.storage.hub_files import Info, Snapshot
 from tokpack.storage.retries import status_of, with_retries
 

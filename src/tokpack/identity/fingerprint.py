@@ -16,8 +16,8 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Self
 
 from tokpack.core.errors import warn
-from tokpack.core.options import Option, off_defaults
-from tokpack.identity.hashing import digest
+from tokpack.core.hashing import digest
+from tokpack.core.options import Option, non_defaults
 
 # Raise it when a wrong result is corrected, so that no row from before is reused.
 ROWS_VERSION = 4
@@ -69,7 +69,7 @@ def components_of(record: Mapping[str, Any], declared: Mapping[str, Option]) -> 
 
     Options at their defaults are left out, so that a new option leaves old fingerprints valid.
     """
-    options = off_defaults(record["recipe"], declared)
+    options = non_defaults(record["recipe"], declared)
     options.pop("processors", None)
     options.pop("splits", None)  # What it chose shows in the sources, however it was said.
     script, tokenizer = record["script"] or {}, record.get("tokenizer")

@@ -36,16 +36,16 @@ _ALWAYS_LIBRARIES = {"tokpack", "datasets", *sys.stdlib_module_names}
 class CodeHash(NamedTuple):
     digest: str
     # The types whose content cannot be hashed, such as a database connection.
-    unseen: list[str]
+    unhashable: list[str]
 
     def uncacheable_reason(self, owner: str) -> str:
         return (
-            f"{owner} holds a {self.unseen[0]}, in which a change would not show. "
+            f"{owner} holds a {self.unhashable[0]}, in which a change would not show. "
             "Make it inside the function that uses it, if it decides no row."
         )
 
 
-def keeps_state(owner: str) -> str:
+def state_warning(owner: str) -> str:
     return (
         f"{owner} keeps state between calls, and each worker has its own. It gave the same result "
         "when it was called again, but make sure that no row depends on that state"
@@ -55,7 +55,7 @@ def keeps_state(owner: str) -> str:
 def hash_code(code: Any, *values: Any) -> CodeHash:
     """Hash a class, function or object. Its own package counts as user code, even if installed."""
     walk = _Walk(code)
-    return CodeHash(walk.hash((code, *values)).hex(), sorted(walk.unseen))
+    return CodeHash(walk.hash((code, *values)).hex(), sorted(walk.unhashable))
 
 
 class References(NamedTuple):
@@ -64,7 +64,7 @@ class References(NamedTuple):
     empty_sets: list[set[Any]]
 
 
-def mentioned_by(code: Any) -> References:
+def references_of(code: Any) -> References:
     walk = _Walk(code)
     walk.hash(code)
     reached = [value for value, _ in walk.known.values()]
@@ -81,7 +81,7 @@ def mentioned_by(code: Any) -> References:
 
 class _Walk:
     def __init__(self, code: Any) -> None:
-        self.unseen: set[str] = set()
+        self.unhashable: set[str] = set()
         self._own_package = _package(getattr(code, "__module__", None))
         # Each object is held, so that no later one gets its id.
         self.known: dict[int, tuple[Any, bytes]] = {}
@@ -96,7 +96,7 @@ class _Walk:
                 contents = self._contents(value)
                 found = b"".join([kind.__qualname__.encode(), *map(self.hash, contents)])
             except Exception:  # Pickling runs the object's own code, which may fail in any way.
-                self.unseen.add(kind.__qualname__)
+                self.unhashable.add(kind.__qualname__)
                 found = kind.__qualname__.encode()
             self.known[id(value)] = value, xxhash.xxh3_128_digest(found)
         return self.known[id(value)][1]

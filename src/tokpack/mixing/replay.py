@@ -21,8 +21,8 @@ from tokpack.mixing.index import Index
 from tokpack.mixing.parts import MixPart
 from tokpack.mixing.splits import leaks
 from tokpack.packing.documents import Documents
-from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import InputUnit
+from tokpack.sources.units import plan_units
 
 _CHUNK_TOKENS = 2**23  # Held at a time: as many as a unit of the default size has.
 

@@ -13,11 +13,11 @@ import numpy as np
 import xxhash
 
 from tokpack.core.errors import TokpackError, log, warn
+from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.documents.arrangement import Arrangement, Runs
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
-from tokpack.identity.hashing import digest
 from tokpack.mixing.cache.entries import Entry
 from tokpack.mixing.cache.fill import entry_units
 from tokpack.mixing.cache.store import TokenCache, write_tail

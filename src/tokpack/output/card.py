@@ -15,9 +15,9 @@ import yaml
 from huggingface_hub import DatasetCardData
 
 from tokpack.core.errors import TokpackError, counted, first_line, printable, warn
+from tokpack.core.hashing import digest
 from tokpack.core.ledger import figure_table, part_table
 from tokpack.formats import FORMATS
-from tokpack.identity.hashing import digest
 from tokpack.packing.documents import ORIGINS
 from tokpack.storage.folder import Folder
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from huggingface_hub import cached_assets_path
 
 from tokpack.core.errors import TokpackError, warn
-from tokpack.identity.hashing import digest
+from tokpack.core.hashing import digest
 from tokpack.storage.folder import Folder
 from tokpack.storage.locks import has_locks, holding
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tokpack.core.errors import TokpackError
+from tokpack.core.hashing import sha256
 from tokpack.core.ledger import Ledger
 from tokpack.engines.unit import Unit
 from tokpack.formats.format import StagedUnit
@@ -16,7 +17,6 @@ from tokpack.formats.provenance import (
     describe_features,
 )
 from tokpack.identity.fingerprint import ROWS_VERSION, version_of
-from tokpack.identity.hashing import sha256
 from tokpack.output.card import CARD, make_card, read_card
 from tokpack.output.command import command
 from tokpack.output.options import OutputOptions

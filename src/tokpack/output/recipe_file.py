@@ -10,7 +10,7 @@ import yaml
 
 from tokpack.output.keywords import IN_MEMORY, all_keywords, locations
 from tokpack.planning.resolved import Resolved
-from tokpack.recipes.files import JSON_EXPONENT, WRITTEN_HEAD
+from tokpack.recipes.files import GENERATED_HEADER, JSON_EXPONENT
 from tokpack.sources.source import Source
 from tokpack.storage.folder import Folder
 from tokpack.storage.urls import as_path, shown
@@ -35,7 +35,7 @@ def recipe_text(resolved: Resolved, folder: Folder) -> str:
     # So the text "1e3" gets quotes.
     dumper.add_implicit_resolver("tag:yaml.org,2002:float", JSON_EXPONENT, list("-0123456789"))
     text = yaml.dump(keys, Dumper=dumper, sort_keys=False, width=100)
-    return WRITTEN_HEAD + "".join(map(_LACKING.format, lacking)) + text
+    return GENERATED_HEADER + "".join(map(_LACKING.format, lacking)) + text
 
 
 def _plain(keywords: dict[str, Any], folder: Folder) -> Any:

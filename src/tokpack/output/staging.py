@@ -28,11 +28,11 @@ from typing import Any
 import xxhash
 
 from tokpack.core.errors import TokpackError, first_line, listing, log
+from tokpack.core.hashing import digest
 from tokpack.engines.unit import Unit
 from tokpack.formats.joining import JOINED, take_apart
 from tokpack.formats.provenance import PROVENANCE, listed_files, read_provenance
 from tokpack.identity.fingerprint import Identity
-from tokpack.identity.hashing import digest
 from tokpack.output.card import CARD
 from tokpack.recipes.files import RECIPE_FILE
 from tokpack.storage.folder import Folder

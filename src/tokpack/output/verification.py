@@ -1,11 +1,11 @@
 """Check a folder against its provenance."""
 
 from tokpack.core.errors import counted
+from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.formats import FORMATS
 from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import PROVENANCE, Provenance, listed_files, read_provenance
-from tokpack.identity.hashing import digest
 from tokpack.recipes.export import Export
 from tokpack.recipes.registry import RECIPES
 from tokpack.storage.folder import Folder

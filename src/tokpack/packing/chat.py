@@ -56,7 +56,7 @@ class ChatPacking(Packing):
     def sorts_by_length(self) -> bool:
         return self.packing == "best_fit"
 
-    def check_ids(self, ids: SpecialIds) -> list[int]:
+    def needed_ids(self, ids: SpecialIds) -> list[int]:
         return [ids.pad_id] if self.short_rows == "pad" or self.align else []
 
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:

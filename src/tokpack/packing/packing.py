@@ -34,7 +34,7 @@ class Packing(Options, ABC):
         """Whether a document's repeats would meet in a row, without `has_repeats`."""
         return False
 
-    def check_ids(self, ids: SpecialIds) -> list[int]:
+    def needed_ids(self, ids: SpecialIds) -> list[int]:
         """Return the special ids that the rows need, or refuse a tokenizer that lacks one."""
         return []
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokpack.identity.hashing import digest
+from tokpack.core.hashing import digest
 
 _STEP = 2**16
 

@@ -52,7 +52,7 @@ class TextPacking(Packing):
     def sorts_by_length(self) -> bool:
         return self.packing == "best_fit"
 
-    def check_ids(self, ids: SpecialIds) -> list[int]:
+    def needed_ids(self, ids: SpecialIds) -> list[int]:
         return [ids.pad_id] if self.short_rows == "pad" else []
 
     def pack(self, batches: Iterator[Documents], ids: SpecialIds, ledger: Ledger) -> Iterator[Rows]:
@@ -83,7 +83,7 @@ class FramedPacking(Packing):
     short_rows: Literal["drop", "pad"] = option("drop", "What becomes of a window's remainder.")
     frame: bool = option(True, "Start each row with BOS and end it with EOS.")
 
-    def check_ids(self, ids: SpecialIds) -> list[int]:
+    def needed_ids(self, ids: SpecialIds) -> list[int]:
         if self.frame:  # The frame's EOS can pad too.
             return _frame_ids(ids)
         try:

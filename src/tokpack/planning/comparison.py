@@ -5,13 +5,13 @@ import functools
 import numpy as np
 
 from tokpack.core.errors import TokpackError, named
+from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
 from tokpack.formats.built_folder import Built
 from tokpack.formats.format import Format
 from tokpack.identity.fingerprint import DECONTAMINATED_BY, ROWS_VERSION
-from tokpack.identity.hashing import digest
 from tokpack.mixing.decontamination.glued_rule import GLUED_RULE
 from tokpack.planning.plan import RowMaker, make_plan
 from tokpack.planning.resolved import Resolved

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, log, option_context, printable
+from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.documents.arrangement import (
     Arrangement,
@@ -24,7 +25,6 @@ from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
 from tokpack.formats.built_folder import Built
 from tokpack.identity.fingerprint import DECONTAMINATED_BY
-from tokpack.identity.hashing import digest
 from tokpack.mixing.cache.fill import filled_cache
 from tokpack.mixing.cache.store import TokenCache
 from tokpack.mixing.decontamination.evaluation import Evaluation
@@ -67,7 +67,7 @@ class Corpus(Content):
 
     def divide(self, engine: Engine, sharing: Sharing) -> tuple[Units, UnitReader]:
         special_ids = dataclasses.replace(self.recipe.encoding, tokenizer=self.tokenizer)
-        self.packing.check_ids(special_ids)
+        self.packing.needed_ids(special_ids)
         units, read, checksum = self._arrange(engine, sharing)
         return units, _Packer(read, checksum, self.packing, special_ids, self.schema)
 

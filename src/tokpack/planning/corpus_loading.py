@@ -13,11 +13,11 @@ from tokpack.chat.conversations import Note
 from tokpack.chat.encoding import ChatEncoding, Rewrite
 from tokpack.chat.kept_columns import kept_schema
 from tokpack.core.errors import TokpackError, named, option_context, shorten
+from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.documents.part import in_part
 from tokpack.documents.pretokenized import choose_tokenizer
 from tokpack.identity.fingerprint import DECONTAMINATED_BY
-from tokpack.identity.hashing import digest
 from tokpack.mixing.decontamination.evaluation_files import find_files
 from tokpack.mixing.decontamination.rule import RULE
 from tokpack.mixing.parts import MixPart, split_names
@@ -30,9 +30,9 @@ from tokpack.recipes.chat import PackedChatRecipe
 from tokpack.recipes.documents import DocumentRecipe
 from tokpack.recipes.parts import PartOptions
 from tokpack.sources.inputs import Input, Sources
-from tokpack.sources.plan import plan_units
 from tokpack.sources.records import Records
 from tokpack.sources.source import BadRecord, Source
+from tokpack.sources.units import plan_units
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 _BATCHES_FOR_TYPES = 32

@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokpack.core.errors import TokpackError, listing, named
+from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import holds_integer_lists, same_rows
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import RowRange
 from tokpack.formats.format import WriterSpec
 from tokpack.formats.parquet import ShardFile
-from tokpack.identity.hashing import digest
 from tokpack.planning.content import Content, Sharing, UnitReader, Units
 from tokpack.planning.resolved import Resolved
 from tokpack.recipes.export import Export

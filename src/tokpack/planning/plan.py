@@ -10,12 +10,12 @@ from itertools import chain
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import regroup
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
 from tokpack.formats.format import WriterSpec
-from tokpack.identity.hashing import digest
 from tokpack.planning.content import Sharing, UnitReader, Units
 from tokpack.planning.resolved import Resolved
 from tokpack.processors import pipeline

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.identity.fingerprint import Identity
-from tokpack.identity.hashing import digest
 from tokpack.planning.content import Content
 from tokpack.processors import pipeline
 from tokpack.processors.processor import Processor

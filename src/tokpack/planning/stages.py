@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tokpack.core.errors import TokpackError, named, refuse
+from tokpack.core.hashing import digest
 from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import read_provenance
 from tokpack.identity.fingerprint import DECONTAMINATED_BY
-from tokpack.identity.hashing import digest
 from tokpack.planning.corpus import Stage, about_stage
 from tokpack.planning.resolved import Resolved
 from tokpack.processors.flags import ProcessorFlags

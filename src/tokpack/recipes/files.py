@@ -57,7 +57,7 @@ _SYNTAX_HINTS = {
 # Aliases can make a small file stand for a huge value.
 _MAX_VALUES = 2_000_000
 # The first line of the recipe file that a build leaves in its folder.
-WRITTEN_HEAD = "# Build these rows again with: tokpack build recipe.yaml --out OUT\n"
+GENERATED_HEADER = "# Build these rows again with: tokpack build recipe.yaml --out OUT\n"
 # YAML 1.1 takes 1e-3 for text, though JSON and its writers mean a number.
 JSON_EXPONENT = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?[eE][-+]?\d+$")
 _PLAIN_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "value", "merge", "seq", "map"}
@@ -82,11 +82,11 @@ class RecipeFile:
         self._lines: dict[tuple[str, ...], int] = {}
         with self._reading():
             root = self._load(path)
-            is_generated = _file_text(root.start_mark).startswith(WRITTEN_HEAD.strip())
+            is_generated = _file_text(root.start_mark).startswith(GENERATED_HEADER.strip())
             self._values = FileValues(self._name, path.absolute().parent, is_generated)
             self._nodes = self._values.by_key(root)
         own = {k: self._nodes.pop(k) for k in ["builder"] if k in self._nodes}
-        with self.naming_lines(), self._reading():
+        with self.with_line_numbers(), self._reading():
             builder = self._values.keywords(own, {"builder": _BUILDER}).get("builder")
             if not isinstance(builder, str) or is_recipe_file(builder):
                 example = f"`builder: {next(iter(RECIPES))}`"
@@ -121,7 +121,7 @@ class RecipeFile:
         }
 
     @contextmanager
-    def naming_lines(self) -> Iterator[None]:
+    def with_line_numbers(self) -> Iterator[None]:
         """Put the file's line before an error that is about one of its keys."""
         try:
             yield

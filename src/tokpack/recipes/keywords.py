@@ -7,7 +7,7 @@ only a hash or a description, so the caller gives a value: a name, a copy, or th
 from collections.abc import Mapping
 from typing import Any
 
-from tokpack.core.options import Option, off_defaults
+from tokpack.core.options import Option, non_defaults
 
 
 def keywords_of(
@@ -16,7 +16,7 @@ def keywords_of(
     """The keywords that are off their defaults. `record` may be the provenance of any release."""
     described = {"processors", *(name for name, option in declared.items() if not option.recorded)}
     recorded = {name: value for name, value in record["recipe"].items() if name not in described}
-    return off_defaults({**recorded, **unrecorded}, declared)
+    return non_defaults({**recorded, **unrecorded}, declared)
 
 
 def needs_file(record: Mapping[str, Any], declared: Mapping[str, Option]) -> bool:

@@ -17,7 +17,7 @@ import xxhash
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, first_line, named, shorten
-from tokpack.identity.hashing import digest
+from tokpack.core.hashing import digest
 from tokpack.sources.columns import Columns
 from tokpack.sources.source import BadRecord, Source
 from tokpack.storage.urls import locate, shown

@@ -12,7 +12,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from tokpack.core.errors import TokpackError, first_line, log
-from tokpack.identity.hashing import digest
+from tokpack.core.hashing import digest
 from tokpack.identity.user_code import CodeHash, hash_code
 from tokpack.sources.columns import Columns
 from tokpack.sources.files import FileSource
@@ -154,7 +154,7 @@ class GeneratedSource(Source):
         self.version = digest([self.version, code.digest, [file.version for file in files]])[:16]
         self.local_version = digest([self.local_version, [file.local_version for file in files]])
         self.changed_at = max([self.changed_at, *(file.changed_at for file in files)])
-        if code.unseen and not self.uncacheable_reason:
+        if code.unhashable and not self.uncacheable_reason:
             self.uncacheable_reason = code.uncacheable_reason(self._generator.name)
 
     @property

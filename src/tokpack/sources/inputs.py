@@ -86,7 +86,9 @@ class Sources:
         """Count the lines before each example that is about to be shown."""
         sources = {(s.name, s.version): s for s in self}
         for name, case in ledger.examples.items():
-            if isinstance(case, dict) and (source := sources.get((case["source"], case["stamp"]))):
+            if isinstance(case, dict) and (
+                source := sources.get((case["source"], case["version"]))
+            ):
                 ledger.examples[name] = f"{source.line_at(case['offset'])} {case['problem']}"
 
     def losses(self, ledger: Ledger) -> str:

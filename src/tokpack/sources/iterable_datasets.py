@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tokpack.identity.user_code import CodeHash, hash_code, mentioned_by
+from tokpack.identity.user_code import CodeHash, hash_code, references_of
 from tokpack.sources.generated import GeneratedSource, Generator
 from tokpack.sources.named_files import files_named
 from tokpack.sources.source import Source
@@ -51,4 +51,4 @@ class _Stream(Generator):
         return hash_code(None, self.steps.functions())
 
     def files(self) -> Any:
-        return files_named([self.steps.arguments(), mentioned_by(self.steps.functions()).texts])
+        return files_named([self.steps.arguments(), references_of(self.steps.functions()).texts])

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tokpack.identity.hashing import digest
+from tokpack.core.hashing import digest
 from tokpack.sources.discovery import names_in
 from tokpack.sources.files import FileSettings, FileSource
 from tokpack.sources.text_files import TextFile

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, first_line, listing, named
+from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.engines.unit import Unit
-from tokpack.identity.hashing import digest
 from tokpack.sources.columns import Columns
 from tokpack.sources.filters import Condition
 from tokpack.sources.inputs import Input

@@ -24,7 +24,7 @@ def example(place: Place, problem: str) -> str | dict[str, Any]:
     if isinstance(place, Line):
         return {
             "source": place.source.name,
-            "stamp": place.source.version,  # Stored ledgers have this key.
+            "version": place.source.version,
             "offset": place.offset,
             "problem": problem,
         }

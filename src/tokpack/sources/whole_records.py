@@ -9,8 +9,8 @@ from tokpack.core.ledger import Ledger
 from tokpack.sources.columns import ALL_COLUMNS
 from tokpack.sources.files import FileSettings
 from tokpack.sources.inputs import InputOptions
-from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import read_unit
+from tokpack.sources.units import plan_units
 
 
 def records_in(path: str | None, given: InputOptions) -> Iterator[dict[str, Any]]:

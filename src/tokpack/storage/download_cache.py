@@ -17,7 +17,7 @@ from filelock import FileLock
 from huggingface_hub import cached_assets_path
 
 from tokpack.core import limits
-from tokpack.identity.hashing import digest
+from tokpack.core.hashing import digest
 from tokpack.storage.locks import has_locks
 
 KEPT_BYTES = 4096 * limits.MIB

@@ -18,8 +18,8 @@ from huggingface_hub import cached_assets_path, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from tokpack.core.errors import TokpackError, named
+from tokpack.core.hashing import digest, sha256
 from tokpack.identity.fingerprint import version_of
-from tokpack.identity.hashing import digest, sha256
 from tokpack.storage.failures import failing
 from tokpack.storage.folder import Folder
 from tokpack.storage.retries import explaining, with_retries

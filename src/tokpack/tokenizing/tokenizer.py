@@ -13,9 +13,9 @@ import tokenizers
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, first_line, named, shorten
+from tokpack.core.hashing import sha256
 from tokpack.core.ragged import Ragged
 from tokpack.engines.unit import Unit
-from tokpack.identity.hashing import sha256
 from tokpack.tokenizing.backends import REFERENCE, backend_named, extras
 from tokpack.tokenizing.backends.tokenizers import load as load_reference
 

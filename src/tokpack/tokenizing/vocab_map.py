@@ -17,8 +17,8 @@ import safetensors.numpy
 from safetensors import safe_open
 
 from tokpack.core.errors import TokpackError, counted, first_line, listing, require_torch, shorten
+from tokpack.core.hashing import sha256
 from tokpack.core.options import number
-from tokpack.identity.hashing import sha256
 from tokpack.packing.documents import IGNORED
 from tokpack.storage.failures import failing
 from tokpack.storage.folder import Folder

@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokpack.core.errors import TokpackError, suggestion
+from tokpack.core.hashing import digest
 from tokpack.core.ragged import cut_runs, offsets_of
 from tokpack.formats import FORMATS
 from tokpack.formats.built_folder import Built
 from tokpack.formats.locating import open_dataset
 from tokpack.formats.parquet import FOOTER_KEY, IDS_HASH, ShardFile, chunk_range
 from tokpack.formats.provenance import read_provenance
-from tokpack.identity.hashing import digest
 from tokpack.storage.hub_files import RangedFile
 from tokpack.storage.urls import Location
 

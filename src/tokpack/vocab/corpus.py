@@ -20,9 +20,9 @@ from tokpack.packing.layout import LAYOUT_COLUMNS, read_layout
 from tokpack.sources.built import files_by_split
 from tokpack.sources.columns import Columns, spellings
 from tokpack.sources.inputs import Input
-from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import InputUnit, read_unit
 from tokpack.sources.records import Records
+from tokpack.sources.units import plan_units
 from tokpack.tokenizing.tokenizer import Tokenizer, tokens_of
 from tokpack.vocab.counts import Pairs, pairs_of_chats, pairs_of_columns
 from tokpack.vocab.coverage import Tally, tally_up

@@ -8,8 +8,8 @@ import tokpack
 
 @pytest.fixture(autouse=True)
 def small_entries(monkeypatch, caplog):
-    monkeypatch.setattr("tokpack.sources.plan._ENTRY_BYTES", 400)
-    monkeypatch.setattr("tokpack.sources.plan._SMALL_FILE", 100)
+    monkeypatch.setattr("tokpack.sources.units._ENTRY_BYTES", 400)
+    monkeypatch.setattr("tokpack.sources.units._SMALL_FILE", 100)
     caplog.set_level(logging.INFO, "tokpack")
 
 

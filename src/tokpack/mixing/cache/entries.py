@@ -254,7 +254,7 @@ def _write(part: Part, unit: EntryUnit, file: BinaryIO) -> None:
     # A source's name depends on the other files, so an example holds its number instead.
     numbers = {(source.name, source.version): number for number, source in enumerate(sources)}
     examples = {
-        name: case | {"source": numbers[case["source"], case["stamp"]]}
+        name: case | {"source": numbers[case["source"], case["version"]]}
         if isinstance(case, dict)
         else case
         for name, case in ledger.examples.items()

@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tokpack.core.errors import TokpackError, counted, log, named
+from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.documents.part import Part
 from tokpack.engines.engine import Engine
 from tokpack.identity.fingerprint import ROWS_VERSION, version_of
-from tokpack.identity.hashing import digest
 from tokpack.mixing.cache.entries import LAYOUT, Entry, EntryUnit, summary_of, tokenize
 from tokpack.mixing.cache.store import CacheFile, TokenCache, has_marker, write_tail
-from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import check_filter_columns
+from tokpack.sources.units import plan_units
 
 T = TypeVar("T")
 # These choose which records are read, and show in an entry's extents.

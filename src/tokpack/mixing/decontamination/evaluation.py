@@ -17,9 +17,9 @@ from itertools import pairwise
 import numpy as np
 
 from tokpack.core.errors import TokpackError, counted, named, shorten
+from tokpack.core.hashing import sha256
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import batch_edges, offsets_of
-from tokpack.identity.hashing import sha256
 from tokpack.mixing.decontamination.evaluation_files import EvaluationFile
 from tokpack.mixing.decontamination.ngram_index import NgramIndex, count_distinct
 from tokpack.mixing.decontamination.rule import Rule

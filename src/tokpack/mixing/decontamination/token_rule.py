@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokpack.core.hashing import sha256
 from tokpack.core.ledger import Ledger
 from tokpack.engines.engine import Engine
-from tokpack.identity.hashing import sha256
 from tokpack.mixing.cache.entries import Entry
 from tokpack.mixing.cache.fill import scan
 from tokpack.mixing.decontamination.ngram_index import NgramIndex, count_distinct
 from tokpack.mixing.selection import Selection
 from tokpack.sources.columns import ALL_COLUMNS
 from tokpack.sources.inputs import Input
-from tokpack.sources.plan import plan_units
 from tokpack.sources.reading import read_unit
+from tokpack.sources.units import plan_units
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 
