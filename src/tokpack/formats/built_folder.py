@@ -41,7 +41,7 @@ class Built:
         if not holds:
             raise self.failure(path, problem)
 
-    def needed_ids(self, ids: np.ndarray, path: str) -> None:
+    def check_ids(self, ids: np.ndarray, path: str) -> None:
         limit = self.provenance["id_limit"] or 2**31
         is_in_range = ids.min(initial=0) >= 0 and ids.max(initial=0) < limit
         self.require(is_in_range, path, f"has ids outside 0 to {limit - 1:,}")

@@ -97,7 +97,7 @@ class NanoGpt(Format):
                 has_header = file.read(self.header_bytes) == header
                 built.require(has_header, path, "has a header that does not match its size")
                 for ids in read_array(file, kind, size // kind.itemsize):
-                    built.needed_ids(ids, path)
+                    built.check_ids(ids, path)
 
     def header(self, kind: np.dtype, tokens: int) -> bytes:
         return b""

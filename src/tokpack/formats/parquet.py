@@ -208,7 +208,7 @@ def _checked_ledger(built: Built, split: str, shard: Shard) -> Ledger:
             built.require(rows == group * group_rows, path, "has other row groups than listed")
             table = file.group(group, ["input_ids"])
             ids = Ragged.from_arrow(table["input_ids"])
-            built.needed_ids(ids.values, path)
+            built.check_ids(ids.values, path)
             _hash_ids(ids_hash, ids)
             hash_end_rows(hashes, table)
             rows, tokens = rows + len(table), tokens + len(ids.values)
