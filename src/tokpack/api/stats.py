@@ -20,7 +20,7 @@ def stats(builder: Builder, data_files: Any = None, **options: Any) -> dict[str,
     """The ledger that each split of a build would have before its processors. No row is written.
 
     It takes the arguments of `build` without `out`, and adds `length_percentiles`: the documents'
-    tokens with their BOS and EOS. It fills the token cache, so the build that follows is quick.
+    tokens with their BOS and EOS. It fills the token cache, so trying other options is quick.
 
     >>> import datasets, tokpack
     >>> texts = datasets.Dataset.from_dict({"text": ["Hello world", "Bye", "Hello world"]})

@@ -28,10 +28,6 @@ class Engine(Options):
             )
 
     @property
-    def is_one_machine(self) -> bool:
-        return self.engine == "local" and self.rank is None
-
-    @property
     def share(self) -> slice:
         """The slice of a list of units that this rank builds."""
         return slice(self.rank, None, self.world_size)

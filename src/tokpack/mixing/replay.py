@@ -37,11 +37,9 @@ def replay(part: MixPart, origins: bool, cache: TokenCache, engine: Engine) -> A
     plan = plan_units(part.input, part.columns, with_firsts=True)
     index = Index([part], fill([part], cache, engine))
     units = {split: _replayed(index, split, plan[split]) for split in plan}
-    # A cache that only happens to be there must not change what a build says.
-    if not cache.is_read_only:
-        for split, found in leaks(index, *_by_split(index)).items():
-            # It is kept out of the figures, which are the same without the cache.
-            units[split][0].ledger.examples |= zip(found.counts, found.losses(), strict=True)
+    for split, found in leaks(index, *_by_split(index)).items():
+        # It is kept out of the figures, which are the same without the cache.
+        units[split][0].ledger.examples |= zip(found.counts, found.losses(), strict=True)
     return Arrangement(units, functools.partial(_read, index, origins))
 
 

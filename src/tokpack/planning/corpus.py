@@ -25,7 +25,6 @@ from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
 from tokpack.formats.built_folder import Built
 from tokpack.identity.fingerprint import DECONTAMINATED_BY
-from tokpack.mixing.cache.fill import filled_cache
 from tokpack.mixing.cache.store import TokenCache
 from tokpack.mixing.decontamination.evaluation import Evaluation
 from tokpack.mixing.decontamination.evaluation_files import read_files
@@ -93,9 +92,6 @@ class Corpus(Content):
             return self.mix(engine, RULE, {}).arrange(engine)
         if options.token_cache is not None or sharing.tokens:
             return replay(part, options.origins, TokenCache.at(options.token_cache), engine)
-        # Other machines would not see this one's cache.
-        if engine.is_one_machine and (cache := filled_cache(part)):
-            return replay(part, options.origins, cache, engine)
         return arrange_in_order(part, options.origins)
 
     def mix(self, engine: Engine, rule: Rule | None, known: dict["Stage", Drawn]) -> Mix:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mixing.cache.cached import DAMAGES, shards
+from mixing.cache.cached import shards
 from mixing.mixed import pieces, write_part
 
 import tokpack
@@ -18,7 +18,6 @@ from support import (
     EOS,
     SMOL,
     auto_tokenizer,
-    folder_files,
     folder_rows,
     numbers_tokenizer,
     write_jsonl,
@@ -86,35 +85,15 @@ def test_only_what_changed_is_tokenized_again(build, tiny):
         assert build(data_files=b, **change) >= 540
 
 
-def test_a_plain_build_uses_what_stats_tokenized(build, tiny):
-    path = write_part(0, [5] * 60)
-    assert build(data_files=path, token_cache=None) is None
-    stats = tokpack.stats("packed_text", path, tokenizer=tiny, seq_len=20)["train"]
-    assert build(data_files=path, token_cache=None, seq_len=20) == 0
+@pytest.mark.parametrize(("cache", "tokenized"), [("cache", 0), (None, None)])
+def test_a_plain_build_uses_what_stats_tokenized_if_the_cache_is_named(
+    build, tiny, cache, tokenized
+):
+    options = {"data_files": write_part(0, [5] * 60), "seq_len": 20, "token_cache": cache}
+    stats = tokpack.stats("packed_text", tokenizer=tiny, **options)["train"]
+    assert build(**options) == tokenized
     assert stats.pop("length_percentiles") == {"50": 9, "90": 9, "99": 9, "100": 9}
     assert stats == tokpack.ledger("out")["train"]
-
-
-@pytest.fixture
-def default_cache(monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", "assets")
-    return Path("assets/tokpack/tokens/default")
-
-
-@pytest.mark.parametrize("lacking", ["capped", "removed", "damaged"])
-def test_a_cache_that_nobody_asked_for_is_only_read(build, tiny, default_cache, lacking):
-    path = write_part(0, range(40))
-    build("clean", data_files=path)
-    tokpack.stats("packed_text", path, tokenizer=tiny, max_docs=10 if lacking == "capped" else None)
-    first = min(default_cache.glob("*.tokens"))
-    if lacking != "capped":
-        data = DAMAGES["removed" if lacking == "removed" else "a token"](first.read_bytes())
-        first.unlink() if data is None else first.write_bytes(data)
-    before = folder_files(default_cache)
-    stream = tokpack.load_dataset("packed_text", data_files=path, tokenizer=tiny, streaming=True)
-    assert list(stream["train"]) == folder_rows("clean")
-    assert not build(data_files=path, token_cache=None) and shards("out") == shards("clean")
-    assert folder_files(default_cache) == before
 
 
 SCRIPT = """

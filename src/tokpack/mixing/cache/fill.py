@@ -14,7 +14,7 @@ from tokpack.documents.part import Part
 from tokpack.engines.engine import Engine
 from tokpack.identity.fingerprint import ROWS_VERSION, version_of
 from tokpack.mixing.cache.entries import LAYOUT, Entry, EntryUnit, summary_of, tokenize
-from tokpack.mixing.cache.store import CacheFile, TokenCache, has_marker, write_tail
+from tokpack.mixing.cache.store import CacheFile, TokenCache, write_tail
 from tokpack.sources.reading import check_filter_columns
 from tokpack.sources.units import plan_units
 
@@ -45,21 +45,9 @@ def fill(
         counted(sum(summary.tokens for summary in found.values()), "token"),
         f"{sum(summary.tokens for summary in made.values()):,}",
     )
-    cache.write_marker(_marker(parts))
     cache.mark_used(unit.name for unit in found)
     found |= made
     return [Entry(cache, parts[unit.part], unit, *found[unit], warnings[unit]) for unit in units]
-
-
-def filled_cache(part: Part) -> TokenCache | None:
-    """The default cache, to be read only, if it has every entry of this part."""
-    if not has_marker(_marker([part])):
-        return None
-    cache = TokenCache.at(None, is_read_only=True)
-    try:
-        return cache if all(cache.open(unit.name) for unit in entry_units([part])) else None
-    except TokpackError:  # Nobody asked for it, so it must stop no build.
-        return None
 
 
 def scan(
@@ -162,9 +150,3 @@ def _settings(part: Part) -> str:
             part.encoding.settings(),
         ]
     )
-
-
-def _marker(parts: Sequence[Part]) -> str:
-    """The name of an empty file, by whose absence a build knows that the cache has none of its entries."""
-    sources = [[s.local_version, s.version] for part in parts for s in part.input]
-    return f"{digest([list(map(_settings, parts)), sources])[:32]}.used"

@@ -10,7 +10,6 @@ import mmap
 import os
 import re
 import struct
-import tempfile
 import time
 import uuid
 from collections import defaultdict
@@ -23,6 +22,7 @@ from typing import Any, BinaryIO, Self
 
 import numpy as np
 import xxhash
+from huggingface_hub import constants
 
 from tokpack.core.errors import TokpackError, first_line, named
 from tokpack.storage.locks import has_locks, holding
@@ -72,14 +72,16 @@ class CacheFile:
 
 @dataclass(frozen=True)
 class TokenCache:
-    """A folder of files by name. A read-only cache writes to temporary files instead."""
-
     folder: Path
-    is_read_only: bool = False
 
     @classmethod
-    def at(cls, given: str | None, is_read_only: bool = False) -> Self:
-        return cls(cache_folder(given), is_read_only)
+    def at(cls, given: str | None) -> Self:
+        if given and "://" in given:
+            raise TokpackError(
+                f"{named('token_cache')} must be a folder of this machine, or a mounted one."
+            )
+        folder = given or Path(constants.HF_ASSETS_CACHE, "tokpack/tokens/default")
+        return cls(Path(folder).expanduser().absolute())
 
     def open(self, name: str, checksum: int | None = None) -> CacheFile | None:
         """The named file, or None if it is missing or damaged."""
@@ -101,13 +103,12 @@ class TokenCache:
         path = _path(self.folder, name)
         partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
         with self._failing("write to", "with more room, or make some with `tokpack cache --clear`"):
-            if self.is_read_only:
-                with tempfile.TemporaryFile() as file:
-                    return _written(file, write)
             self.folder.mkdir(parents=True, exist_ok=True)
             try:
                 with partial.open("w+b") as file:
-                    stored = _written(file, write)
+                    write(file)
+                    file.flush()
+                    stored = CacheFile(file)
                 if os.name == "nt":  # Windows cannot rename an open file.
                     del stored
                     with partial.replace(path).open("rb") as file:
@@ -143,11 +144,6 @@ class TokenCache:
         for name in names:
             with suppress(OSError):  # The folder may be another user's.
                 os.utime(_path(self.folder, name))
-
-    def write_marker(self, name: str) -> None:
-        """Create an empty marker file, which `has_marker` finds."""
-        with suppress(OSError):
-            _path(self.folder, name).touch()
 
     def survey(self) -> list[dict[str, Any]]:
         """The bytes and the last use of the entries, by their sources."""
@@ -200,31 +196,8 @@ class TokenCache:
             ) from error
 
 
-def cache_folder(given: str | None) -> Path:
-    if given is None:
-        from huggingface_hub import constants
-
-        return Path(constants.HF_ASSETS_CACHE, "tokpack/tokens/default").expanduser().absolute()
-    if "://" in given:
-        raise TokpackError(
-            f"{named('token_cache')} must be a folder of this machine, or a mounted one."
-        )
-    return Path(given).expanduser().absolute()
-
-
-def has_marker(name: str) -> bool:
-    """Whether the default folder is readable and has the named marker file."""
-    return os.path.exists(_path(cache_folder(None), name))  # noqa: PTH110
-
-
 def _path(folder: Path, name: str) -> Path:
     return folder / f"tokpack-{name}"
-
-
-def _written(file: BinaryIO, write: Write) -> CacheFile:
-    write(file)
-    file.flush()
-    return CacheFile(file)
 
 
 def _opened(path: Path, checksum: int | None = None) -> CacheFile | None:
