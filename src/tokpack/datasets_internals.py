@@ -6,11 +6,12 @@ loading script, such as `_generate_examples`, are documented, and are used elsew
 """
 
 import copy
+import functools
 import importlib
 import posixpath
 import sys
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,12 +24,15 @@ from huggingface_hub import cached_assets_path
 
 from tokpack.core.errors import TokpackError, first_line
 from tokpack.core.hashing import digest
+from tokpack.core.ledger import Ledger
+from tokpack.engines.engine import Engine
 from tokpack.engines.local import exit_if_rerunning_script
 from tokpack.engines.unit import Unit
 from tokpack.storage.failures import failing
 from tokpack.storage.threads import write_behind
 
 UNRESOLVED = "unresolved"  # Stands for the key of a builder's cache until `move_cache`.
+Tables = Callable[[Any, Ledger], Iterable[pa.Table]]  # Gives a unit's rows, and counts them.
 _TABLES_IN_FLIGHT = 8
 # The steps of a stream that give the same examples shard by shard as in one pass. `take`, `skip`,
 # `shuffle` and `interleave_datasets` do not, so a stream with any other step is read as one shard.
@@ -256,10 +260,20 @@ class CacheFiles:
     file_format: str
     features: datasets.Features
 
-    def write(self, unit: Unit, tables: Iterable[pa.Table]) -> tuple[int, int]:
-        """Write a unit's tables under a working name, and return their rows and bytes."""
+    def store(
+        self, split: datasets.SplitGenerator, units: Sequence[Unit], tables: Tables, workers: int
+    ) -> Ledger:
+        """Write a shard for each unit, and return the sum of the units' ledgers."""
+        work, title = functools.partial(self._write, tables), f"Generating {split.name}"
+        with Engine(workers=workers).run(work, units, title, lambda _, r: r[2].row_tokens) as done:
+            written = dict(done)
+        self._gather(split, {unit: written[unit][:2] for unit in units})
+        return Ledger.total(written[unit][2] for unit in units)
+
+    def _write(self, tables: Tables, unit: Unit) -> tuple[int, int, Ledger]:
+        """Write a unit under a working name, and return its rows, its bytes and its ledger."""
         writer_class = {"arrow": ArrowWriter, "parquet": _ParquetWriter}[self.file_format]
-        path = self._working_path(unit)
+        path, ledger = self._working_path(unit), Ledger()
         # Arrow writes to its own kind of file without the interpreter's lock, so one table is
         # written while the next is made.
         with (
@@ -267,10 +281,13 @@ class CacheFiles:
             self.filesystem.open(path, "wb") if "://" in path else pa.OSFile(path, "wb") as file,
             writer_class(features=self.features, stream=file) as writer,
         ):
-            write_behind(writer.write_table, tables, _TABLES_IN_FLIGHT)
-            return writer.finalize(close_stream=False)
+            write_behind(writer.write_table, tables(unit, ledger), _TABLES_IN_FLIGHT)
+            rows, size = writer.finalize(close_stream=False)
+        return rows, size, ledger
 
-    def gather(self, split: datasets.SplitGenerator, shards: Mapping[Any, tuple[int, int]]) -> None:
+    def _gather(
+        self, split: datasets.SplitGenerator, shards: Mapping[Any, tuple[int, int]]
+    ) -> None:
         """Give written shards, in order, the names under which `datasets` looks for a split."""
         info, filled = split.split_info, {unit: rows for unit, (rows, _) in shards.items() if rows}
         info.num_examples = sum(filled.values())
@@ -349,12 +366,12 @@ class OpenStream(datasets.IterableDataset):
         else:  # A DataLoader's workers share this tensor, and each `set_epoch` would add to it.
             self._epoch.fill_(epoch)
 
-    def _with_first_step(self, change: Callable[[Any], None]) -> Self:
-        """A copy of the stream and of its chain of iterables, in which `change` gets the innermost."""
+    def _with_first_step(self, **attributes: Any) -> Self:
+        """A copy of the stream and of its chain of iterables, whose innermost gets these attributes."""
         other = copy.copy(self)  # The stock class's copy shares this one's attributes.
         other.__dict__ = vars(self) | {"_ex_iterable": (step := copy.copy(self._ex_iterable))}
         while hasattr(step, "ex_iterable"):
             step.ex_iterable = copy.copy(step.ex_iterable)
             step = step.ex_iterable
-        change(step)
+        vars(step).update(attributes)
         return other

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from tokpack.chat.assistant_mask import AnswerFinder
 from tokpack.chat.checks import SpecialText, check_media
@@ -142,9 +141,7 @@ class ChatEncoding(Encoding):
     keep_columns: tuple[str, ...] = option(
         (), "A column to carry along, with packing none.", convert=strings, cli="repeated"
     )
-    # A recipe sets these two once it has loaded the tokenizer and seen the first records.
-    rewrite: Rewrite | None = None
-    kept: pa.Schema | None = None
+    rewrite: Rewrite | None = None  # Planning sets it, once the tokenizer is loaded.
 
     def check(self) -> None:
         super().check()
@@ -185,10 +182,6 @@ class ChatEncoding(Encoding):
     def tokenizer_changes(self) -> dict[str, Any]:
         template = self.chat_template if self.has_template else None
         return super().tokenizer_changes() | {"chat_template": template}
-
-    @property
-    def kept_schema(self) -> pa.Schema | None:
-        return self.kept
 
     def settings(self) -> list[Any]:
         rewrite = self.rewrite and self.rewrite.settings

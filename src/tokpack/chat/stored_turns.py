@@ -4,13 +4,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from tokpack.chat.content_parts import (
-    METADATA_KEYS,
-    PartKind,
-    kind_named,
-    read_content,
-    read_part,
-)
+from tokpack.chat.content_parts import METADATA_KEYS, PartKind, kind_named, read_content, read_part
 from tokpack.chat.conversations import REASONING, RESULT_ROLES, THINK_BLOCK, Message, Unread, joined
 from tokpack.chat.events import Event, StoredTurn
 from tokpack.chat.tool_calls import CALL_IDS, NAMES, first_of, parsed, read_calls

@@ -17,6 +17,10 @@ class Encoding(TokenizerOptions, ABC):
     HAS_LABELS: ClassVar[bool] = False
     PROMPT: ClassVar[str | None] = None  # The value of `validation_by` that stands for `prompts`.
 
+    kept: pa.Schema | None = (
+        None  # The columns that documents carry along. Planning finds their types.
+    )
+
     @property
     @abstractmethod
     def columns(self) -> Columns:
@@ -37,11 +41,6 @@ class Encoding(TokenizerOptions, ABC):
     @abstractmethod
     def texts(self, records: Records) -> list[list[str]]:
         """The texts of each live record, in which decontamination looks."""
-
-    @property
-    def kept_schema(self) -> pa.Schema | None:
-        """The schema of the input's columns that its documents carry along."""
-        return None
 
     def prompts(self, records: Records) -> list[Any]:
         return [None] * len(records)

@@ -258,20 +258,15 @@ class RowBuilder(TableBuilder):
         warn_of_counts(steps, subject, total.counts)
 
     def _store_split(self, split: datasets.SplitGenerator, files: CacheFiles, workers: int) -> None:
-        name, plan, engine = str(split.name), self._planned(), Engine(workers=workers)
-        units, work = plan.units[name], functools.partial(_store_unit, plan.maker, files)
-        with engine.run(
-            work, units, f"Generating {name}", lambda _, r: r[1].document_tokens
-        ) as done:
-            results = dict(done)
+        name, plan = str(split.name), self._planned()
+        total = files.store(
+            split, plan.units[name], functools.partial(_groups, plan.maker), workers
+        )
         plan.resolved.content.sources.check_unchanged()
-        total = Ledger.total(results[unit][1] for unit in units)
         plan.resolved.review(name, total)
-        files.gather(split, {unit: results[unit][0] for unit in units})
         ledgers = json.dumps(stored_ledgers(self.info) | {name: total.as_dict()})
         self.info.version = datasets.Version(str(self.info.version), _LEDGERS_PREFIX + ledgers)
 
 
-def _store_unit(maker: RowMaker, files: CacheFiles, unit: Unit) -> tuple[tuple[int, int], Ledger]:
-    ledger = Ledger()
-    return files.write(unit, regroup(maker.rows(unit, ledger), maker.spec.group_rows)), ledger
+def _groups(maker: RowMaker, unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
+    return regroup(maker.rows(unit, ledger), maker.spec.group_rows)

@@ -208,15 +208,11 @@ def _check_batch_size(state: Mapping[str, Any], batch_size: int) -> None:
         )
 
 
-def _note_buffer(tables: MarkedShards) -> None:
-    tables.feeds_buffer = True
-
-
 def _keeping_stream(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def derive(self: Stream, *args: Any, **kwargs: Any) -> Stream:
         shuffles = method.__name__ == "shuffle"
-        source = self._with_first_step(_note_buffer) if shuffles else self
+        source = self._with_first_step(feeds_buffer=True) if shuffles else self
         derived = method(source, *args, **kwargs)
         if self._checkpoint and not self._has_resumed and derived is not self:
             warn(f"`{method.__name__}` leaves the loaded checkpoint behind. Load it afterwards.")

@@ -18,7 +18,6 @@ from tokpack.datasets_internals import (
     TableBuilder,
     move_cache,
 )
-from tokpack.engines.engine import Engine
 from tokpack.engines.unit import RowRange, Unit
 from tokpack.hf.examples import of_shards, shard_count
 from tokpack.identity.fingerprint import Identity
@@ -97,21 +96,13 @@ class ProcessedBuilder(TableBuilder):
         count = min(workers, shards)
         edges = pairwise(shards * number // count for number in range(count + 1))
         units = [RowRange(name, index, b - a, a, b) for index, (a, b) in enumerate(edges)]
-        work = functools.partial(self._cache_unit, split.gen_kwargs, files)
-        with Engine(workers=count).run(
-            work, units, f"Generating {name}", lambda _, done: done[1].row_tokens
-        ) as finished:
-            results = dict(finished)
-        total = Ledger.total(ledger for _, ledger in results.values())
-        pipeline.warn_of_counts(self._steps, f"The {name} split", total.counts)
-        files.gather(split, {unit: results[unit][0] for unit in units})
 
-    def _cache_unit(
-        self, gen_kwargs: Any, files: CacheFiles, unit: RowRange
-    ) -> tuple[tuple[int, int], Ledger]:
-        ledger = Ledger()
-        tables = self._tables(of_shards(gen_kwargs, range(unit.start, unit.stop)), unit, ledger)
-        return files.write(unit, tables), ledger
+        def tables(unit: RowRange, ledger: Ledger) -> Iterator[pa.Table]:
+            own = of_shards(split.gen_kwargs, range(unit.start, unit.stop))
+            return self._tables(own, unit, ledger)
+
+        total = files.store(split, units, tables, count)
+        pipeline.warn_of_counts(self._steps, f"The {name} split", total.counts)
 
     def _keyed_tables(self, split: str, /, **gen_kwargs: Any) -> Iterator[tuple[int, pa.Table]]:
         ledger, tallies = Ledger(), [Tally() for _ in self._steps]

@@ -1,6 +1,5 @@
 """From a builder's name, a script or a recipe file, and keywords, to a recipe."""
 
-import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -98,7 +97,9 @@ def separate_options(
 
 def find_recipe(builder: Builder) -> Found:
     if isinstance(builder, str | os.PathLike) and (known := RECIPES.get(os.fspath(builder))):
-        return Found(known, functools.partial(_from_keywords, known), _summary(known), {})
+        return Found(
+            known, lambda own: known.from_keywords(with_processors(own)), _summary(known), {}
+        )
     # Only a script needs `datasets`, which takes a second to import.
     from tokpack.hf.attributes import has_recipe, names_splits, preset_names
     from tokpack.hf.scripts import find_script, recipe_of, script_options
@@ -122,10 +123,6 @@ def find_recipe(builder: Builder) -> Found:
         return recipe_of(found, own, keywords, is_loaded=builder is not found)
 
     return Found(found.RECIPE, make, _summary(found), own, preset_names(found), names_splits(found))
-
-
-def _from_keywords(recipe_class: type[Recipe], keywords: dict[str, Any]) -> Recipe:
-    return recipe_class.from_keywords(with_processors(keywords))
 
 
 def _summary(cls: type) -> str:

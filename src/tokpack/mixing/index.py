@@ -26,7 +26,7 @@ class Index:
     @functools.cached_property
     def starts(self) -> np.ndarray:
         """The number of each entry's first document, and then the count of all."""
-        return offsets_of([entry.documents for entry in self.entries])
+        return offsets_of([entry.summary.documents for entry in self.entries])
 
     def column(self, name: str) -> np.ndarray:
         """One field of `INDEX`, for every document."""
@@ -48,10 +48,10 @@ class Index:
             if any(are_tokens):
                 forms.add("token file")
             if not all(are_tokens):
-                texts = entry.documents  # A chat has no `text_bytes`, and is never ids.
+                texts = entry.summary.documents  # A chat has no `text_bytes`, and is never ids.
                 if not entry.part.encoding.HAS_LABELS:
                     texts = int(np.count_nonzero(entry.rows()["text_bytes"]))
-                counts = {"text": texts, "ids": entry.documents - texts}
+                counts = {"text": texts, "ids": entry.summary.documents - texts}
                 forms |= {name for name, count in counts.items() if count}
         return forms
 
@@ -107,7 +107,7 @@ class Index:
             extents = entry.unit.extents
             is_counted = entry.unit.records is not None or not extents[0].start
             firsts.append(extents[0].first if is_counted else reached)
-            reached = firsts[-1] * (len(extents) == 1) + entry.last_records
+            reached = firsts[-1] * (len(extents) == 1) + entry.summary.last_records
         return np.array(firsts, np.int64)
 
 

@@ -8,13 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from tokpack.core import limits
-from tokpack.core.errors import (
-    TokpackError,
-    first_line,
-    named,
-    refuse,
-    shorten,
-)
+from tokpack.core.errors import TokpackError, first_line, named, refuse, shorten
 from tokpack.core.options import Options, count_of, option, strings
 from tokpack.packing.documents import ORIGINS
 
@@ -147,11 +141,8 @@ class MixOptions(Options):
 
     @property
     def is_shuffled(self) -> bool:
-        return (
-            bool(self.mix or self.total_tokens or self.repeats)
-            if self.shuffle is None
-            else self.shuffle
-        )
+        by_default = bool(self.mix or self.total_tokens or self.repeats)
+        return by_default if self.shuffle is None else self.shuffle
 
     @property
     def is_stable(self) -> bool:

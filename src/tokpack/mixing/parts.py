@@ -2,13 +2,7 @@
 
 import dataclasses
 
-from tokpack.core.errors import (
-    TokpackError,
-    listing,
-    named,
-    option_context,
-    refuse,
-)
+from tokpack.core.errors import TokpackError, listing, named, option_context, refuse
 from tokpack.documents.part import Part
 from tokpack.mixing.options import MixOptions
 from tokpack.sources.inputs import check_split_name

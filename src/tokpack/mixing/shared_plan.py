@@ -18,7 +18,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.documents.arrangement import Arrangement, Runs
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
-from tokpack.mixing.cache.entries import Entry
+from tokpack.mixing.cache.entries import Entry, Summary
 from tokpack.mixing.cache.fill import entry_units
 from tokpack.mixing.cache.store import TokenCache, write_tail
 from tokpack.mixing.fetch import LocatedUnit, fetch, fetch_unit
@@ -79,7 +79,7 @@ class SharedMix:
             return None
         self.cache.mark_used([self.name, *names])
         entries = [
-            Entry(self.cache, self.parts[unit.part], unit, *summary)
+            Entry(self.cache, self.parts[unit.part], unit, Summary(*summary))
             for unit, summary in zip(wanted, file.metadata["entries"], strict=True)
         ]
         units = {

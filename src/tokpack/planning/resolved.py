@@ -72,7 +72,7 @@ class Resolved:
 def _record(recipe: Recipe, content: Content, steps: tuple[Processor, ...]) -> dict[str, Any]:
     options = json.loads(json.dumps({**recipe.recorded(), **content.options}))
     options["processors"] = list(map(pipeline.describe, steps))
-    script = recipe.script and recipe.script.describe()
+    script = recipe.script and {k: getattr(recipe.script, k) for k in ("name", "sha256", "code")}
     record = {"builder": recipe.BUILDER, "script": script, "recipe": options}
     if content.sources.splits:
         record["tokenizer"] = content.tokenizer and content.tokenizer.describe()

@@ -8,7 +8,7 @@ from tokpack.planning.corpus_loading import load_corpus
 from tokpack.planning.export import resolve_export
 from tokpack.planning.resolved import Resolved
 from tokpack.planning.stages import open_stages
-from tokpack.planning.synthetic import mock_rows
+from tokpack.planning.synthetic import MockRows
 from tokpack.recipes.documents import DocumentRecipe
 from tokpack.recipes.export import Export
 from tokpack.recipes.recipe import Recipe
@@ -20,7 +20,7 @@ OpenRecipe = Callable[[Path, Mapping[str, Any]], Recipe]
 
 def resolve(recipe: Recipe, open_recipe: OpenRecipe) -> Resolved:
     if isinstance(recipe, SyntheticRecipe):
-        return Resolved.of(recipe, mock_rows(recipe))
+        return Resolved.of(recipe, MockRows.of(recipe))
     if isinstance(recipe, Export):
         return resolve_export(recipe)
     assert isinstance(recipe, DocumentRecipe)

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -31,19 +32,16 @@ _SCHEMA = pa.schema(
 )
 
 
-def mock_rows(recipe: SyntheticRecipe) -> Content:
-    return _MockRows(
-        schema=_SCHEMA,
-        row_length=recipe.seq_len,
-        splits=["train"],
-        vocab_size=recipe.vocab_size,
-        recipe=recipe,
-    )
-
-
 @dataclass(frozen=True, kw_only=True)
-class _MockRows(Content, UnitReader):
+class MockRows(Content, UnitReader):
     recipe: SyntheticRecipe
+
+    @classmethod
+    def of(cls, recipe: SyntheticRecipe) -> Self:
+        length, size = recipe.seq_len, recipe.vocab_size
+        return cls(
+            schema=_SCHEMA, row_length=length, splits=["train"], vocab_size=size, recipe=recipe
+        )
 
     def divide(self, engine: Engine, sharing: Sharing) -> tuple[Units, UnitReader]:
         rows = self.recipe.num_rows

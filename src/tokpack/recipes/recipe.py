@@ -32,9 +32,6 @@ class Script:
     path: str | None = None  # The file that gives the class when it is loaded.
     options: tuple[tuple[str, Option, Any], ...] = ()  # Its own options that were given.
 
-    def describe(self) -> dict[str, Any]:
-        return {"name": self.name, "sha256": self.sha256, "code": self.code}
-
 
 class Recipe(Options):
     BUILDER: ClassVar[str]

@@ -84,7 +84,7 @@ class TokenLayout(NamedTuple):
     @classmethod
     def of(cls, encoding: Encoding) -> Self:
         limit = encoding.loaded_tokenizer.size << encoding.HAS_LABELS
-        return cls(np.min_scalar_type(limit - 1), encoding.HAS_LABELS, encoding.kept_schema)
+        return cls(np.min_scalar_type(limit - 1), encoding.HAS_LABELS, encoding.kept)
 
     def decode(self, stored: list[memoryview], lengths: np.ndarray) -> Documents:
         kept = None
@@ -115,16 +115,9 @@ class Entry:
     cache: TokenCache
     part: Part
     unit: EntryUnit
-    checksum: int
-    documents: int
-    tokens: int
-    last_records: int
+    summary: Summary
     # They are about the entry's whole split, so they are not stored with it.
     filter_warnings: Ledger = dataclasses.field(default_factory=Ledger)
-
-    @property
-    def summary(self) -> Summary:
-        return Summary(self.checksum, self.documents, self.tokens, self.last_records)
 
     @property
     def sources(self) -> list[Source]:
@@ -135,14 +128,14 @@ class Entry:
 
     def open(self) -> CacheFile:
         """Open the file without hashing it again, since planning has just checked it."""
-        return self.cache.open(self.unit.name, self.checksum) or self.rebuilt()
+        return self.cache.open(self.unit.name, self.summary.checksum) or self.rebuilt()
 
     def rows(self) -> np.ndarray:
         return self.open().array("index", INDEX)
 
     def checked_rows(self) -> np.ndarray:
         file = self.cache.open(self.unit.name)
-        if not file or file.checksum != self.checksum:
+        if not file or file.checksum != self.summary.checksum:
             file = self.rebuilt()
         return file.array("index", INDEX)
 
@@ -176,7 +169,9 @@ class Entry:
             f"An entry of the token cache is gone or damaged, so part of {source} is tokenized "
             f"again. If that goes on, check that every machine sees {self.cache.folder}."
         )
-        if (rebuilt := tokenize(self.part, self.unit, self.cache)).checksum != self.checksum:
+        if (
+            rebuilt := tokenize(self.part, self.unit, self.cache)
+        ).checksum != self.summary.checksum:
             raise TokpackError(f"{source} changed while it was read. Build again.")
         return rebuilt
 

@@ -47,7 +47,7 @@ def fill(
     )
     cache.mark_used(unit.name for unit in found)
     found |= made
-    return [Entry(cache, parts[unit.part], unit, *found[unit], warnings[unit]) for unit in units]
+    return [Entry(cache, parts[unit.part], unit, found[unit], warnings[unit]) for unit in units]
 
 
 def scan(
@@ -69,7 +69,9 @@ def scan(
         by_unit[unit].cache.mark_used([names[unit]])
     if missing := _missing(by_unit, found, engine):
         work = functools.partial(_scan_entry, scanner(), by_unit, names)
-        with engine.run(work, missing, title, lambda unit, _: by_unit[unit].tokens) as finished:
+        with engine.run(
+            work, missing, title, lambda unit, _: by_unit[unit].summary.tokens
+        ) as finished:
             found.update(finished)
         entries[0].cache.remove_partial_files({names[unit] for unit in missing})
     return [found[entry.unit] for entry in entries]
