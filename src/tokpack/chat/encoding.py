@@ -199,6 +199,10 @@ class ChatEncoding(Encoding):
             return NO_TEMPLATE
         return digest([self.loaded_tokenizer.chat_templates, self.loaded_tokenizer.special_tokens])
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the compiled templates, which cannot be pickled."""
+        return {name: value for name, value in vars(self).items() if name != "_finders"}
+
     def check_template(self) -> None:
         """Refuse a missing or broken template, or with none a tokenizer that has no EOS."""
         if not self._finders:

@@ -171,7 +171,11 @@ class _Split(Generator):
         hooks = own_hooks(type(builder))
         hook = next((h for h in hooks[::-1] if h != "_split_generators"), "_generate_examples")
         super().__init__(f"{hook}()", shard_count(kwargs), unit_bytes)
-        self._builder, self._split, self._gives_tables = builder, split, hook == "_generate_tables"
+        self._builder, self._split_name, self._gives_tables = (
+            builder,
+            split,
+            hook == "_generate_tables",
+        )
         self._shared_sets = shared_sets
         # An iterator or an open file serves for one pass, so the script is asked again for each.
         values = [item for v in kwargs.values() for item in (v if isinstance(v, list) else [v])]
@@ -199,7 +203,9 @@ class _Split(Generator):
         )
 
     def examples(self, shards: range) -> Iterable[Any]:
-        kwargs = gen_kwargs_of(self._builder)[self._split] if self._kwargs is None else self._kwargs
+        kwargs = (
+            gen_kwargs_of(self._builder)[self._split_name] if self._kwargs is None else self._kwargs
+        )
         for pair in self._generate(**of_shards(kwargs, shards)):
             if not (isinstance(pair, tuple) and len(pair) == 2):
                 raise TokpackError(
