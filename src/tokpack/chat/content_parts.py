@@ -50,7 +50,7 @@ def read_content(content: Any, turn: StoredTurn, unread: Unread) -> list[Event]:
     if isinstance(content, list) and all(_is_part(item, is_result) for item in content):
         return _read_parts(content, turn, unread)
     if is_result or type(content) in (int, float):
-        return [Event("text", _as_json(content), turn)]
+        return [Event("text", _as_text(content), turn)]
     raise BadRecord(f"has the content {shorten(content, 40)}. Give text, or a list of parts.")
 
 
@@ -67,7 +67,7 @@ def read_part(
         value = _unwrapped(value, key)
         media = part.get("parts")  # Gemini puts media beside the value.
         if isinstance(media, list) and media:
-            value = [{"text": value if isinstance(value, str) else _as_json(value)}, *media]
+            value = [{"text": _as_text(value)}, *media]
         unread |= keys_beside(part, (*read, *NAMES, "parts"))
         unread |= {(KEYS, "status")} if part.get("status") == "error" else set()
         return _results(value, turn, call_id, first_of(part, NAMES), unread)
@@ -165,7 +165,7 @@ def _thought(value: Any, separator: str) -> str:
 def _unwrapped(value: Any, key: str) -> Any:
     """A result, without the envelope that its API defines."""
     if key == "response" and isinstance(value, dict) and value.keys() == {"output"}:  # Gemini
-        return value["output"] if isinstance(value["output"], str) else _as_json(value["output"])
+        return _as_text(value["output"])
     if key == "output" and isinstance(value, dict) and value.keys() == {"type", "value"}:  # AI SDK
         return value["value"]
     is_single = isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict)
@@ -182,5 +182,5 @@ def _results(value: Any, turn: StoredTurn, call_id: Any, name: Any, unread: Unre
     ]
 
 
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

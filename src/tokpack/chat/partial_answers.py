@@ -37,7 +37,7 @@ def cut_by_flags(
         if fragment.kind != "call":
             stop = at + fragment.rest
         elif following:
-            stop = _between_calls(rendering.text, answer.start, (at, fragment), following, tags)
+            stop = _between_calls(rendering.text, answer.start, at, following, tags)
         else:
             stop = answer.stop
         slot: Slot = fragment.number if fragment.kind == "call" else "text"
@@ -50,13 +50,9 @@ def cut_by_flags(
 
 
 def _between_calls(
-    text: str,
-    start: int,
-    call: tuple[int, Fragment],
-    following: tuple[int, Fragment],
-    tags: Tags,
+    text: str, start: int, last_tag: int, following: tuple[int, Fragment], tags: Tags
 ) -> int:
     """Where the `following` call starts: before its name, by the text that precedes the first name."""
     first = next(at - len(fragment.name) for at, fragment in tags if fragment.kind == "call")
     name = following[0] - len(following[1].name)
-    return name - len(common_start([text[start:first][::-1], text[call[0] : name][::-1]]))
+    return name - len(common_start([text[start:first][::-1], text[last_tag:name][::-1]]))

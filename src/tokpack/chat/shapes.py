@@ -296,7 +296,10 @@ def _add_context(transcript: Transcript, record: dict[str, Any]) -> None:
     if not tools and isinstance(bedrock, dict) and first_of(bedrock, ["tools"]):
         tools = bedrock["tools"]
         del record["toolConfig"]
-    transcript.tools = read_tools(tools, None if tools else record.pop("functions", None))
+    if not tools:  # OpenAI's older format.
+        functions = as_list(record.pop("functions", None), "functions")
+        tools = [{"type": "function", "function": function} for function in functions]
+    transcript.tools = read_tools(tools)
     transcript.documents = as_list(record.get("documents"), "documents") or None
     arguments = parsed(record.get("chat_template_kwargs") or {})
     if not isinstance(arguments, dict):

@@ -109,10 +109,10 @@ def _read_turn(given: Any, unread: Unread) -> list[Event]:
     if turn.role in RESULT_ROLES:
         return _results(content, written, turn, unread)
     events = _content_events(content, kind_named(written), turn, unread)
-    turn.has_text = any(event.kind == "text" for event in events)
+    kinds = [event.kind for event in events]
+    turn.has_text = "text" in kinds
     # Calls that are listed beside the content come before any result in it.
-    has_result = role == "assistant" and any(event.kind == "result" for event in events)
-    index = [event.kind for event in events].index("result") if has_result else len(events)
+    index = kinds.index("result") if role == "assistant" and "result" in kinds else len(events)
     events[index:index] = _listed_calls(events, turn, unread)
     events[:0] = _listed_thought(events, turn)
     return events or [Event("text" if all(map(is_blank, turn.keys.values())) else "keys", "", turn)]

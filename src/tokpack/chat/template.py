@@ -248,7 +248,7 @@ class ChatTemplate:
         self, call_ids: list[str | None], result_ids: list[str | None], last_name: str = TOOL_NAME
     ) -> str:
         calls = [self._adapt_call(made_up_call(str(each))) for each in call_ids]
-        calls[-1:] = [with_function(call, name=last_name) for call in calls[-1:]]
+        calls[-1] = with_function(calls[-1], name=last_name)
         results = [
             self._turn("tool", "R") | {"tool_call_id": each, "name": call["function"]["name"]}
             for each, call in zip(result_ids, calls, strict=False)

@@ -57,10 +57,7 @@ def is_declaration(tool: Any) -> bool:
     return isinstance(tool, dict) and first_of(tool, _DECLARATIONS) is not None
 
 
-def read_tools(tools: Any, functions: Any) -> list[Any] | None:
-    """`functions` is the column of OpenAI's older format."""
-    if not tools:
-        tools = [{"type": "function", "function": f} for f in as_list(functions, "functions")]
+def read_tools(tools: Any) -> list[Any] | None:
     return [each for tool in as_list(tools, "tools") for each in _tools(parsed(tool))] or None
 
 

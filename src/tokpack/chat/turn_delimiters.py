@@ -64,9 +64,6 @@ class Delimiters:
             "end": self.ends,
             "next_turn": self.next_turns,
         }
-        self.texts = sorted(
-            {delimiter.strip() for delimiters in kinds.values() for delimiter in delimiters} - {""}
-        )
         # Named groups could tell a delimiter's kind, but make the pattern far slower.
         self.kinds = {
             delimiter: kind
@@ -74,6 +71,7 @@ class Delimiters:
             for delimiter in delimiters
         }
         self.pattern = any_of(self.kinds)
+        self.texts = sorted({delimiter.strip() for delimiter in self.kinds} - {""})
 
     def _between(self, messages: list[Message], generation_prompt: bool = False) -> list[str]:
         """What the template writes after each message's content, up to any reasoning."""

@@ -71,9 +71,8 @@ def _after_fragment(
     # An opening that no answer follows was only quoted, as in a template's own system prompt.
     if fragment.kind == "result" and delimiters.after_result is not None:
         start = text.find(delimiters.after_result, offset)
-        return (
-            TurnSpan("result", start, start + len(delimiters.after_result)) if start >= 0 else None
-        )
+        if start >= 0:
+            return TurnSpan("result", start, start + len(delimiters.after_result))
     return None
 
 
@@ -130,10 +129,8 @@ def _joined(text: str, spans: list[TurnSpan]) -> list[Answer]:
         return is_headed and not text[first.stop : second.opening].strip()
 
     answers: list[Answer] = []
-    for index, span in enumerate(spans):
-        before = spans[index - 1] if index else None
-        after = spans[index + 1] if index + 1 < len(spans) else None
-        follows = before is not None and bool(before.turns) and touch(before, span)
+    for before, span, after in zip([None, *spans], spans, [*spans[1:], None], strict=False):
+        follows = before and before.turns and touch(before, span)
         # A turn that only calls a tool may still show an empty text before the call.
         if not span.turns and after and touch(span, after):
             span.turns = after.turns[:1]

@@ -38,17 +38,15 @@ def conversation_of(
 ) -> Conversation:
     """With no `style`, calls and results stay as they were stored."""
     turns: list[list[Event]] = []
-    has_tools = False
     for event in transcript.events:
-        has_tools = has_tools or event.kind in ("call", "result")
         if turns and _continues(turns[-1][-1], event):
             turns[-1].append(event)
         else:
             turns.append([event])
-    if has_tools:
+    if any(event.kind in ("call", "result") for event in transcript.events):
         turns = list(_split_after_unanswered_calls(turns))
-    if style and has_tools:
-        turns = match_results(turns, style, note)
+        if style:
+            turns = match_results(turns, style, note)
     conversation = Conversation(
         [], transcript.tools, transcript.documents, transcript.arguments, unread=transcript.unread
     )
