@@ -171,12 +171,8 @@ class _Split(Generator):
         hooks = own_hooks(type(builder))
         hook = next((h for h in hooks[::-1] if h != "_split_generators"), "_generate_examples")
         super().__init__(f"{hook}()", shard_count(kwargs), unit_bytes)
-        self._builder, self._split_name, self._gives_tables = (
-            builder,
-            split,
-            hook == "_generate_tables",
-        )
-        self._shared_sets = shared_sets
+        self._builder, self._split_name, self._shared_sets = builder, split, shared_sets
+        self._method = "_generate_examples" if hook == "documents" else hook
         # An iterator or an open file serves for one pass, so the script is asked again for each.
         values = [item for v in kwargs.values() for item in (v if isinstance(v, list) else [v])]
         self._kwargs = None if any(isinstance(value, Iterator) for value in values) else kwargs
@@ -196,11 +192,7 @@ class _Split(Generator):
 
     @property
     def _generate(self) -> Any:
-        return (
-            self._builder._generate_tables
-            if self._gives_tables
-            else self._builder._generate_examples
-        )
+        return getattr(self._builder, self._method)
 
     def examples(self, shards: range) -> Iterable[Any]:
         kwargs = (
@@ -211,7 +203,7 @@ class _Split(Generator):
                 raise TokpackError(
                     f"{self.name} yielded {shorten(pair)}. Yield pairs: a key, and the example."
                 )
-            if self._gives_tables:
+            if self._method == "_generate_tables":
                 yield from pair[1].to_pylist()
             else:
                 yield pair[1]

@@ -21,7 +21,7 @@ def restorer(kind: pa.DataType, drops_nulls: bool) -> Restore | None:
 
 def _restorer(kind: pa.DataType, drops_nulls: bool) -> Restore | None:
     if getattr(kind, "extension_name", None) == "arrow.json":
-        return _from_json
+        return parsed_json
     if pa.types.is_struct(kind):
         fields = {field.name: restorer(field.type, drops_nulls) for field in kind}
         if not (drops_nulls or any(fields.values())):
@@ -39,8 +39,9 @@ def _restorer(kind: pa.DataType, drops_nulls: bool) -> Restore | None:
     return None
 
 
-def _from_json(text: str) -> Any:
+def parsed_json(value: Any) -> Any:
+    """Parse JSON text, which is how CSV holds an object too. Any other value stays as it is."""
     try:
-        return json.loads(text)
+        return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):  # `datasets` checks only a column's first few values.
-        return text
+        return value

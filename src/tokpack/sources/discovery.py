@@ -180,13 +180,12 @@ class FileFinder:
                 paths = self._with_indices(filesystem, paths)
             # A listing describes a link, where `info` describes the file behind it.
             infos = [filesystem.info(path) for path in paths]
-        if "://" not in pattern or pattern.startswith("file://"):
-            return list(zip(paths, infos, strict=True))
-        # Keep the pattern's own start: a filesystem's paths may leave out the host and the user.
-        scheme = pattern.removesuffix("/").removesuffix(path.removesuffix("/"))
-        if scheme == pattern.removesuffix("/"):
-            return [(filesystem.unstrip_protocol(p), i) for p, i in zip(paths, infos, strict=True)]
-        return [(scheme + p, info) for p, info in zip(paths, infos, strict=True)]
+        if "://" in pattern and not pattern.startswith("file://"):
+            # Keep the pattern's own start: a filesystem's paths may leave out the host and the user.
+            url = pattern.removesuffix("/")
+            scheme = url.removesuffix(path.removesuffix("/"))
+            paths = [filesystem.unstrip_protocol(p) if scheme == url else scheme + p for p in paths]
+        return list(zip(paths, infos, strict=True))
 
     def _with_indices(self, filesystem: AbstractFileSystem, paths: list[str]) -> list[str]:
         """Replace each `.bin` file of Megatron's by its index, which names the pair."""
@@ -235,17 +234,11 @@ class FileFinder:
             )
         if PROVENANCE in names and not self.for_script and is_built(filesystem, folder):
             raise TokpackError(f"{shown(folder)} is a built folder. Give it with no wildcard.")
-        kept: list[str] = []
-        left_out: list[str] = []
-        for name in names:
-            is_data = self._format_of(name) and not _METADATA_FILE.fullmatch(
-                posixpath.basename(name)
-            )
-            (kept if is_data else left_out).append(name)
+        readable = filter(self._format_of, names)
+        kept = [name for name in readable if not _METADATA_FILE.fullmatch(posixpath.basename(name))]
         if not kept:  # Beside text, a .bin file is more likely a model than tokens.
-            kept = [name for name in left_out if name.endswith(SUFFIXES)]
-            left_out = [name for name in left_out if not name.endswith(SUFFIXES)]
-        if left_out:
+            kept = [name for name in names if name.endswith(SUFFIXES)]
+        if left_out := sorted(set(names) - set(kept)):
             has_formats = all(map(self._format_of, left_out))
             also = "" if has_formats else f", and set {named('input_format')}"
             warn(

@@ -158,15 +158,13 @@ class FileSource(Source):
 
     def open_stored(self, read_ahead: bool = True) -> BinaryIO:
         filesystem, path = locate(self.url, self.settings.storage_options)
-        if "hub_url" in self.info:
-            return self._open_on_hub(functools.partial(filesystem.fetch, self.info), read_ahead)
-        caching = {"block_size": 8 * limits.MIB} if read_ahead else {"cache_type": "none"}
-        return filesystem.open(path, "rb", **caching)
-
-    def _open_on_hub(self, fetch: Callable[[int, int], bytes], read_ahead: bool) -> Any:
+        if "hub_url" not in self.info:
+            caching = {"block_size": 8 * limits.MIB} if read_ahead else {"cache_type": "none"}
+            return filesystem.open(path, "rb", **caching)
         from tokpack.storage.download_cache import Blocks
         from tokpack.storage.hub_files import RangedFile
 
+        fetch: Callable[[int, int], bytes] = functools.partial(filesystem.fetch, self.info)
         if read_ahead:
             fetch = Blocks(self.info["hub_url"], self.size, fetch).read
         return RangedFile(fetch, self.size, cache_type="none")

@@ -1,7 +1,7 @@
 """Records that a user's code makes: the examples of a builder script, or those of a stream.
 
 Code tells no sizes, and its files have other sizes streamed than downloaded. So the examples of the
-first shards are sized_examples, up to one unit's worth, and every shard is taken to be like those.
+first shards are measured, up to one unit's worth, and every shard is taken to be like those.
 """
 
 import functools

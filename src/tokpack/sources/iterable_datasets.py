@@ -14,7 +14,9 @@ _ARROW_BATCH = 256
 def stream_sources(stream: Any, split: str, unit_bytes: int) -> list[Source]:
     generator = _Stream(stream, unit_bytes)
     whole = GeneratedSource(generator, range(generator.shards), [], split, "")
-    whole.depend_on(hash_code(None, generator.steps.settings()), generator.files())
+    steps = generator.steps
+    code = hash_code(None, steps.settings())
+    whole.depend_on(code, files_named([steps.arguments(), references_of(steps.functions()).texts]))
     sources: list[Source] = []
     for shard in range(generator.shards):
         label = f"shard {shard} of the stream's {split} split"
@@ -28,9 +30,8 @@ def stream_sources(stream: Any, split: str, unit_bytes: int) -> list[Source]:
 
 class _Stream(Generator):
     def __init__(self, stream: Any, unit_bytes: int) -> None:
-        from tokpack.datasets_internals import (
-            StreamSteps,
-        )  # A build from files needs no `datasets`.
+        # A build from files needs no `datasets`.
+        from tokpack.datasets_internals import StreamSteps
 
         self._stream, self.steps = stream, StreamSteps(stream)
         super().__init__(
@@ -49,6 +50,3 @@ class _Stream(Generator):
 
     def state(self) -> CodeHash:
         return hash_code(None, self.steps.functions())
-
-    def files(self) -> Any:
-        return files_named([self.steps.arguments(), references_of(self.steps.functions()).texts])

@@ -6,6 +6,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, BinaryIO, TextIO
 
 import jiter
@@ -30,7 +31,7 @@ class JsonLinesFile(FileSource):
         can_be_cut = self.size > weight and self.is_plain_utf8 and self._has_a_record_a_line
         pieces = -(-self.size // weight) if can_be_cut else 1
         edges = [self.size * piece // pieces for piece in range(pieces + 1)]
-        return [Segment(edges[i], edges[i + 1], edges[i + 1] - edges[i]) for i in range(pieces)]
+        return [Segment(start, stop, stop - start) for start, stop in pairwise(edges)]
 
     def read(self, start: int, stop: int, columns: Columns) -> Iterator[Block]:
         for data, position in self._whole_lines(start, stop):

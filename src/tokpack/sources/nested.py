@@ -1,12 +1,12 @@
 """Fields inside a column, which a name with dots leads to: `input.messages`."""
 
-import json
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokpack.core.errors import listing, shorten
+from tokpack.sources.arrow_values import parsed_json
 from tokpack.sources.columns import MissingColumn
 
 
@@ -16,7 +16,7 @@ def field_of(value: Any, path: str) -> Any:
     for depth, name in enumerate(names[1:], 1):
         if value is None or value == "":
             return None
-        if not isinstance(fields := _as_object(value), dict) or name not in fields:
+        if not isinstance(fields := parsed_json(value), dict) or name not in fields:
             has = listing(fields) if isinstance(fields, dict) else shorten(value, 40)
             raise MissingColumn(
                 f"has no field {name!r} in {'.'.join(names[:depth])!r}, which has {has}. Check the "
@@ -40,15 +40,7 @@ def holder_of(record: dict[str, Any], path: str) -> dict[str, Any]:
     """The object in which a nested field lies. It is empty for a plain column."""
     root, parent = path.partition(".")[0], path.rpartition(".")[0]
     try:
-        holder = _as_object(field_of(record.get(root), parent)) if parent else None
+        holder = parsed_json(field_of(record.get(root), parent)) if parent else None
     except MissingColumn:
         return {}
     return {k: v for k, v in holder.items() if v is not None} if isinstance(holder, dict) else {}
-
-
-def _as_object(value: Any) -> Any:
-    """CSV holds an object as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value

@@ -14,10 +14,9 @@ from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.engines.unit import Unit
 from tokpack.sources.columns import Columns
-from tokpack.sources.filters import Condition
 from tokpack.sources.inputs import Input
 from tokpack.sources.records import Records, example
-from tokpack.sources.source import BadRecord, Block, Place, Source
+from tokpack.sources.source import BadRecord, Block, Source
 from tokpack.storage.threads import read_ahead
 
 _MOST_CHECKSUMS = 1000
@@ -103,8 +102,16 @@ def check_filter_columns(input: Input, split: str, columns: Columns, ledger: Led
         start = start or (records.place(0) if records.live.any() else None)
         if not (unseen := [c for c in unseen if not records.has(c.column)]):
             return
-    if start:
-        _report_absent(unseen, start, ledger, input.options.on_bad_record == "skip")
+    if not start:
+        return
+    names = dict.fromkeys(condition.column for condition in unseen)
+    problem = f"and the unit's other records have no column {listing(names)} to filter by. Check the name."
+    if input.options.on_bad_record != "skip" and not all(c.holds(None) for c in unseen):
+        raise TokpackError(
+            f"{start} {problem} If it is only rare, set {named('on_bad_record', 'skip')}."
+        )
+    ledger.counts["filter_columns_not_found"] += len(names)
+    ledger.examples["filter_columns_not_found"] = example(start, problem)
 
 
 def _with_filters(columns: Columns, input: Input) -> Columns:
@@ -124,17 +131,6 @@ def _first_blocks(input: Input, split: str, columns: Columns) -> Iterator[Block]
                         return
                 if (weight := weight - segment.weight) <= 0:
                     return
-
-
-def _report_absent(unseen: list[Condition], start: Place, ledger: Ledger, is_lenient: bool) -> None:
-    names = dict.fromkeys(condition.column for condition in unseen)
-    problem = f"and the unit's other records have no column {listing(names)} to filter by. Check the name."
-    if not is_lenient and not all(condition.holds(None) for condition in unseen):
-        raise TokpackError(
-            f"{start} {problem} If it is only rare, set {named('on_bad_record', 'skip')}."
-        )
-    ledger.counts["filter_columns_not_found"] += len(names)
-    ledger.examples["filter_columns_not_found"] = example(start, problem)
 
 
 def _blocks(input: Input, unit: InputUnit, columns: Columns) -> Iterator[Block]:

@@ -166,9 +166,8 @@ class ArrowFile(_GroupedFile):
 
 class DatasetSource(Source):
     def __init__(self, dataset: Any, split: str) -> None:
-        from tokpack.datasets_internals import (
-            fingerprint_of,
-        )  # A build from files needs no `datasets`.
+        # A build from files needs no `datasets`.
+        from tokpack.datasets_internals import fingerprint_of
 
         self.version = fingerprint_of(dataset)
         self.name = f"{split}@{self.version}"

@@ -173,8 +173,7 @@ class _Layout:
 
     def _extents(self, first: int, last: int) -> tuple[Extent, ...]:
         extents: list[Extent] = []
-        for index in range(first, last):
-            source, segment = self._segments[index]
+        for index, (source, segment) in enumerate(self._segments[first:last], first):
             if extents and extents[-1].source == source:
                 extents[-1] = extents[-1]._replace(stop=segment.stop)
             else:
