@@ -69,6 +69,5 @@ class SpecialText:
         if not (self.has_template and settings.get("sanitize_control_tokens")):
             return None
         if (listed := settings.get("chat_control_tokens")) is None:
-            sources = "".join(self.tokenizer.chat_templates.values())
-            listed = [text for text in self.tokenizer.added_ids if text.strip() and text in sources]
+            listed = self.tokenizer.template_tokens
         return any_of({*self.tokenizer.special_texts, *listed})

@@ -75,6 +75,13 @@ class Tokenizer:
         special = set(self.special_ids)
         return sorted(text for text, token_id in self.added_ids.items() if token_id in special)
 
+    @property
+    def template_tokens(self) -> dict[str, int]:
+        """The added tokens that any branch of a chat template spells out, such as `<think>`."""
+        source = "\n".join(self.chat_templates.values())
+        # Runs of spaces are added tokens for GPT-NeoX, and a template is indented with them.
+        return {text: i for text, i in self.added_ids.items() if text.strip() and text in source}
+
     def on_reference(self) -> Self:
         return replace(self, backend=REFERENCE, extra=None)
 

@@ -64,19 +64,6 @@ class VocabMap:
         self._info: dict[str, Any] = {}
         self._companions: dict[str, bytes] = {}
 
-    @classmethod
-    def _chosen(
-        cls,
-        ids: np.ndarray,
-        vocab_size: int,
-        coverage: dict[str, Any],
-        info: dict[str, Any],
-        companions: dict[str, bytes],
-    ) -> Self:
-        vocab = cls(ids, vocab_size)
-        vocab.coverage, vocab._info, vocab._companions = coverage, info, companions
-        return vocab
-
     def __len__(self) -> int:
         return len(self.ids)
 

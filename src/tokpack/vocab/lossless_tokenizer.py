@@ -112,13 +112,6 @@ class MergeTree:
         return (symbols[0], symbols[1]) if tuple(symbols) in self._ranks else None
 
 
-def template_ids(tokenizer: Tokenizer) -> list[int]:
-    """The added tokens that any branch of a chat template spells out, such as `<think>`."""
-    source = "\n".join(tokenizer.chat_templates.values())
-    # Runs of spaces are added tokens for GPT-NeoX, and a template is indented with them.
-    return [i for text, i in tokenizer.added_ids.items() if text.strip() and text in source]
-
-
 def reduced_files(tokenizer: Tokenizer, ids: np.ndarray) -> dict[str, bytes]:
     """A folder for AutoTokenizer, whose id i is the original `ids[i]`."""
     original = tokenizer.files

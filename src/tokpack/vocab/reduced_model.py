@@ -30,7 +30,7 @@ from tokpack.tokenizing.tokenizer import Tokenizer
 from tokpack.tokenizing.vocab_map import VocabMap
 from tokpack.training.model_check import inference
 from tokpack.vocab.evaluation import read_scored, score
-from tokpack.vocab.lossless_tokenizer import reduced_files, template_ids
+from tokpack.vocab.lossless_tokenizer import reduced_files
 from tokpack.vocab.model import CHOOSE_AGAIN, as_map, checked_tokenizer, read_model, usable_head
 
 _TURNS = [{"role": role, "content": "1"} for role in ("system", "user", "assistant", "user")]
@@ -239,7 +239,10 @@ def _check_template(folder: Path, full: Tokenizer, vocab: VocabMap, rows: int) -
             texts.append(
                 small.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
             )
-    written = [*full.encode(texts or [""], special_text=False).values, *template_ids(full)]
+    written = [
+        *full.encode(texts or [""], special_text=False).values,
+        *full.template_tokens.values(),
+    ]
     # The remedy names them all, since those that it keeps could push out the others.
     ids = np.setdiff1d([i for i in written if i < rows], full.special_ids)
     if lacking := np.setdiff1d(ids, vocab.ids).tolist():

@@ -26,7 +26,7 @@ from tokpack.tokenizing.vocab_map import TOKENS_FILE, VocabMap, draft_targets
 from tokpack.vocab.corpus import built_folder, count, with_rows_of
 from tokpack.vocab.counts import Counts
 from tokpack.vocab.coverage import measure_coverage
-from tokpack.vocab.lossless_tokenizer import MergeTree, reduced_files, template_ids
+from tokpack.vocab.lossless_tokenizer import MergeTree, reduced_files
 from tokpack.vocab.model import Model, read_model
 from tokpack.vocab.options import VocabOptions
 from tokpack.vocab.unicode_scripts import in_scripts
@@ -75,8 +75,10 @@ def select_vocab(source: Any = None, **options: Any) -> VocabMap:
     if merges := selector.merges:
         coverage["extra_tokens"] = merges.extra_tokens(ids, whole.sample())
         companions |= {f"tokenizer/{k}": v for k, v in reduced_files(tokenizer, ids).items()}
-    info = {"method": chosen.method, "tokenizer": made_for}
-    return VocabMap._chosen(ids, selector.full, coverage, info, companions)
+    vocab = VocabMap(ids, selector.full)
+    vocab.coverage, vocab._companions = coverage, companions
+    vocab._info = {"method": chosen.method, "tokenizer": made_for}
+    return vocab
 
 
 def _with_source(source: Any, options: dict[str, Any]) -> dict[str, Any]:
@@ -210,7 +212,7 @@ class Selector:
                 f"The id {unused[0]} is required, but {tokenizer.name} has no token for it, "
                 f"so no tokenizer can hold it. Leave out that id, or {named('lossless')}."
             )
-        ids += [i for i in template_ids(tokenizer) if i < self.full]
+        ids += [i for i in tokenizer.template_tokens.values() if i < self.full]
         return list(self.merges.with_ancestors(ids + self.merges.byte_ids, self._required))
 
 
