@@ -127,8 +127,8 @@ class _Reader:
             for key in _UNIONS
             for member in self._listed(each.schema, key, path)
         ]
-        if any(schema.keys() & {"enum", "const"} for schema in schemas):
-            draft = self._choices(schemas, path)
+        if choosing := [schema for schema in schemas if schema.keys() & {"enum", "const"}]:
+            draft = self._choices(choosing, path)
         elif members and not any(schema.keys() & {"properties", "items"} for schema in schemas):
             draft = self._union(members, path, depth)
             if not draft.is_declared:  # Its members may only narrow its own type, as formats do.
@@ -256,7 +256,6 @@ class _Reader:
         first, *others = (
             [schema["const"]] if "const" in schema else self._listed(schema, "enum", path)
             for schema in schemas
-            if schema.keys() & {"enum", "const"}
         )
         self._count_steps(sum(len(str(choice)) for choice in first) // _STEP_CHARACTERS, path)
         if any(kind_of(choice) in CONTAINERS for choices in (first, *others) for choice in choices):

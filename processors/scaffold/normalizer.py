@@ -17,7 +17,7 @@ from typing import Any
 from tokpack.chat.conversations import Note
 from tokpack.core.errors import counted, first_line, shorten
 from tokpack.processors.scaffold.outline import NUMBER, InvalidAnswer, Outliner, check_numbers
-from tokpack.processors.scaffold.schema import Node, Schema
+from tokpack.processors.scaffold.schema import Node, Schema, walk
 from tokpack.tokenizing.token_bytes import adds_space
 from tokpack.tokenizing.tokenizer import Tokenizer
 
@@ -36,7 +36,7 @@ class Normalizer:
         self._completes_keys = schema.has_nullable
         self._spaced_fill = f" {schema.fill_token}"
         self._spaced_end = re.compile(f' (?:{re.escape(schema.fill_token)})++(?=")')
-        self._has_defaults = schema.has_defaults
+        self._has_defaults = any("default" in node for _, node in walk(schema.root))
         # Caches by a node's id, and for blanks also by the space before them.
         self._sizes: dict[int, int] = {}
         self._blanks: dict[tuple[int, str], str] = {}

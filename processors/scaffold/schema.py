@@ -63,10 +63,6 @@ class Schema:
     def has_nullable(self) -> bool:
         return any(node.get("nullable") for _, node in walk(self.root))
 
-    @property
-    def has_defaults(self) -> bool:
-        return any("default" in node for _, node in walk(self.root))
-
     def to_json(self, **settings: Any) -> str:
         """The text that fingerprints hash. It lacks `self.settings`, which options may override."""
         content = {name: value for name, value in vars(self).items() if name != "settings"}
