@@ -13,8 +13,8 @@ from support import ROOT, run_python, write_jsonl
 
 # A package may import from itself and from those before it.
 LAYERS = """
-    core storage engines datasets_internals identity packing tokenizing formats sources documents chat mixing
-    processors recipes planning output hub training vocab inspection hf builders api cli __init__ __main__
+    core storage engines datasets_internals identity packing tokenizing formats training sources documents chat mixing
+    processors recipes planning output hub vocab inspection hf builders api cli __init__ __main__
 """.split()  # noqa: SIM905
 
 
@@ -144,7 +144,9 @@ def test_the_architecture_page_names_what_the_code_has():
         paths = re.findall(r"`(\w+/[\w/]+\.py)`", line)
         files = [ROOT / ("src/tokpack/" * (not (ROOT / p).exists()) + p) for p in paths]
         code = "".join(file.read_text() for file in files)
-        if re.match(r"\| (\d+|fill|index|select|sample|fetch) \|", line):
+        if re.match(
+            r"\| (\d+|fill|index|select|sample|fetch|record|find|stop|inherit|read|draw) \|", line
+        ):
             assert all(name in code for name in re.findall(r"`(\w+)`", line)), line
 
 

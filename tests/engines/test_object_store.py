@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from engines.settings import FLAGS, OPTIONS
+from planning.staged import stop_after
 
 import tokpack
 from tokpack.storage import folder as folders
@@ -139,3 +140,22 @@ def test_a_rerun_aborts_the_uploads_of_a_killed_build_and_no_others(corpus, buck
     tokpack.build("packed_text", "in", **options)
     left = bucket.call_s3("list_multipart_uploads", Bucket="bucket")["Uploads"]
     assert sorted(upload["Key"] for upload in left) == others
+
+
+def test_a_stage_follows_a_run_that_lies_on_s3(bucket):
+    path, options = write_parquet("a.parquet", prose(60)), {"seq_len": 32, "workers": 1}
+    for run in ("s3://bucket/run", "local"):
+        tokpack.build("packed_text", path, out=f"{run}/main", total_tokens=600, **options)
+        state = stop_after(f"{run}/main", 3)[1]
+        after = {"after": f"{run}/main", "after_state": state, "total_tokens": 300}
+        tokpack.build("packed_text", path, out=f"{run}/anneal", **after, **options)
+        tokpack.build("packed_text", path, out=f"after-{run[:2]}", after=f"{run}/anneal", **options)
+    assert folder_files("after-s3/data") == folder_files("after-lo/data")
+    with pytest.raises(tokpack.TokpackError, match="holds an earlier stage"):
+        tokpack.build(
+            "packed_text",
+            path,
+            out="s3://bucket/run/main",
+            after="s3://bucket/run/anneal",
+            overwrite=True,
+        )

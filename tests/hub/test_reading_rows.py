@@ -1,8 +1,12 @@
 """`stream` and `Loader` on pushed rows."""
 
+import shutil
+from pathlib import Path
+
 import datasets
 import numpy as np
 import pytest
+from planning.staged import stop_after
 
 import tokpack
 from tokpack.processors import Scaffold
@@ -47,3 +51,19 @@ def test_a_pushed_folder_gives_its_scaffold(client, repo, push):
     code = "__import__('tokpack.processors').processors.Scaffold.load(repo).template()"
     template = Scaffold("out/tokenizer", "invoice", 4).template()
     assert client(code, repo=repo) == template
+
+
+def test_a_stage_follows_a_run_that_lies_on_the_hub(client, repo, push, build):
+    build(main := repo.partition("/")[2], total_tokens=160)
+    options = {"seq_len": 16, "workers": 1}
+    tokpack.build("packed_text", "a.jsonl", out="anneal", after=main, total_tokens=80, **options)
+    options["after_state"] = stop_after("anneal", 1)[1]
+    tokpack.build("packed_text", "a.jsonl", out="local", after="anneal", **options)
+    push(main), push("anneal", f"{repo}-anneal")
+    shutil.rmtree(main), shutil.rmtree("anneal")
+    Path("last.yaml").write_text(
+        f"builder: packed_text\ndata_files: a.jsonl\nafter: {repo}-anneal\n"
+    )
+    client("tokpack.build('last.yaml', out='last', **options)", options=options)
+    client("tokpack.build('last/recipe.yaml', out='again')")
+    assert folder_files("last/data") == folder_files("again/data") == folder_files("local/data")

@@ -65,10 +65,10 @@ def test_ranks_that_start_together_plan_once_and_the_last_run_not_at_all(build, 
     options |= {"packing": "best_fit", "repeats": 2, "decontaminate": "eval.jsonl"}
     plans(), caplog.clear()
     build("local", **options)
-    warnings, both_stages = caplog.messages[:], plans()
-    assert warnings and both_stages == 2 and not list(Path("cache").glob("*.plan"))
+    warnings = caplog.messages[:]
+    assert warnings and plans() == 1 and not list(Path("cache").glob("*.plan"))
     ranks = [lambda n=n: build("out", rank=n, world_size=4, **options) for n in range(3)]
-    assert in_processes(*ranks) == [0, 0, 0] and plans() == both_stages
+    assert in_processes(*ranks) == [0, 0, 0] and plans() == 1
     caplog.clear()
     build("out", **options)
     assert plans() == 0 and caplog.messages == warnings
@@ -157,7 +157,7 @@ def test_what_a_worker_is_given_does_not_grow_with_the_documents(tiny, engine):
         options |= {"shuffle": True, "token_cache": "cache", "unit_bytes": 1600}
         resolved = resolve(PackedTextRecipe.from_keywords(options), open_recipe)
         resolved.content.fill_cache(Engine(workers=1))
-        plan = make_plan(resolved, engine, for_ranks=True)
+        plan = make_plan(resolved, engine, for_folder=True)
         return len(pickle.dumps([plan.maker, plan.all_units[1]]))
 
     assert sizes(8000) - sizes(500) < 500
@@ -170,10 +170,12 @@ def follow(tiny):
     Path("own.txt").write_text("1\n")
     options = {"tokenizer": tiny, "token_cache": "cache", "workers": 1}
     tokpack.build("mine.py", out="main", **options)
+    pinned = Path("main/recipe.yaml").read_text().replace("../", "")
+    Path("main.yaml").write_text(pinned.replace("tokenizer: ", f"tokenizer: {tiny} # "))
     Path("own.txt").write_text("2\n")
     path = write_jsonl("a.jsonl", "12")
 
-    def run(out, after="main/recipe.yaml", **more):
+    def run(out, after="main.yaml", **more):
         tokpack.build("packed_text", path, out=out, after=after, **options, **more)
 
     run("local")
@@ -187,6 +189,6 @@ def test_no_plan_outlives_what_an_earlier_stages_script_reads_by_itself(follow):
     assert pieces(folder_rows("out")) == [[2, EOS]]
 
 
-def test_a_plan_that_follows_a_recipe_file_does_not_hide_that_its_folder_is_stale(follow):
-    with pytest.raises(TokpackError, match="Cannot follow the stage main.*differs from the rows"):
-        follow("out", after="main")
+def test_a_plan_that_follows_a_recipe_file_is_not_taken_for_one_that_follows_its_folder(follow):
+    follow("out", after="main")
+    assert pieces(folder_rows("out")) == [[2, EOS]] != pieces(folder_rows("local"))

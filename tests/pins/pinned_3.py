@@ -14,6 +14,7 @@ from pins.pinned_2 import CHATS, NOTES, PAIRS, TEXTS, TOKENIZER
 # The folders that are stored whole, by their recipes. Later recipes follow them.
 FOLDERS = {"main": "packed_text main stage", "anneal": "packed_text after a stored folder"}
 MAIN, ANNEAL = (f"release-3/{folder}" for folder in FOLDERS)
+QUOTING = "release-3/input/quoting.jsonl"  # It quotes a question plainly, and then in markup.
 SCRIPT = "release-3/input/sentences.py"
 # A script's fingerprint covers its bytecode, which each version of Python has its own of.
 PYTHON = (3, 11)

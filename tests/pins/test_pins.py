@@ -28,7 +28,7 @@ CHECKPOINTS = "checkpoints-3" if datasets.__version__[:2] == "3." else "checkpoi
 # The keys that a ledger may have gained since it was pinned, at any depth. A pinned key is compared
 # even if it is listed here.
 NEW_LEDGER_KEYS = {"text_bytes", "documents_also_in_train", "supervised_tokens", "supervised_share"}
-NEW_LEDGER_KEYS |= {"stripped_values"}
+NEW_LEDGER_KEYS |= {"stripped_values", "documents_repeated_across_parts"}
 # The same for a batch of `Collator`.
 NEW_BATCH_KEYS = {
     "use_cache",

@@ -15,6 +15,15 @@ from pins.write_2 import write_batches
 PINS = Path(__file__).resolve().parent / "release-3"
 
 
+def write_decontaminated():
+    """Today's rule skips more, so only a stage that follows it needs this folder."""
+    files, questions = [pinned_2.TEXTS, pinned_3.QUOTING], "release-3/input/questions.jsonl"
+    options = {"tokenizer": pinned_2.TOKENIZER, "seq_len": 32, "max_tokens": 90, "workers": 1}
+    out = "release-3/decontaminated"
+    tokpack.build("packed_text", files, decontaminate=questions, out=out, **options)
+    shutil.copytree(out, PINS.parent / out)
+
+
 def write_results():
     """A stored folder is built where it is stored, so its paths lead to the input and earlier stages."""
     places = {name: f"release-3/{folder}" for folder, name in pinned_3.FOLDERS.items()}
@@ -38,4 +47,5 @@ if __name__ == "__main__":
         pinned_2.copy_pins()
         if "--checkpoints" not in sys.argv:
             write_results()
+            write_decontaminated()
         write_checkpoints(PINS, pinned_3.streams(), ["streaming a stage"])

@@ -109,7 +109,7 @@ def test_anneals_branch_from_one_stage_and_tokenize_only_what_is_new(build, capl
         anneal = build(
             out := f"anneal{number}", mix=mix, share=1, total_tokens=400, after="main", **options
         )
-        assert re.findall(r"and tokenized (\d+)", caplog.text) == ["0", "240"]
+        assert re.findall(r"and tokenized (\d+)", caplog.text) == ["240"]
         assert not documents_in(out) & documents_in("main") and documents_in(out).total() == 50
         assert anneal["recipe"]["after"] == [main["fingerprint"]]
         assert (
@@ -229,22 +229,6 @@ def test_repeats_takes_the_least_seen_for_its_last_pass_and_says_what_it_repeats
     build("next", data_files=path, after="main", repeats=1.5)
     assert list((documents_in("main") + documents_in("next")).values()) == [2] * 100
     assert "repeats makes the input give 400 tokens that earlier stages trained on" in caplog.text
-
-
-def test_a_stage_that_leaves_out_an_earlier_ones_decontamination_is_warned_of(build, caplog):
-    path = write_part(0, [4] * 100)
-    tests = write_jsonl("eval.jsonl", ["How far has the noon train gone after two whole hours?"])
-    build("plain", data_files=path, total_tokens=80)
-    build("main", data_files=path, total_tokens=80, after="plain", decontaminate=tests)
-    build("anneal", data_files=path, total_tokens=80, after="main", decontaminate=tests)
-    assert "was decontaminated" not in caplog.text
-    others = write_jsonl("other.jsonl", ["Which of these four rivers is the longest in Europe?"])
-    for out, options in {"none": {}, "other": {"decontaminate": others}}.items():
-        caplog.clear()
-        build(out, data_files=path, after="main", **options)
-        assert (
-            "stage main was decontaminated against eval.jsonl, but this one is not" in caplog.text
-        )
 
 
 def test_a_conversation_was_seen_as_often_as_its_most_drawn_sample(tiny):

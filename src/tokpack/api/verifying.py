@@ -11,12 +11,12 @@ from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import Options, number
 from tokpack.formats.built_folder import Built, stored_tokenizer
 from tokpack.formats.locating import open_dataset
+from tokpack.formats.manifest import MANIFEST
 from tokpack.formats.provenance import Provenance
 from tokpack.hf.recipes import open_recipe, opened
 from tokpack.output.verification import verify_folder
-from tokpack.planning.comparison import compare_units
+from tokpack.planning.comparison import compare_units, stored_reducers
 from tokpack.planning.resolving import resolve
-from tokpack.processors.reduce_vocab import ReduceVocab
 from tokpack.processors.scaffold.schema import SCHEMA_FILE
 from tokpack.recipes.export import Export
 from tokpack.recipes.files import RECIPE_FILE, is_recipe_file
@@ -26,7 +26,6 @@ from tokpack.recipes.registry import RECIPES
 from tokpack.sources.inputs import InputOptions
 from tokpack.storage.folder import Folder
 from tokpack.storage.urls import Location, shown
-from tokpack.tokenizing.vocab_map import VocabMap
 
 
 def verify(
@@ -76,9 +75,13 @@ def _recipe_again(
                 f"{folder.label} has several inputs. For {named('against')}, give its recipe file, "
                 f"such as {folder.label}/{RECIPE_FILE}."
             )
+        if MANIFEST not in provenance and "chat_template_sha256" in provenance:
+            unrecorded["packing"] = provenance["recipe"][
+                "packing"
+            ]  # Its default has changed since.
         with opened(against, None, unrecorded, Options) as (recipe, _):
             return recipe
-    reducers = _reducers(folder, provenance)
+    reducers = stored_reducers(Built(folder, provenance))
     is_reshaped = "input_ids" in provenance["processed_columns"] and not reducers
     if tokenizer is None or provenance["script"] or is_reshaped:
         raise TokpackError(
@@ -112,23 +115,6 @@ def _input(provenance: Provenance, against: Any, access: Mapping[str, Any]) -> d
 
 def _names_recipe(against: Any) -> bool:
     return isinstance(against, str | os.PathLike) and is_recipe_file(against)
-
-
-def _reducers(folder: Folder, provenance: Provenance) -> list[ReduceVocab]:
-    """The one processor that changes `input_ids`, and so must run again."""
-    steps = [
-        p["settings"] for p in provenance["recipe"]["processors"] if p["name"] == "ReduceVocab"
-    ]
-    return [
-        ReduceVocab(
-            VocabMap.load(folder.url, folder.storage_options),
-            ["input_ids"],
-            step["missing"],
-            step.get("unk_id"),
-        )
-        for step in steps
-        if "input_ids" in step["columns"]
-    ]
 
 
 def _same_files(

@@ -60,7 +60,7 @@ class Command(click.Command):
             wanted = " and ".join(self._positional) or "only flags"
             ctx.fail(f"Give {wanted}. Found: {listing(ctx.args)}.")
         given = {
-            key: _listed(value) if isinstance(value, tuple) else value
+            key: _listed(value, self._options[key]) if isinstance(value, tuple) else value
             for key, value in ctx.params.items()
             if ctx.get_parameter_source(key) is ParameterSource.COMMANDLINE
         }
@@ -91,8 +91,9 @@ class Command(click.Command):
                     formatter.write_dl(lines, col_max=24)
 
 
-def _listed(values: tuple[Any, ...]) -> list[Any] | None:
-    return [value for value in values if value is not None] or None
+def _listed(values: tuple[Any, ...], option: Option) -> list[Any] | None:
+    given = [value for value in values if value is not None]
+    return given if given or option.is_inherited else None
 
 
 def spelling(option: Option) -> str:
@@ -115,7 +116,7 @@ def _described(option: Option) -> str:
 
 
 def _switches(option: Option, has_file: bool = False) -> list[str]:
-    is_off = option.default is False and not has_file
+    is_off = option.default is False and not (has_file or option.is_inherited)
     return [*option.words(True), *([] if is_off else option.words(False))]
 
 
@@ -126,7 +127,7 @@ def _flag(name: str, option: Option, in_file: Collection[str] | None) -> click.O
     is_choice = get_origin(kind) is Literal
     # "none" stays a string where it is a choice or a preset's name, or there is nothing to unset.
     unsets = in_file is not None and (name in in_file or kind in (int, float) or is_choice)
-    unsets = unsets and "none" not in (*get_args(kind), *option.presets)
+    unsets = (unsets or option.is_inherited) and "none" not in (*get_args(kind), *option.presets)
     unsets = unsets and (object not in option.kinds or option.default is None)
     value = _Value(name, option, click.Choice(get_args(kind)) if is_choice else kind, unsets)
     return click.Option([str(option.flag), name], type=value, multiple=option.cli == "repeated")

@@ -29,7 +29,7 @@ def _glyph(unicode: str, plain: str) -> str:
 
 
 def ledger_table(ledgers: Mapping[str, Mapping[str, Any]]) -> str:
-    from tokpack.core.ledger import figure_table, part_table
+    from tokpack.core.ledger import figure_table, part_table, stop_notes
 
     figures = [["ledger", *ledgers]]
     for line in figure_table(ledgers):
@@ -37,7 +37,8 @@ def ledger_table(ledgers: Mapping[str, Mapping[str, Any]]) -> str:
         if line[0] == "supervised_tokens":
             figures.append(["  share of row_tokens", *map(_supervised_share, ledgers.values())])
     tables = [figures, part_table(ledgers.get("train", {}))]
-    return "\n".join(table(lines) for lines in tables if lines)
+    notes = map(printable, stop_notes(ledgers.get("train", {})))
+    return "\n".join([*(table(lines) for lines in tables if lines), *notes])
 
 
 def print_ledgers(provenance: Mapping[str, Any]) -> None:

@@ -167,6 +167,7 @@ def flag_words(flag: str, value: Any) -> list[str]:
     if isinstance(value, Mapping):
         value = [f"{name}={item}" for name, item in value.items()]
     items = value if isinstance(value, list | tuple) else ["none" if value is None else value]
+    items = items or ["none"]
     return [word for item in items for word in (flag, str(item))]
 
 

@@ -21,7 +21,7 @@ _TALLIES = {
     "dropped": "dropped_by_reason",
     "lengths": "documents_by_length",
 }
-DETAILS = ("parts", "most_matched")
+DETAILS = ("parts", "most_matched", "stopped_stages")
 _MOST_NAMES = 40
 # An example whose name starts with this opens the warning.
 URGENT = "!"
@@ -252,6 +252,15 @@ _PART_COLUMNS = {
     "supervised_tokens": ("supervised", ","),
     "supervised_share": ("of the loss", ".2%"),
 }
+
+
+def stop_notes(stored: Mapping[str, Any]) -> list[str]:
+    """A sentence for each earlier stage of a stored ledger that stopped part of the way."""
+    return [
+        f"The earlier stage {stop['fingerprint'][:16]} stopped after {stop['rows_consumed']:,} of its "
+        f"{counted(stop['rows'], 'row')}."
+        for stop in stored.get("stopped_stages", [])
+    ]
 
 
 def part_table(stored: Mapping[str, Any]) -> list[list[str]]:

@@ -48,6 +48,7 @@ class Option:
     holds: Literal["values", "paths", "path or name", "parts"] = "values"
     presets: tuple[str, ...] = ()  # The names that are never taken for a path.
     is_length: bool = False  # True for a row's length, where people mean 4,096 by 4K.
+    is_inherited: bool = False  # From an earlier stage, so a flag must be able to turn it off.
     default: Any = None
     annotation: Any = None
 

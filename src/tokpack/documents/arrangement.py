@@ -32,10 +32,11 @@ class WindowOptions(Options):
     window_docs: int = option(1000, "Documents joined before cutting.", minimum=1, maximum=2**40)
 
 
-def arrange_in_order(part: Part, origins: bool) -> Arrangement:
+def arrange_in_order(part: Part, origins: bool, with_keys: bool) -> Arrangement:
     units = plan_units(part.input, part.columns, with_firsts=origins)
     _load_backend(part, units)
-    return Arrangement(units, functools.partial(_read_in_order, part, origins), part.checksum)
+    read = functools.partial(_read_in_order, part, origins, with_keys)
+    return Arrangement(units, read, part.checksum)
 
 
 def arrange_in_windows(part: Part, options: WindowOptions) -> Arrangement:
@@ -55,8 +56,10 @@ def _load_backend(part: Part, units: dict[str, list[InputUnit]]) -> None:
     part.encoding.loaded_tokenizer.suggest_extra(list(chain(*units.values())))
 
 
-def _read_in_order(part: Part, origins: bool, unit: InputUnit, ledger: Ledger) -> Runs:
-    return [part.documents(unit, ledger, origins)]
+def _read_in_order(
+    part: Part, origins: bool, with_keys: bool, unit: InputUnit, ledger: Ledger
+) -> Runs:
+    return [part.documents(unit, ledger, origins, with_keys)]
 
 
 def _read_windows(part: Part, unit: InputUnit, ledger: Ledger) -> Runs:

@@ -1,6 +1,7 @@
 """An encoding turns records into documents."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -35,12 +36,18 @@ class Encoding(TokenizerOptions, ABC):
         """
 
     @abstractmethod
-    def contents(self, records: Records) -> list[bytes]:
-        """What each live record says, whatever the tokenizer. `validation_fraction` hashes it."""
+    def encode_with_contents(
+        self, records: Records, ledger: Ledger
+    ) -> tuple[Documents, Iterable[Any]]:
+        """`encode`, and the bytes of what each live record says, whatever the tokenizer."""
 
     @abstractmethod
     def texts(self, records: Records) -> list[list[str]]:
         """The texts of each live record, in which decontamination looks."""
+
+    def split_contents(self, records: Records) -> list[bytes] | None:
+        """What `validation_fraction` and `stable_sample` hash of each record, if not those contents."""
+        return None
 
     def prompts(self, records: Records) -> list[Any]:
         return [None] * len(records)

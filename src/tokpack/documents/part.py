@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import Ragged
 from tokpack.documents.encoding import Encoding
 from tokpack.documents.groups import group_key
+from tokpack.documents.keys import document_keys, hashes_of
 from tokpack.documents.pretokenized import decoded, id_bytes, token_documents
 from tokpack.documents.text_bytes import with_text_bytes
 from tokpack.identity.user_code import state_warning
@@ -42,11 +44,15 @@ class Part:
     encoding: Encoding
     name: str | None = None  # Only the parts of a mix have names.
     split_by: str | None = None  # The value of `validation_by`, where it is in effect.
+    optional_column: str | None = None  # One more to read, where the records have it.
 
     @functools.cached_property
     def columns(self) -> Columns:
         eos_id = self.encoding.loaded_tokenizer.role_ids.get("eos")
         columns = dataclasses.replace(self.encoding.columns, takes_tokens=True, eos_id=eos_id)
+        if (name := self.optional_column) and name != self.encoding.PROMPT:
+            optional = (*columns.optional, name, name.partition(".")[0])
+            columns = dataclasses.replace(columns, optional=optional)
         is_column = self.split_by and self.split_by != self.encoding.PROMPT
         return columns.with_paths([str(self.split_by)]) if is_column else columns
 
@@ -73,22 +79,26 @@ class Part:
         for code in {source.stateful_code for source in self.sources(unit)} - {None}:
             ledger.examples["the script's state"] = state_warning(str(code))
 
-    def encode(self, records: Records, ledger: Ledger) -> Documents:
+    def encode(self, records: Records, ledger: Ledger, with_keys: bool) -> Documents:
+        encoding = self.encoding
+        contents: Iterable[Any] = ()
         if IDS in records.columns:
-            found = token_documents(
-                records, self.encoding.loaded_tokenizer, self.encoding.HAS_LABELS, ledger
-            )
+            found = token_documents(records, encoding.loaded_tokenizer, encoding.HAS_LABELS, ledger)
+            contents = id_bytes(records.columns[IDS]) if with_keys else ()
+        elif with_keys:
+            found, contents = encoding.encode_with_contents(records, ledger)
         else:
-            found = self.encoding.encode(records, ledger)
+            found = encoding.encode(records, ledger)
         owners = np.arange(len(found)) if found.of_records is None else found.of_records
+        keys = None
+        if with_keys:
+            keys = document_keys(found.ids, hashes_of(contents)[owners], encoding.loaded_tokenizer)
         return dataclasses.replace(
-            found, of_records=owners, place=lambda i: records.place(owners[i])
+            found, keys=keys, of_records=owners, place=lambda i: records.place(owners[i])
         )
 
-    def contents(self, records: Records) -> list[bytes]:
-        if IDS in records.columns:
-            return id_bytes(records.columns[IDS])
-        return self.encoding.contents(records)
+    def split_contents(self, records: Records) -> list[bytes] | None:
+        return None if IDS in records.columns else self.encoding.split_contents(records)
 
     def texts(self, records: Records) -> list[list[str]]:
         """What each live record says, as one text or as a text for each turn."""
@@ -96,12 +106,16 @@ class Part:
             return decoded(self.encoding.loaded_tokenizer, Ragged.from_arrow(records.columns[IDS]))
         return self.encoding.texts(records)
 
+    def group_values(self, records: Records, column: str) -> list[Any]:
+        """Each record's value in a column that `validation_by` names, or None."""
+        is_prompt = column == self.encoding.PROMPT and IDS not in records.columns
+        values = self.encoding.prompts(records) if is_prompt else records.nested(column)
+        return [None if is_null(value) or value == "" else value for value in values]
+
     def groups(self, records: Records) -> list[bytes]:
         """Each record's value of `split_by`, which is the same in every format."""
-        assert self.split_by
-        is_prompt = self.split_by == self.encoding.PROMPT and IDS not in records.columns
-        values = self.encoding.prompts(records) if is_prompt else records.nested(self.split_by)
-        lacking = np.flatnonzero([is_null(value) or value == "" for value in values] & records.live)
+        values = self.group_values(records, str(self.split_by))
+        lacking = np.flatnonzero([value is None for value in values] & records.live)
         if len(lacking):
             raise TokpackError(
                 f"{records.place(int(lacking[0]))} has no {self.split_by!r}, so its split cannot be "
@@ -110,12 +124,12 @@ class Part:
         return list(map(group_key, values))
 
     def documents(
-        self, unit: InputUnit, ledger: Ledger, origins: bool = False
+        self, unit: InputUnit, ledger: Ledger, origins: bool = False, with_keys: bool = False
     ) -> Iterator[Documents]:
         sources = self.input.splits[unit.origin]
         names = pa.array([source.name for source in sources]) if origins else pa.nulls(0)
         for records in self.records(unit, ledger):
-            found = self.encode(records, ledger)
+            found = self.encode(records, ledger, with_keys)
             if unit.split != "train":
                 sizes = self.encoding.text_bytes(records)[found.of_records]
                 found = with_text_bytes(found, sizes, self.encoding.loaded_tokenizer)

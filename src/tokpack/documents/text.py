@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from itertools import groupby
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.core.options import option
 from tokpack.core.ragged import Ragged, as_numpy, is_list
 from tokpack.documents.encoding import Encoding
+from tokpack.documents.keys import slices_of
 from tokpack.documents.pretokenized import are_below, decoded, id_bytes, id_lists
 from tokpack.packing.documents import Documents, delimit
 from tokpack.sources.columns import LAYOUT, NOT_DOCUMENTS, Columns
@@ -52,13 +54,20 @@ class TextEncoding(Encoding):
         documents = self.tokenize(records, ledger, special_text=self.special_tokens == "text")
         return delimit(documents, records.live, None, self.eos_id, ledger)
 
-    def contents(self, records: Records) -> list[bytes]:
+    def encode_with_contents(
+        self, records: Records, ledger: Ledger
+    ) -> tuple[Documents, Iterable[Any]]:
+        return self.encode(records, ledger), self._contents(records)
+
+    def _contents(self, records: Records) -> Iterable[Any]:
         column = records.columns.get(self.text_column)
         if isinstance(column, pa.StringArray | pa.LargeStringArray):
-            return [text or b"" for text in column.cast(pa.large_binary()).to_pylist()]
+            _, offsets, data = (column := column.cast(pa.large_binary())).buffers()
+            edges = np.frombuffer(offsets, np.int64)[column.offset :][: len(column) + 1]
+            return slices_of(data or b"", edges[:-1], edges[1:])
         if (lists := id_lists(column)) is not None:
             return id_bytes(lists)
-        return list(map(_as_bytes, records.values(self.text_column)))
+        return map(_as_bytes, records.values(self.text_column))
 
     def texts(self, records: Records) -> list[list[str]]:
         def texts_of(value: Any) -> list[str]:

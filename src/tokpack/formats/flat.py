@@ -84,6 +84,7 @@ class NanoGpt(Format):
         stored = listed["ledger"]
         documents = stored["documents"] - stored["skipped_documents"]
         documents += stored.get("repeated_documents", 0)
+        documents += stored.get("stretches", 0) - stored.get("partly_seen_documents", 0)
         sizes = [shard["bytes"] - self.header_bytes for shard in listed["shards"]]
         built.require(
             stored["rows"] == documents == sum(stored["documents_by_length"].values())

@@ -9,12 +9,13 @@ from typing import Any
 from huggingface_hub import HfApi
 
 from tokpack.core.errors import TokpackError, listing, named
+from tokpack.formats.manifest import MANIFEST_FOLDER
 from tokpack.formats.provenance import PROVENANCE
 from tokpack.storage.folder import Folder
 from tokpack.storage.retries import explaining, with_retries
 from tokpack.storage.urls import Location
 
-OWN_FOLDERS = ("data", "tokenizer", "vocab")
+OWN_FOLDERS = ("data", "tokenizer", "vocab", MANIFEST_FOLDER)
 
 
 def config_prefix(config: str | None) -> str:

@@ -7,10 +7,11 @@ import numpy as np
 
 from tokpack.core.errors import counted, named
 from tokpack.core.ledger import Ledger
-from tokpack.core.ragged import offsets_of
+from tokpack.core.ragged import Ragged, offsets_of
 from tokpack.mixing.cache.entries import Entry
 from tokpack.mixing.index import Index
 from tokpack.mixing.quotas import Pool
+from tokpack.mixing.seen import Seen
 from tokpack.packing.packing import Packing
 
 
@@ -38,6 +39,17 @@ class Sizes:
                 )
         return cls(tokens, supervised)
 
+    def with_items(self, seen: Seen, packing: Packing) -> "Sizes":
+        """Add the sizes of the stretches that passes take of partly seen documents."""
+        if not len(seen.owners):
+            return self
+        lengths = Ragged(seen.stops - seen.starts, seen.edges)
+        tokens, supervised = np.append(self.tokens, lengths.sums().astype(np.uint32)), None
+        if self.supervised is not None:
+            own = lengths.with_values(lengths.values - packing.pieces(lengths.values)).sums()
+            supervised = np.append(self.supervised, own.astype(np.uint32))
+        return Sizes(tokens, supervised)
+
     def total(self, documents: np.ndarray) -> int:
         return int(self.tokens[documents].sum(dtype=np.int64))
 
@@ -47,13 +59,16 @@ def split_ledger(pools: list[Pool], draws: list[np.ndarray], sizes: Sizes, split
     for pool, draw in zip(pools, draws, strict=True):
         lowest, highest = pool.documents[[0, -1]].tolist() if len(draw) else (0, 0)
         is_drawn = np.zeros(highest + 1 - lowest, bool)
-        is_drawn[draw - lowest] = True
+        is_drawn[(pool.seen.documents_of(draw) if pool.seen else draw) - lowest] = True
         ledger, distinct = Ledger.total([pool.ledger]), int(is_drawn.sum())
         ledger.skipped["not_sampled"] += len(pool.documents) - distinct
         if len(draw) > distinct:
             ledger.counts["repeated_documents"] += len(draw) - distinct
         figures = _figures(pool, ledger, draw, sizes)
         if pool.seen is not None:
+            if len(stretches := pool.seen.stretches_in(draw)):
+                ledger.counts["partly_seen_documents"] += len(stretches)
+                ledger.counts["stretches"] += int(stretches.sum())
             ledger.counts["tokens_seen_before"] += (again := figures["tokens_seen_before"])
             if again and pool.part.options.repeats:
                 whose = f"the part {pool.part.name!r}" if pool.part.name else "the input"
@@ -88,7 +103,7 @@ def _figures(pool: Pool, ledger: Ledger, draw: np.ndarray, sizes: Sizes) -> dict
     }
     if pool.seen is not None:
         figures["available_tokens_seen_before"] = sum(pool.by_seen[1:])
-        figures["tokens_seen_before"] = sizes.total(draw[pool.seen[draw] > 0])
+        figures["tokens_seen_before"] = pool.seen.tokens_seen_in(draw, sizes.tokens)
     if sizes.supervised is not None:
         figures["supervised_tokens"] = int(sizes.supervised[draw].sum(dtype=np.int64))
     return figures

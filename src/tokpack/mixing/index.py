@@ -1,6 +1,7 @@
 """The documents of all the entries, numbered in the order of the parts and of their input."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +9,8 @@ import numpy as np
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError
 from tokpack.core.ragged import offsets_of
-from tokpack.mixing.cache.entries import INDEX, Entry, Rows
+from tokpack.mixing.cache.entries import INDEX, Entry, Rows, record_keys
 from tokpack.mixing.parts import MixPart
-from tokpack.sources.token_files import TokenFile
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,26 +35,6 @@ class Index:
             values[self.in_entry(number)] = entry.rows()[name]
         return values
 
-    def hashes(self, of_ids: bool) -> np.ndarray:
-        """What other stages know each document by."""
-        return self.column("ids_hash")[:, 0] if of_ids else self.column("content_hash")
-
-    @functools.cached_property
-    def forms(self) -> set[str]:
-        """The forms that the documents came in. One document has another content in each."""
-        forms = set()
-        for entry in self.entries:
-            are_tokens = [isinstance(source, TokenFile) for source in entry.sources]
-            if any(are_tokens):
-                forms.add("token file")
-            if not all(are_tokens):
-                texts = entry.summary.documents  # A chat has no `text_bytes`, and is never ids.
-                if not entry.part.encoding.HAS_LABELS:
-                    texts = int(np.count_nonzero(entry.rows()["text_bytes"]))
-                counts = {"text": texts, "ids": entry.summary.documents - texts}
-                forms |= {name for name, count in counts.items() if count}
-        return forms
-
     def first_samples(self, chosen: np.ndarray) -> np.ndarray:
         """For each document in this mask, whether it is its record's first there. A chat may give several."""
         is_first = chosen.copy()
@@ -62,9 +42,14 @@ class Index:
             if entry.part.encoding.HAS_LABELS:
                 own = is_first[self.in_entry(number)]
                 numbers = np.flatnonzero(own)
-                places = entry.rows()[["source", "record"]][numbers]
+                rows = entry.rows()
+                places = record_keys(rows["source"], rows["record"])[numbers]
                 own[numbers[1:]] = places[1:] != places[:-1]
         return is_first[chosen]
+
+    def mask_of(self, parts: Iterable[bool]) -> np.ndarray:
+        """A value for each part, as one for each document."""
+        return np.repeat(np.array(list(parts))[self.part_of_entry], np.diff(self.starts))
 
     def in_entry(self, entry: int) -> slice:
         return slice(*self.starts[entry : entry + 2].tolist())

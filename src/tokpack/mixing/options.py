@@ -71,10 +71,17 @@ class MixOptions(Options):
     )
     after: tuple[str, ...] = option(
         (),
-        "An earlier stage, as its folder or recipe file. What it trained on counts as seen.",
+        "An earlier stage, as its folder, URL or Hub repository. What it trained on counts as seen.",
         convert=_paths,
-        holds="paths",
+        holds="path or name",
         cli="repeated",
+        recorded=False,
+    )
+    after_state: Any = option(
+        None,
+        "Where that stage stopped: a Loader's state_dict(), or a JSON file of one.",
+        holds="path or name",
+        cli="text",
         recorded=False,
     )
     min_tokens: int | None = option(
@@ -83,13 +90,16 @@ class MixOptions(Options):
     max_tokens: int | None = option(
         None, "Skip longer documents.", minimum=1, maximum=2**32 - 1, is_length=True
     )
-    dedup: bool = option(False, "Of documents with equal ids, keep only the first.")
+    dedup: bool = option(
+        False, "Of documents with equal ids, keep only the first.", is_inherited=True
+    )
     decontaminate: tuple[str, ...] = option(
         (),
         "Skip training documents that quote these files of evaluation data.",
         convert=_paths,
         holds="paths",
         cli="repeated",
+        is_inherited=True,
         recorded=False,
     )
     decontaminate_ngram: int = option(
@@ -124,9 +134,14 @@ class MixOptions(Options):
                 f"{named('total_tokens')}.",
                 "share",
             )
-        for name in ("decontaminate_ngram", "decontaminate_columns"):
-            if name in self.changed() and not self.decontaminate:
-                refuse(f"{named(name)} needs files. Set {named('decontaminate')}.", name)
+        if not self.after:  # Or else it may yet inherit the files.
+            self.check_decontamination()
+        if self.after_state is not None and not self.after:
+            refuse(
+                f"{named('after_state')} says where an earlier stage stopped. Name its folder with "
+                f"{named('after')}.",
+                "after_state",
+            )
         if self.stable_sample and not self.draws:
             refuse(
                 f"{named('stable_sample')} has no effect, since nothing is drawn. Set "
@@ -138,6 +153,11 @@ class MixOptions(Options):
                 f"{named('validation_per_part')} needs parts. Set {named('mix')}.",
                 "validation_per_part",
             )
+
+    def check_decontamination(self) -> None:
+        for name in ("decontaminate_ngram", "decontaminate_columns"):
+            if name in self.changed() and not self.decontaminate:
+                refuse(f"{named(name)} needs files. Set {named('decontaminate')}.", name)
 
     @property
     def is_shuffled(self) -> bool:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokpack.mixing.history import Tally
 from tokpack.mixing.parts import MixPart
 from tokpack.packing.shuffle import scramble, scrambled
 
@@ -37,7 +36,7 @@ class ByContent:
         """`keys` are the hashes of all documents' content. Those of the split's copies are changed."""
         documents = np.concatenate([pools[n][1] for n in smallest_first(pools, keys)])
         # Only copies are put in a stable order, which takes more time and memory than a plain sort.
-        documents = documents[_repeated(keys[documents]).has(keys[documents])]
+        documents = documents[is_among(_repeated(keys[documents]), keys[documents])]
         later, before = later_copies(keys[documents])
         keys[documents[later]] += scramble(before.astype(np.uint64), "copy")
         return cls(seed, split, keys)
@@ -71,6 +70,13 @@ def later_copies(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return order[later], later - values.searchsorted(values[later])
 
 
-def _repeated(hashes: np.ndarray) -> Tally:
+def is_among(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """`np.isin` for sorted candidates, in a fraction of its memory."""
+    if not len(ordered):
+        return np.zeros(len(values), bool)
+    return ordered.take(ordered.searchsorted(values), mode="clip") == values
+
+
+def _repeated(hashes: np.ndarray) -> np.ndarray:
     hashes.sort()
-    return Tally(*np.unique(hashes[1:][hashes[1:] == hashes[:-1]], return_counts=True))
+    return hashes[1:][hashes[1:] == hashes[:-1]]

@@ -11,6 +11,7 @@ from tokpack.core import limits
 from tokpack.core.errors import TokpackError, counted, named, refusal
 from tokpack.core.ledger import Ledger
 from tokpack.mixing.parts import MixPart
+from tokpack.mixing.seen import Seen
 
 # A drawn document holds its number, its tokens, and their running sum, with a copy on the way.
 BYTES_A_DRAW = 20
@@ -22,7 +23,7 @@ class Pool(NamedTuple):
     part: MixPart
     number: int  # The part's index.
     documents: np.ndarray
-    seen: np.ndarray | None  # With earlier stages, how often they saw each document of the index.
+    seen: Seen | None  # What earlier stages trained on, if there are any.
     by_seen: list[int]  # Its tokens that would reach a row: those never seen, those seen once, ...
     ledger: Ledger  # It counts all that the part has in the split.
     elsewhere: int  # Its documents in other splits.

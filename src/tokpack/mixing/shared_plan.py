@@ -39,10 +39,9 @@ class StoredUnit(Unit):
 
 @dataclass(frozen=True)
 class SharedMix:
-    mix: Callable[[], Mix]  # Making it reads the evaluation data and plans the earlier stages.
+    mix: Callable[[], Mix]  # Making it reads the evaluation data.
     key: str
     parts: list[MixPart]
-    earlier_parts: list[list[MixPart]]
     has_labels: bool
     cache: TokenCache
 
@@ -60,7 +59,8 @@ class SharedMix:
 
     def _made(self, engine: Engine) -> Arrangement:
         index, units = self.mix().located(engine)
-        inputs = self._inputs([entry.unit.name for entry in index.entries])
+        # The key does not show what a script reads by itself, as the entries' names do.
+        inputs = digest([entry.unit.name for entry in index.entries])
         try:
             self.cache.store(self.name, functools.partial(_write, index, units, inputs))
         except TokpackError as error:
@@ -75,7 +75,7 @@ class SharedMix:
             return None
         wanted = entry_units(self.parts)
         names = [unit.name for unit in wanted]
-        if file.metadata["inputs"] != self._inputs(names) or not all(map(self.cache.has, names)):
+        if file.metadata["inputs"] != digest(names) or not all(map(self.cache.has, names)):
             return None
         self.cache.mark_used([self.name, *names])
         entries = [
@@ -91,10 +91,6 @@ class SharedMix:
         index = Index(self.parts, entries)
         read = functools.partial(_read, self.cache, index, self.name, kinds, self.has_labels)
         return Arrangement(units, read)
-
-    def _inputs(self, names: list[str]) -> str:
-        """A hash of the entries' names, which unlike the key show what a script reads by itself."""
-        return digest([names, [[u.name for u in entry_units(own)] for own in self.earlier_parts]])
 
 
 def _write(index: Index, units: dict[str, list[LocatedUnit]], inputs: str, file: BinaryIO) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from tokpack.core.errors import named
 from tokpack.core.ledger import Ledger
 from tokpack.mixing.index import Index, check_count
+from tokpack.mixing.order import is_among
 from tokpack.mixing.parts import split_names
 from tokpack.mixing.selection import Selection
 
@@ -43,9 +44,20 @@ def leaks(
     trained = hashes[is_trained]
     trained.sort()
     for split, documents in held_out.items():
-        own = hashes[documents]
-        if len(found := documents[trained.take(trained.searchsorted(own), mode="clip") == own]):
+        if len(found := documents[is_among(trained, hashes[documents])]):
             first, name = index.place(int(found.min())), "documents_also_in_train"
             case = f"{first} has the ids of a document of train. Set {named('dedup', True)}"
             ledgers[split] = Ledger(counts=Counter({name: len(found)}), examples={name: case})
     return ledgers
+
+
+def repeats_across_parts(index: Index, is_trained: np.ndarray) -> Ledger:
+    """A count of the trained documents that an earlier part gives too."""
+    hashes, name = index.column("bare_ids_hash"), "documents_repeated_across_parts"
+    parts = map(index.in_part, range(len(index.parts)))
+    hashes = np.concatenate([np.unique(hashes[own][is_trained[own]]) for own in parts])
+    hashes.sort()
+    if not (count := int((hashes[1:] == hashes[:-1]).sum())):
+        return Ledger()
+    case = f"several parts have the same document. To train on it once, set {named('dedup', True)}"
+    return Ledger(counts=Counter({name: count}), examples={name: case})

@@ -16,7 +16,7 @@ from huggingface_hub import DatasetCardData
 
 from tokpack.core.errors import TokpackError, counted, first_line, printable, warn
 from tokpack.core.hashing import digest
-from tokpack.core.ledger import figure_table, part_table
+from tokpack.core.ledger import figure_table, part_table, stop_notes
 from tokpack.formats import FORMATS
 from tokpack.packing.documents import ORIGINS
 from tokpack.storage.folder import Folder
@@ -228,6 +228,7 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.filters |= {
     "figure_table": figure_table,
     "part_table": part_table,
+    "stop_notes": stop_notes,
     "text": _as_text,
     "code": _as_code,
     "block": _as_block,

@@ -1,6 +1,7 @@
 """A resolved recipe as keywords again, for the card's command and the folder's recipe file."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,12 @@ from tokpack.processors.flags import flag_values
 from tokpack.processors.processor import name_of
 from tokpack.processors.scaffold.schema import SCHEMA_FILE
 from tokpack.recipes.chat import PackedChatRecipe
+from tokpack.recipes.documents import INHERITED, DocumentRecipe
 from tokpack.recipes.keywords import hub_keywords, keywords_of
 from tokpack.recipes.parts import PartOptions
+from tokpack.recipes.recipe import Recipe
 from tokpack.sources.inputs import Input, InputOptions
+from tokpack.storage.urls import shown
 
 IN_MEMORY = "./DATASET"  # Stands for a dataset object, which only Python can give.
 
@@ -21,6 +25,7 @@ def all_keywords(resolved: Resolved) -> tuple[dict[str, Any], list[str]]:
     """The keywords that hold on any machine, and the names of those that only Python can give."""
     recipe, flags = resolved.recipe, flag_values(resolved.recipe.processors)
     values = keywords_of(resolved.record, recipe.declared(), _portable_options(resolved))
+    values |= _against_other_defaults(recipe, values)
     # A name is no processor, so a recipe file is refused without the real ones.
     values |= {"processors": list(map(name_of, recipe.processors))} if flags is None else flags
     python_only = ["processors"] * (flags is None)
@@ -43,17 +48,18 @@ def locations(resolved: Resolved) -> dict[str, Any]:
     if not isinstance(corpus, Corpus):
         return found
     recipe, given = corpus.recipe, corpus.recipe.encoding.tokenizer
-    if isinstance(given, str | os.PathLike) and recipe.names_tokenizer:
+    if isinstance(given, str | os.PathLike) and "tokenizer" in recipe.given:
         path = Path(given).expanduser()
         found["tokenizer"] = path if path.exists() else os.fspath(given)
-    elif given != corpus.tokenizer.name:
+    elif given != corpus.tokenizer.name and not _inherits_tokenizer(corpus):
         found["tokenizer"] = "tokenizer"  # The folder has a copy.
     if recipe.mixing.mix:
         pairs = zip(recipe.parts, corpus.parts, strict=True)
         found["mix"] = {part.name: _part_keywords(given, part.input) for given, part in pairs}
     else:
         found |= _input_keywords(corpus.parts[0].input)
-    after = [Path(location).expanduser() for location in recipe.mixing.after]
+    paths = {location: Path(location).expanduser() for location in recipe.mixing.after}
+    after = [path if path.exists() else shown(location) for location, path in paths.items()]
     others = {"decontaminate": corpus.evaluation_files, "after": after}
     return found | {name: value for name, value in others.items() if value}
 
@@ -67,6 +73,10 @@ def _portable_options(resolved: Resolved) -> dict[str, Any]:
             values["splits"] = (
                 None  # Each split's files are listed, which leaves nothing to choose.
             )
+    if isinstance(content, Corpus) and _inherits_tokenizer(content):
+        del values["tokenizer"]
+    if isinstance(content, Corpus) and content.recipe.mixing.after_state:
+        values["after_state"] = content.recipe.mixing.after_state
     if isinstance(recipe, PackedChatRecipe):
         # The output folder holds copies of these two.
         if schema := recipe.scaffold.schema:
@@ -75,6 +85,22 @@ def _portable_options(resolved: Resolved) -> dict[str, Any]:
             copy = "tokenizer/chat_template.jinja"
             values["chat_template"] = copy if recipe.encoding.has_template else template
     return values
+
+
+def _inherits_tokenizer(corpus: Corpus) -> bool:
+    return bool(corpus.stages) and "tokenizer" not in corpus.recipe.given
+
+
+def _against_other_defaults(recipe: Recipe, written: Mapping[str, Any]) -> dict[str, Any]:
+    """The options at their defaults that must be written, since leaving them out gives other values."""
+    if not isinstance(recipe, DocumentRecipe):
+        return {}
+    names = [name for name in INHERITED if name in recipe.given and recipe.mixing.after]
+    names += ["packing"] * bool(recipe.chat_parts and recipe.HAS_DOCUMENTS)
+    values = recipe.recorded()
+    if not recipe.mixing.decontaminate:
+        values["decontaminate"] = []
+    return {name: values[name] for name in names if name in values and name not in written}
 
 
 def _input_keywords(input: Input) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tokpack.core.errors import TokpackError, named, warn
+from tokpack.formats.manifest import MANIFEST, MANIFEST_FOLDER
 from tokpack.formats.provenance import PROVENANCE, Provenance, listed_files, read_provenance
 from tokpack.output.card import CARD
 from tokpack.output.staging import STAGING, Staging, refuse_foreign
@@ -40,6 +41,7 @@ def claim(staging: Staging, resolved: Resolved, overwrite: bool) -> Provenance |
 def check_room(folder: Folder, resolved: Resolved, *, owns_card: bool, is_shared: bool) -> None:
     """Refuse others' files. In a folder that `is_shared`, only those where the recipe's own go."""
     names = [*resolved.recipe.file_format.names(resolved.content.splits), *resolved.folder_files()]
+    names += [MANIFEST_FOLDER] * (MANIFEST in resolved.record)
     if "" in (sizes := folder.sizes()):
         raise TokpackError(f"{folder.label} is a file. Name a folder as the output.")
     previous = read_provenance(folder) if PROVENANCE in sizes else None

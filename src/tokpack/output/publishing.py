@@ -1,6 +1,7 @@
 """Turn a recipe's finished units into a whole folder: its data files, provenance and card."""
 
 from collections.abc import Iterator
+from typing import cast
 
 from tokpack.core.errors import TokpackError
 from tokpack.core.hashing import sha256
@@ -8,6 +9,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.engines.unit import Unit
 from tokpack.formats.format import StagedUnit
 from tokpack.formats.joining import Joiner
+from tokpack.formats.manifest import MANIFEST, manifest_path
 from tokpack.formats.provenance import (
     FORMAT_VERSION,
     PROVENANCE,
@@ -64,6 +66,11 @@ def publish(
         )
         listed += joined.files
         moves |= joined.moves
+    for unit in plan.all_units:
+        if (manifest := receipts[unit].get(MANIFEST)) and manifest["rows"]:
+            moves[staging.manifest(unit)] = path = manifest_path(unit.split, unit.index)
+            figures = {name: manifest[name] for name in ("bytes", "sha256", "rows", "pieces")}
+            listed.append(cast(ListedFile, {"path": path, "split": unit.split} | figures))
     next(finished, None)  # The progress bar ends before any warning.
     _review(plan, staging, receipts)
     for listed_split in splits.values():

@@ -1,6 +1,7 @@
 """The hidden folder where a build collects finished units, and the move that publishes them.
 
     .tokpack/<job>/train-00007          a unit's rows
+    .tokpack/<job>/train-00007.pieces   its manifest
     .tokpack/<job>/train-00007.json     its receipt, written next: the unit is finished
     .tokpack/<job>/joined/              files of tokens, as formats/joining.py tells
     .tokpack/<job>/whole/               the card, the tokenizer and the provenance
@@ -31,6 +32,7 @@ from tokpack.core.errors import TokpackError, first_line, listing, log
 from tokpack.core.hashing import digest
 from tokpack.engines.unit import Unit
 from tokpack.formats.joining import JOINED, take_apart
+from tokpack.formats.manifest import MANIFEST, MIGRATED_FOLDER
 from tokpack.formats.provenance import PROVENANCE, listed_files, read_provenance
 from tokpack.identity.fingerprint import Identity
 from tokpack.output.card import CARD
@@ -40,6 +42,7 @@ from tokpack.storage.folder import Folder
 STAGING = ".tokpack"
 _MOVING = f"{STAGING}/moving"
 _MOVING_FILES = f"{STAGING}/moving.json"
+_PIECES = ".pieces"
 _MOVES = f"{STAGING}/moves.json"
 # All that any release keeps there, with the drafts of its files.
 _STAGED = re.compile(rf"{STAGING}/(([0-9a-f]{{8,}}|moving)/.+|\.?(moves|moving|replaced)\.json.*)")
@@ -58,6 +61,9 @@ class Staging:
 
     def path(self, unit: Unit) -> str:
         return f"{self.root}/{unit.split}-{unit.index:05d}"
+
+    def manifest(self, unit: Unit) -> str:
+        return self.path(unit) + _PIECES
 
     def waiting(self, name: str) -> str:
         return f"{self.root}/whole/{name}"
@@ -80,15 +86,24 @@ class Staging:
             return None
         if seal != self._seal(unit, receipt):
             return None
-        with self.folder.open(self.path(unit)) as file:
-            found = file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
-        return receipt if found == receipt["xxh3"] else None
+        files = self._files(unit, receipt).items()
+        return receipt if all(self._xxh3(path) == own["xxh3"] for path, own in files) else None
+
+    def _files(self, unit: Unit, receipt: Receipt) -> dict[str, Receipt]:
+        manifest = {self.manifest(unit): receipt[MANIFEST]} if MANIFEST in receipt else {}
+        return {self.path(unit): receipt} | manifest
+
+    def _xxh3(self, path: str) -> str | None:
+        with suppress(FileNotFoundError), self.folder.open(path) as file:
+            return file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
+        return None
 
     def _seal(self, unit: Unit, receipt: Receipt) -> str:
         return digest([self.identity.key, unit.split, unit.index, receipt])
 
     def check_present(self, unit: Unit, receipt: Receipt) -> None:
-        if self.folder.sizes(self.path(unit)) != {self.path(unit): receipt["bytes"]}:
+        files = self._files(unit, receipt).items()
+        if any(self.folder.sizes(path) != {path: own["bytes"]} for path, own in files):
             raise TokpackError(
                 f"Unit {unit.index} of {unit.split} was built, but is not in {self.folder.label}. "
                 "Every worker must see the same output folder, and only one build may finish it."
@@ -121,7 +136,7 @@ class Staging:
         folder.write_json(_MOVING_FILES, [digest(own), own])
         for top in _tops(own) - {CARD, PROVENANCE}:
             folder.write(f"{_MOVING}/{top}", b"")
-        for name in (PROVENANCE, *_tops(old)):
+        for name in (PROVENANCE, MIGRATED_FOLDER, *_tops(old)):
             folder.remove(name)
         folder.write_json(_MOVES, units)
         if folder.is_local:
@@ -150,7 +165,10 @@ class Staging:
                 for unit, name in json.loads(folder.read(_MOVES)).items():
                     for found in sizes.keys() & {name, self.waiting(name)}:
                         is_joined = posixpath.dirname(unit) == f"{self.root}/{JOINED}"
-                        if is_joined or (unit.startswith(self.root) and unit + ".json" in sizes):
+                        if is_joined or (
+                            unit.startswith(self.root)
+                            and unit.removesuffix(_PIECES) + ".json" in sizes
+                        ):
                             folder.move(found, unit)
             for top in tops:
                 folder.remove(top)

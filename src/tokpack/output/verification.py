@@ -1,10 +1,13 @@
 """Check a folder against its provenance."""
 
+from collections import deque
+
 from tokpack.core.errors import counted
 from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.formats import FORMATS
 from tokpack.formats.built_folder import Built
+from tokpack.formats.manifest import MANIFEST, Manifests, check_listed
 from tokpack.formats.provenance import PROVENANCE, Provenance, listed_files, read_provenance
 from tokpack.recipes.export import Export
 from tokpack.recipes.registry import RECIPES
@@ -19,6 +22,9 @@ def verify_folder(folder: Folder) -> Provenance:
         for file in built.provenance["files"]:
             with built.intact(file):
                 pass
+        if MANIFEST in built.provenance:
+            check_listed(built)
+            deque(Manifests.of(built), maxlen=0)
         for split in built.provenance["splits"]:
             _check_figures(built, split)
             FORMATS[built.provenance["format"]].check_split(built, split)

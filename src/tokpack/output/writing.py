@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain, compress
 from pathlib import Path
@@ -13,6 +13,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.engines.local import exit_if_rerunning_script
 from tokpack.engines.unit import Unit
 from tokpack.formats.format import Format
+from tokpack.formats.manifest import MANIFEST, ManifestWriter
 from tokpack.formats.provenance import PROVENANCE, Provenance, read_provenance
 from tokpack.identity.fingerprint import ROWS_VERSION
 from tokpack.output.card import CARD
@@ -32,7 +33,7 @@ def write_folder(resolved: Resolved, options: OutputOptions) -> Provenance | Non
     exit_if_rerunning_script()
     folder = Folder.at(options.out, options.storage_options)
     _check_fingerprint(resolved, options.fingerprint or "")
-    if folder.is_local and Path(folder.url).resolve() in resolved.content.stage_folders:
+    if _real(folder.url) in map(_real, resolved.content.stage_folders):
         problem = f"{folder.label} holds an earlier stage. Set {named('out')} to another folder."
         refuse(problem, "out")
     with folder.writing("Fix that and run the same command again: finished units are kept."):
@@ -43,6 +44,10 @@ def write_folder(resolved: Resolved, options: OutputOptions) -> Provenance | Non
             return _keep(folder, provenance, options)
         with locked(folder, options.rank is not None) as let_ranks_in:
             return _write(resolved, Staging(folder, resolved.identity), options, let_ranks_in)
+
+
+def _real(url: str) -> str | Path:
+    return url if "://" in url else Path(url).resolve()
 
 
 def _check_fingerprint(resolved: Resolved, wanted: str) -> None:
@@ -68,7 +73,7 @@ def _write(
         return _keep(staging.folder, provenance, options)
     let_ranks_in()
     try:
-        plan = make_plan(resolved, options, for_ranks=True)
+        plan = make_plan(resolved, options, for_folder=True)
         with _finished_units(plan, staging, options) as units:
             if options.rank is None:
                 return publish(plan, staging, units, options)
@@ -100,6 +105,7 @@ class _UnitWriter:
     staging: Staging
     local_version: str
     has_checksums: bool  # They cannot cover the files that a user's code reads by itself.
+    has_manifests: bool
 
     def __call__(self, unit: Unit) -> Receipt:
         ledger, format, staging = Ledger(), self.format, self.staging
@@ -112,15 +118,25 @@ class _UnitWriter:
 
         # Other formats have no processors, and their units are hashed once they are joined.
         rows = self.maker.rows if format.holds_rows else self.maker.packed_rows
-        with staging.folder.create(staging.path(unit), hashed=format.holds_rows) as file:
-            hashes = format.write_unit(rows(unit, ledger), self.maker.spec, footer, file)
+        with ExitStack() as files:
+            manifest = None
+            if self.has_manifests:
+                manifest = ManifestWriter(
+                    files.enter_context(staging.folder.create(staging.manifest(unit)))
+                )
+            file = files.enter_context(staging.folder.create(staging.path(unit), format.holds_rows))
+            tables = rows(unit, ledger, manifest.add if manifest else None)
+            hashes = format.write_unit(tables, self.maker.spec, footer, file)
+            of_manifest = {MANIFEST: manifest.finish()} if manifest else {}
         self.maker.reader.check_written(unit, staging.folder, staging.path(unit))
-        receipt = {**file.describe(), **hashes, **ledger.as_receipt()}
+        receipt = {**file.describe(), **hashes, **of_manifest, **ledger.as_receipt()}
         staging.mark_done(unit, receipt | read)
         return receipt
 
     def is_current(self, unit: Unit, receipt: Receipt) -> bool:
         """Whether the unit's input is as it was. A replaced file may have the same size and time."""
+        if self.has_manifests != (MANIFEST in receipt):
+            return False
         if receipt.get("local_version") == self.local_version:
             return True
         checksum = receipt["input_checksum"]
@@ -137,7 +153,14 @@ def _finished_units(
     """Give the units that earlier runs finished, and then the missing ones as they are built."""
     resolved, units = plan.resolved, plan.all_units[options.share]
     format, has_checksums = resolved.recipe.file_format, not resolved.names_files
-    writer = _UnitWriter(plan.maker, format, staging, resolved.local_version, has_checksums)
+    writer = _UnitWriter(
+        plan.maker,
+        format,
+        staging,
+        resolved.local_version,
+        has_checksums,
+        MANIFEST in resolved.record,
+    )
     found = staging.receipts(units)
     with ThreadPoolExecutor(8) as pool:
         receipts = dict(compress(found.items(), pool.map(writer.is_current, found, found.values())))

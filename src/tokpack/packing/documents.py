@@ -26,6 +26,12 @@ ORIGINS = pa.schema(
 )
 
 
+def key_type(groups: int = 0) -> np.dtype:
+    """What a manifest needs of a sequence: which document it is from, and where in that it starts."""
+    fields = [("content", "<u8"), ("ids", "<u8"), ("has_bos", "u1"), ("length", "<u4")]
+    return np.dtype([*fields, ("start", "<u4"), ("groups", "<u8", (groups,))])
+
+
 def origin_columns(sources: pa.Array, records: np.ndarray) -> pa.Table:
     """The origins of whole documents, without `doc_part`."""
     return pa.table([sources, records, np.zeros(len(records), np.int64)], ORIGINS.names[:3])
@@ -43,6 +49,7 @@ class Documents:
     # Columns with a value for each document, which its pieces take into the rows.
     extra_columns: pa.Table | None = None
     text_bytes: Ragged | None = None  # Each token's bytes of text, outside `train`.
+    keys: np.ndarray | None = None  # A `key_type` for each document, where a manifest is written.
     # Cutting, taking or joining documents resets the fields below.
     place: Callable[[int], object] = lambda index: "A document"  # For messages.
     added: np.ndarray | int = 0  # Each document's number of added BOS and EOS tokens.
@@ -53,19 +60,21 @@ class Documents:
     def concat(batches: Sequence["Documents"]) -> "Documents":
         if len(batches) == 1:
             return batches[0]
-        masks, extra_columns, sizes = _beside_ids(batches)
+        masks, extra_columns, sizes, keys = _beside_ids(batches)
         mask, size = (Ragged.concat(columns) if columns else None for columns in (masks, sizes))
-        return Documents(Ragged.concat([batch.ids for batch in batches]), mask, extra_columns, size)
+        ids = Ragged.concat([batch.ids for batch in batches])
+        return Documents(ids, mask, extra_columns, size, keys)
 
     @staticmethod
     def taker(batches: Sequence["Documents"]) -> Callable[[np.ndarray], "Documents"]:
         """`concat(batches).take`, with one copy of the tokens instead of two."""
-        masks, extra_columns, sizes = _beside_ids(batches)
+        masks, extra_columns, sizes, keys = _beside_ids(batches)
         takers: list[Any] = [
             Ragged.taker([batch.ids for batch in batches]),
             Ragged.taker(masks) if masks else None,
             None if extra_columns is None else extra_columns.take,
             Ragged.taker(sizes) if sizes else None,
+            None if keys is None else keys.take,
         ]
         return lambda order: Documents(*(take and take(order) for take in takers))
 
@@ -89,18 +98,25 @@ class Documents:
 
     def cut(self, edges: np.ndarray) -> "Documents":
         """The tokens between consecutive `edges`, each with the extra columns of its first token."""
-        extra_columns = self.extra_columns
-        if extra_columns is not None:
+        extra_columns, keys = self.extra_columns, self.keys
+        if extra_columns is not None or keys is not None:
             owners = self.offsets[:-1].searchsorted(edges[:-1], "right") - 1
+            shifts = edges[:-1] - self.offsets[owners]
+        if keys is not None:
+            keys = keys.take(owners)
+            keys["start"] += shifts.astype(np.uint32)
+        if extra_columns is not None:
             extra_columns = extra_columns.take(owners)
             if (column := extra_columns.schema.get_field_index("doc_start")) >= 0:
-                starts = extra_columns[column].to_numpy() + edges[:-1] - self.offsets[owners]
+                starts = extra_columns[column].to_numpy() + shifts
                 extra_columns = extra_columns.set_column(column, "doc_start", [starts])
-        return self._moved(lambda column: column.cut(edges), extra_columns)
+        return self._moved(lambda column: column.cut(edges), extra_columns, keys)
 
     def take(self, order: np.ndarray) -> "Documents":
-        extra_columns = None if self.extra_columns is None else self.extra_columns.take(order)
-        return self._moved(lambda column: column.take(order), extra_columns)
+        beside = (
+            None if own is None else own.take(order) for own in (self.extra_columns, self.keys)
+        )
+        return self._moved(lambda column: column.take(order), *beside)
 
     def with_columns(self, columns: pa.Table) -> "Documents":
         if (own := self.extra_columns) is not None:
@@ -114,7 +130,9 @@ class Documents:
             return self
         kept, lengths = np.flatnonzero(wanted), self.lengths * wanted
         return self._moved(
-            lambda c: Ragged.from_lengths(c.take(kept).values, lengths), self.extra_columns
+            lambda c: Ragged.from_lengths(c.take(kept).values, lengths),
+            self.extra_columns,
+            self.keys,
         )
 
     def extend(self, before: ArrayLike, first: int, after: ArrayLike, last: int) -> "Documents":
@@ -124,22 +142,25 @@ class Documents:
             for column in (self.loss_mask, self.text_bytes)
         )
         ids = self.ids.extend(before, first, after, last)
-        return Documents(ids, mask, self.extra_columns, sizes)
+        return Documents(ids, mask, self.extra_columns, sizes, self.keys)
 
     def _moved(
-        self, move: Callable[[Ragged], Ragged], extra_columns: pa.Table | None
+        self, move: Callable[[Ragged], Ragged], extra_columns: Any, keys: Any
     ) -> "Documents":
         mask, sizes = (
             None if column is None else move(column) for column in (self.loss_mask, self.text_bytes)
         )
-        return Documents(move(self.ids), mask, extra_columns, sizes)
+        return Documents(move(self.ids), mask, extra_columns, sizes, keys)
 
 
-def _beside_ids(batches: Sequence[Documents]) -> tuple[list[Ragged], pa.Table | None, list[Ragged]]:
+def _beside_ids(batches: Sequence[Documents]) -> tuple[list[Ragged], Any, list[Ragged], Any]:
+    """The batches' masks, their joined extra columns, their text bytes, and their joined keys."""
     masks = [batch.loss_mask for batch in batches if batch.loss_mask is not None]
     tables = [batch.extra_columns for batch in batches if batch.extra_columns is not None]
     sizes = [batch.text_bytes for batch in batches if batch.text_bytes is not None]
-    return masks, pa.concat_tables(tables) if tables else None, sizes
+    keys = [batch.keys for batch in batches if batch.keys is not None]
+    joined = np.concatenate(keys, dtype=keys[0].dtype) if keys else None
+    return masks, pa.concat_tables(tables) if tables else None, sizes, joined
 
 
 @dataclass(frozen=True)
@@ -147,12 +168,14 @@ class Rows:
     content: Documents  # One sequence per row.
     seq_lengths: Ragged  # The lengths of each row's pieces. Padding lies past their sum.
     extra_columns: pa.Table | None = None  # One value per piece.
+    keys: np.ndarray | None = None  # One per piece too.
 
     @staticmethod
     def of(pieces: Documents, firsts: np.ndarray) -> "Rows":
         """Group pieces into rows. `firsts` has each row's first piece, and then the number of pieces."""
-        content = replace(pieces, extra_columns=None).cut(pieces.offsets[firsts])
-        return Rows(content, Ragged(pieces.lengths.astype(np.int32), firsts), pieces.extra_columns)
+        content = replace(pieces, extra_columns=None, keys=None).cut(pieces.offsets[firsts])
+        lengths = Ragged(pieces.lengths.astype(np.int32), firsts)
+        return Rows(content, lengths, pieces.extra_columns, pieces.keys)
 
     def further_columns(self) -> list[pa.Array]:
         """The extra columns by row. Origins become lists, and others need rows of one piece."""

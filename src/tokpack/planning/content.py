@@ -1,15 +1,15 @@
 """What a recipe's rows are made of: documents, synthetic sentences, or rows that already exist."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from tokpack.core.ledger import Ledger
 from tokpack.engines.engine import Engine
+from tokpack.packing.documents import Rows
 from tokpack.processors import pipeline
 from tokpack.processors.processor import Context, Processor
 from tokpack.sources.inputs import Sources
@@ -18,18 +18,20 @@ from tokpack.storage.folder import Folder
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 Units = dict[str, list[Any]]  # The units of each split.
+OnRows = Callable[[Rows], None] | None  # Is shown the rows that are packed of documents.
 
 
 class Sharing(NamedTuple):
-    """What planning leaves in the token cache for other runs. It changes no row."""
+    """What a run leaves for later ones. It changes no row."""
 
-    tokens: bool  # The documents, even if this run could do without the cache.
+    tokens: bool  # Its documents in the token cache, even if it could do without.
     plan_key: str | None  # The plan of a mix under this key, for the other ranks of a build.
+    manifests: bool  # Which documents its rows hold, for later stages.
 
 
 class UnitReader(ABC):
     @abstractmethod
-    def tables(self, unit: Any, ledger: Ledger) -> Iterator[pa.Table]:
+    def tables(self, unit: Any, ledger: Ledger, on_rows: OnRows = None) -> Iterator[pa.Table]:
         """Give the unit's rows before any processor, and count all but `rows` and `row_tokens`."""
 
     def checksum(self, unit: Any) -> str | None:
@@ -57,7 +59,8 @@ class Content(ABC):
     # What the provenance is to hold among the recipe's options, and beside them.
     options: Mapping[str, Any] = field(default_factory=dict)
     record: Mapping[str, Any] = field(default_factory=dict)
-    stage_folders: Sequence[Path] = ()  # Earlier stages, which a build must not replace.
+    stage_folders: Sequence[str] = ()  # The URLs of earlier stages, which a build must not replace.
+    stage_versions: Sequence[str] = ()  # They change if one of those is built again.
 
     @abstractmethod
     def divide(self, engine: Engine, sharing: Sharing) -> tuple[Units, UnitReader]:

@@ -4,8 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 
@@ -17,11 +16,16 @@ from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.documents.part import in_part
 from tokpack.documents.pretokenized import choose_tokenizer
+from tokpack.formats.built_folder import stored_reference
+from tokpack.formats.manifest import MANIFEST
 from tokpack.identity.fingerprint import DECONTAMINATED_BY
-from tokpack.mixing.decontamination.evaluation_files import find_files
+from tokpack.mixing.decontamination.evaluation_files import content_hashes, find_files
 from tokpack.mixing.decontamination.rule import RULE
+from tokpack.mixing.groups import group_columns
 from tokpack.mixing.parts import MixPart, split_names
-from tokpack.planning.corpus import Corpus, Stage, about_stage
+from tokpack.planning.corpus import Corpus
+from tokpack.planning.resolved import Resolved
+from tokpack.planning.stage import EARLIER_STAGES, Stage, about_stage
 from tokpack.processors.scaffold import Scaffold
 from tokpack.processors.scaffold.options import ScaffoldOptions
 from tokpack.processors.scaffold.outline import InvalidAnswer
@@ -42,7 +46,9 @@ def load_corpus(recipe: DocumentRecipe, stages: Sequence[Stage]) -> Corpus:
     mixing = recipe.mixing
     inputs = list(map(_find_input, recipe.parts))
     sources = Sources(_joined(inputs), None if mixing.mix else inputs[0].hub)
-    tokenizer = choose_tokenizer(recipe.encoding, recipe.names_tokenizer, sources)
+    tokenizer = choose_tokenizer(
+        recipe.encoding, "tokenizer" in recipe.given or bool(stages), sources
+    )
     for stage in stages:
         _check_tokenizer(stage, tokenizer)
     parts = [_part(*pair, tokenizer) for pair in zip(recipe.parts, inputs, strict=True)]
@@ -53,21 +59,22 @@ def load_corpus(recipe: DocumentRecipe, stages: Sequence[Stage]) -> Corpus:
         evaluation = (
             find_files(mixing.decontaminate, recipe.input) if mixing.decontaminate else None
         )
-    earlier = [[*stage.corpus.sources, *stage.corpus.evaluation_files] for stage in stages]
+    pinned = [stage.origin for stage in stages if isinstance(stage.origin, Resolved)]
     return Corpus(
         schema=pa.schema([*recipe.packing.schema, *(kept or []), *mixing.origin_columns]),
         row_length=recipe.packing.seq_len or 1024,
         keeps_short_rows=getattr(recipe.packing, "short_rows", None) == "keep",
         splits=split_names(parts),
         sources=sources,
-        other_sources=[*(evaluation or ()), *chain(*earlier)],
+        other_sources=[*(evaluation or ()), *chain(*(own.all_sources for own in pinned))],
         input_version=_input_version(sources, evaluation, stages),
         tokenizer=tokenizer,
         vocab_size=tokenizer.size,
         steps=(scaffold,) if scaffold else (),
         options=_described_inputs(recipe, inputs, evaluation, stages),
-        record=({DECONTAMINATED_BY: RULE.name} if evaluation else {}) | _templates(recipe, parts),
-        stage_folders=[Path(stage.built.folder.url).resolve() for stage in stages if stage.built],
+        record=_for_later_stages(recipe, parts, evaluation, stages) | _templates(recipe, parts),
+        stage_folders=[stage.built.folder.url for stage in stages if stage.built],
+        stage_versions=[str(stage.checksum) for stage in stages],
         recipe=recipe,
         parts=parts,
         evaluation=evaluation,
@@ -89,14 +96,18 @@ def _joined(inputs: list[Input]) -> dict[str, list[Source]]:
 
 def _check_tokenizer(stage: Stage, ours: Tokenizer) -> None:
     """A later stage may add special tokens and a template, as an instruct model's tokenizer does."""
-    if (theirs := stage.corpus.tokenizer).fingerprint != ours.fingerprint:
-        before, now = (t.reference().get_vocab(with_added_tokens=False) for t in (theirs, ours))
-        with about_stage(stage.label):
-            if before != now:
-                raise TokpackError(
-                    f"Its tokenizer, {theirs.name}, differs from {ours.name}. Set "
-                    f"{named('tokenizer')} to one with the same vocabulary."
-                )
+    if (theirs := stage.record["tokenizer"])["sha256"] == ours.fingerprint:
+        return
+    with about_stage(stage.label):
+        if isinstance(stage.origin, Resolved):
+            before = cast(Corpus, stage.origin.content).tokenizer.reference()
+        else:
+            before = stored_reference(stage.origin.folder)
+        if before.get_vocab(False) != ours.reference().get_vocab(False):
+            raise TokpackError(
+                f"Its tokenizer, {theirs['name']}, differs from {ours.name}. Leave out "
+                f"{named('tokenizer')}, or give one with the same vocabulary."
+            )
 
 
 def _part(given: PartOptions, input: Input, tokenizer: Tokenizer) -> MixPart:
@@ -146,7 +157,7 @@ def _normalized(scaffold: Scaffold, answer: str, note: Note) -> str:
 
 def _input_version(sources: Sources, evaluation: Input | None, stages: Sequence[Stage]) -> str:
     own = digest([sources.describe(), evaluation.describe()] if evaluation else sources.describe())
-    earlier = [version for stage in stages for version in stage.input_versions]
+    earlier = [stage.record["sources_fingerprint"] for stage in stages]
     return digest([own, earlier]) if earlier else own
 
 
@@ -162,8 +173,27 @@ def _described_inputs(
         if part.name
     ]
     files = [{"name": source.name, "size": source.size} for source in evaluation or ()]
-    own = {"mix": mix, "decontaminate": files, "after": [stage.fingerprint for stage in stages]}
+    own: dict[str, Any] = {
+        "mix": mix,
+        "decontaminate": files,
+        "after": [stage.fingerprint for stage in stages],
+    }
+    if recipe.mixing.after_state:
+        own["after_state"] = [{"stage": s.fingerprint, **s.stop} for s in stages if s.stop]
     return {name: value for name, value in own.items() if value}
+
+
+def _for_later_stages(
+    recipe: DocumentRecipe, parts: list[MixPart], evaluation: Input | None, stages: Sequence[Stage]
+) -> dict[str, Any]:
+    """What the provenance holds so that a later stage needs nothing but the folder."""
+    if "after" not in recipe.declared():
+        return {}
+    earlier = [column for stage in stages for column in stage.group_columns]
+    record: dict[str, Any] = {MANIFEST: {"groups": group_columns(parts, earlier)}}
+    if evaluation:
+        record |= {DECONTAMINATED_BY: RULE.name, "evaluation_sha256": content_hashes(evaluation)}
+    return record | ({EARLIER_STAGES: [stage.describe() for stage in stages]} if stages else {})
 
 
 def _templates(recipe: DocumentRecipe, parts: list[MixPart]) -> dict[str, str]:

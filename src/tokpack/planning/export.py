@@ -18,7 +18,7 @@ from tokpack.engines.engine import Engine
 from tokpack.engines.unit import RowRange
 from tokpack.formats.format import WriterSpec
 from tokpack.formats.parquet import ShardFile
-from tokpack.planning.content import Content, Sharing, UnitReader, Units
+from tokpack.planning.content import Content, OnRows, Sharing, UnitReader, Units
 from tokpack.planning.resolved import Resolved
 from tokpack.recipes.export import Export
 from tokpack.recipes.recipe import about_in
@@ -78,7 +78,7 @@ class _ExistingRows(Content, UnitReader):
             ]
         return units, self
 
-    def tables(self, unit: RowRange, ledger: Ledger) -> Iterator[pa.Table]:
+    def tables(self, unit: RowRange, ledger: Ledger, on_rows: OnRows = None) -> Iterator[pa.Table]:
         stop, step = unit.stop, WriterSpec(self.schema, self.row_length, None).group_rows
         for start in range(unit.start, stop, step):
             table = self.datasets[unit.split][start : min(start + step, stop)]

@@ -16,7 +16,7 @@ from tokpack.core.ragged import regroup
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import Unit
 from tokpack.formats.format import WriterSpec
-from tokpack.planning.content import Sharing, UnitReader, Units
+from tokpack.planning.content import OnRows, Sharing, UnitReader, Units
 from tokpack.planning.resolved import Resolved
 from tokpack.processors import pipeline
 from tokpack.processors.processor import Processor
@@ -34,13 +34,13 @@ class RowMaker:
     steps: Sequence[Processor]
     spec: WriterSpec
 
-    def rows(self, unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
-        tables = _even_tables(self.reader, unit, ledger, self.spec.row_length)
+    def rows(self, unit: Unit, ledger: Ledger, on_rows: OnRows = None) -> Iterator[pa.Table]:
+        tables = _even_tables(self.reader.tables(unit, ledger, on_rows), self.spec.row_length)
         return _counted(pipeline.process(self.steps, tables, unit, ledger), unit, ledger)
 
-    def packed_rows(self, unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:
+    def packed_rows(self, unit: Unit, ledger: Ledger, on_rows: OnRows = None) -> Iterator[pa.Table]:
         """The unit's rows before any processor, in tables of any size."""
-        return _counted(self.reader.tables(unit, ledger), unit, ledger)
+        return _counted(self.reader.tables(unit, ledger, on_rows), unit, ledger)
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,12 @@ class Plan:
 
 
 def make_plan(
-    resolved: Resolved, engine: Engine, *, fills_cache: bool = False, for_ranks: bool = False
+    resolved: Resolved, engine: Engine, *, fills_cache: bool = False, for_folder: bool = False
 ) -> Plan:
     """Do all the work that comes before the first row, with `engine` for any that is parallel."""
     content, steps = resolved.content, resolved.steps
-    plan_key = digest([resolved.identity.key, resolved.local_version]) if for_ranks else None
-    units, reader = content.divide(engine, Sharing(fills_cache, plan_key))
+    plan_key = digest([resolved.identity.key, resolved.local_version]) if for_folder else None
+    units, reader = content.divide(engine, Sharing(fills_cache, plan_key, for_folder))
     schema = resolved.schema or _schema_from_sample(resolved, units, reader)
     reducer = input_reducer(steps)
     id_limit = len(reducer.vocab) if reducer else content.vocab_size
@@ -71,14 +71,14 @@ def make_plan(
 
 def _schema_from_sample(resolved: Resolved, units: Units, reader: UnitReader) -> pa.Schema:
     content = resolved.content
-    tables = (_even_tables(reader, u, Ledger(), content.row_length) for u in chain(*units.values()))
+    tables = (
+        _even_tables(reader.tables(u, Ledger()), content.row_length) for u in chain(*units.values())
+    )
     return content.schema_after(resolved.steps, next(chain.from_iterable(tables), None))
 
 
-def _even_tables(
-    reader: UnitReader, unit: Unit, ledger: Ledger, row_length: int
-) -> Iterator[pa.Table]:
-    return regroup(reader.tables(unit, ledger), max(1, _TABLE_TOKENS // row_length))
+def _even_tables(tables: Iterator[pa.Table], row_length: int) -> Iterator[pa.Table]:
+    return regroup(tables, max(1, _TABLE_TOKENS // row_length))
 
 
 def _counted(tables: Iterator[pa.Table], unit: Unit, ledger: Ledger) -> Iterator[pa.Table]:

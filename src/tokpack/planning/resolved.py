@@ -48,7 +48,7 @@ class Resolved:
             version_of(named),
         )
         sources += named
-        local_version = digest([source.local_version for source in sources])[:32]
+        local_version = digest([*(s.local_version for s in sources), *content.stage_versions])[:32]
         return cls(
             recipe, content, steps, schema, record, identity, sources, bool(named), local_version
         )

@@ -1,13 +1,15 @@
 """Find and load what a recipe names. No record is tokenized."""
 
+import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tokpack.planning.corpus_loading import load_corpus
 from tokpack.planning.export import resolve_export
 from tokpack.planning.resolved import Resolved
-from tokpack.planning.stages import open_stages
+from tokpack.planning.stage import Stage
 from tokpack.planning.synthetic import MockRows
 from tokpack.recipes.documents import DocumentRecipe
 from tokpack.recipes.export import Export
@@ -24,5 +26,30 @@ def resolve(recipe: Recipe, open_recipe: OpenRecipe) -> Resolved:
     if isinstance(recipe, Export):
         return resolve_export(recipe)
     assert isinstance(recipe, DocumentRecipe)
-    stages = open_stages(recipe, lambda *given: resolve(open_recipe(*given), open_recipe))
+    stages: list[Stage] = []
+    if recipe.mixing.after:
+        recipe, stages = _after_stages(recipe, open_recipe)
     return Resolved.of(recipe, load_corpus(recipe, stages))
+
+
+def _after_stages(
+    recipe: DocumentRecipe, open_recipe: OpenRecipe
+) -> tuple[DocumentRecipe, list[Stage]]:
+    """The recipe with what it inherits and with its state as a value, and all its earlier stages."""
+    # These import the Hub's client, which a build that follows no stage does without.
+    from tokpack.planning.inheritance import inherit
+    from tokpack.planning.stages import Opener, open_stages
+    from tokpack.planning.stopping import read_state, with_stops
+
+    input, mixing = recipe.input, recipe.mixing
+    access = {"token": input.token, "storage_options": input.storage_options}
+    access = {
+        k: v for k, v in (access | {"token_cache": mixing.token_cache}).items() if v is not None
+    }
+    opener = Opener(open_recipe, functools.partial(resolve, open_recipe=open_recipe), access)
+    given, stages = open_stages(recipe, opener)
+    if mixing.after_state is not None:
+        state = read_state(mixing.after_state, input.storage_options)
+        recipe = replace(recipe, ordering=replace(mixing, after_state=state))
+    stages = with_stops(stages, given, recipe.mixing.after_state)
+    return inherit(recipe, stages), stages

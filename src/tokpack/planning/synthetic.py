@@ -19,7 +19,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import Ragged
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import RowRange
-from tokpack.planning.content import Content, Sharing, UnitReader, Units
+from tokpack.planning.content import Content, OnRows, Sharing, UnitReader, Units
 from tokpack.recipes.synthetic import SyntheticRecipe
 
 EOS, FIRST_WORD = 1, 2
@@ -51,7 +51,7 @@ class MockRows(Content, UnitReader):
         units = [RowRange("train", i, (b - a) * self.row_length * 8, a, b) for i, (a, b) in edges]
         return {"train": units}, self
 
-    def tables(self, unit: RowRange, ledger: Ledger) -> Iterator[pa.Table]:
+    def tables(self, unit: RowRange, ledger: Ledger, on_rows: OnRows = None) -> Iterator[pa.Table]:
         recipe = self.recipe
         shares = length_shares(recipe, 0.5)
         thresholds = np.round(shares * 2**32).astype(np.uint64)

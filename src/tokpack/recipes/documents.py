@@ -12,6 +12,21 @@ from tokpack.recipes.parts import PartOptions, parts_of, warn_of_unused
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.inputs import InputOptions
 
+# The options that a stage takes from those before it.
+INHERITED = (
+    *(
+        "tokenizer",
+        "add_tokens",
+        "bos_token",
+        "eos_token",
+        "pad_token",
+        "doc_bos",
+        "doc_eos",
+        "dedup",
+    ),
+    *("decontaminate", "decontaminate_ngram", "decontaminate_columns"),
+)
+
 
 class DocumentRecipe(Recipe):
     """Four groups of options, to which a subclass gives narrower types."""
@@ -21,15 +36,17 @@ class DocumentRecipe(Recipe):
     ordering: Options
     packing: Packing
 
-    names_tokenizer: bool = True  # If not, a built folder among the input may bring its own.
+    given: frozenset[str] = (
+        frozenset()
+    )  # The options that were set, which no earlier stage changes.
     parts: Sequence[PartOptions] = ()  # `check` sets them. Without `mix` there is one.
 
     @classmethod
     def from_keywords(
         cls, keywords: Mapping[str, Any], also_known: Iterable[str] = (), **fields: Any
     ) -> Self:
-        is_named = keywords.get("tokenizer") is not None
-        recipe = super().from_keywords(keywords, also_known, **fields, names_tokenizer=is_named)
+        given = frozenset(name for name, value in keywords.items() if value is not None)
+        recipe = super().from_keywords(keywords, also_known, **fields, given=given)
         warn_of_unused(recipe.mixing, keywords)
         return recipe
 

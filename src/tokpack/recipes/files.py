@@ -94,6 +94,13 @@ class RecipeFile:
         self.builder: str = builder
         self.names = self._nodes.keys()  # The options that the file sets.
 
+    def output_option(self, name: str) -> str | None:
+        """The file's `out` or `fingerprint`, which need no builder to be read."""
+        nodes = {name: self._nodes[name]} if name in self._nodes else {}
+        option = Option("", holds="paths" if name == "out" else "values", annotation=str | None)
+        with self.with_line_numbers(), self._reading():
+            return self._values.keywords(nodes, {name: option}).get(name)
+
     def overridden(
         self,
         overrides: Mapping[str, Any],
@@ -257,9 +264,11 @@ class FileValues:
         value = self._converted(name, node, option)
         if option.holds == "paths":
             return self._located(value)
-        if option.holds == "path or name" and isinstance(value, str):
-            return self._path_or_name(name, value, option.presets)
-        return value
+        return (
+            self._path_or_name(name, value, option.presets)
+            if option.holds == "path or name"
+            else value
+        )
 
     def _part(self, name: str, node: yaml.Node, declared: Mapping[str, Option]) -> dict[str, Any]:
         nodes = self.by_key(node) if isinstance(node, yaml.MappingNode) else {"data_files": node}
@@ -378,7 +387,11 @@ class FileValues:
             warn(f"{self._name}: {shorten(value)} is not expanded, as no variable starts it.")
         return path
 
-    def _path_or_name(self, name: str, value: str, presets: Iterable[str]) -> str:
+    def _path_or_name(self, name: str, value: Any, presets: Iterable[str]) -> Any:
+        if isinstance(value, list):
+            return [self._path_or_name(name, item, presets) for item in value]
+        if not isinstance(value, str):
+            return value
         beside = self._folder / value
         if value in presets:
             return self._located(value) if beside.is_file() else value

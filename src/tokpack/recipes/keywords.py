@@ -22,7 +22,7 @@ def keywords_of(
 def needs_file(record: Mapping[str, Any], declared: Mapping[str, Option]) -> bool:
     """Whether the recipe has several sets of files. Only a recipe file can say where each lies."""
     holds = {declared[name].holds for name in record["recipe"] if name in declared}
-    return bool(holds & {"paths", "parts"})
+    return bool(holds & {"paths", "parts"}) or "after" in record["recipe"]
 
 
 def hub_keywords(hub: Mapping[str, Any]) -> dict[str, Any]:

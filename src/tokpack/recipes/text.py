@@ -1,5 +1,8 @@
 """The recipes of `packed_text` and `openwebtext`."""
 
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
 from tokpack.core.errors import TokpackError, named, refuse, unsetting
 from tokpack.core.options import count_of, option
 from tokpack.documents.arrangement import WindowOptions
@@ -26,6 +29,21 @@ class PackedTextRecipe(DocumentRecipe):
         convert=count_of("shard_tokens", 2**31 - 1),
         cli="text",
     )
+
+    @classmethod
+    def from_keywords(
+        cls, keywords: Mapping[str, Any], also_known: Iterable[str] = (), **fields: Any
+    ) -> Self:
+        """A mix with chats packs by best fit by default, since joining would cut answers off."""
+        mix = MixOptions.from_keywords({"mix": keywords.get("mix")}).mix or {}
+        has_chats = any(part.get("builder") == "packed_chat" for part in mix.values())
+        if (
+            has_chats
+            and not keywords.get("packing")
+            and keywords.get("format") in (None, "parquet")
+        ):
+            keywords = {**keywords, "packing": "best_fit"}
+        return super().from_keywords(keywords, also_known, **fields)
 
     def check(self) -> None:
         if not self.file_format.holds_rows:

@@ -175,7 +175,7 @@ class Loader:
             )
         groups = self._groups
         position = number("rows_consumed", state["rows_consumed"], int, 0)
-        if state["rows"] != groups.checksum and state.get("ids", "") != groups.ids_checksum:
+        if not groups.has_state(state):
             # Folders of releases before 0.4.0 list no hash of their ids.
             may_be_rebuilt = not ("ids" in state and groups.ids_checksum)
             hint = f" If only their other columns differ, give start_row={position}."

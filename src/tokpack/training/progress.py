@@ -29,6 +29,9 @@ class Progress:
         self.loop = range(self.start_row, self.loop_rows)
         self._consumed = self.start_row  # The position after the last batch that was handed over.
         self._ended_at: int | None = None  # Between two loops, the position of their boundary.
+        self._left_out: list[
+            list[int]
+        ] = []  # The ranges of positions that `drop_last` passed over.
         self._trainer_counts_steps = False
         self._loaded_step_rows = self.step_rows  # The size of the steps that a trainer counted.
 
@@ -54,6 +57,8 @@ class Progress:
 
     def take_step(self, loop: range, position: int) -> int:
         """Record a step that starts at `position`, and return the position after it."""
+        if self.is_train and 0 < self._consumed < position:
+            self._left_out.append([self._consumed, position])
         self.loop, self._ended_at = loop, None
         self._consumed = min(position + self.step_rows, loop.stop)
         return self._consumed
@@ -84,14 +89,16 @@ class Progress:
         self._trainer_counts_steps, self._loaded_step_rows = True, self.step_rows
         self.set_epoch(index)
 
-    def state(self) -> dict[str, int]:
+    def state(self) -> dict[str, Any]:
         ended = {} if self._ended_at is None else {"loop_ended_at": self._ended_at}
         counted = {"step_rows": self.step_rows} if self._trainer_counts_steps else {}
-        return {"rows_consumed": self._consumed, **ended, **counted}
+        left_out = {"left_out": list(self._left_out)} if self._left_out else {}
+        return {"rows_consumed": self._consumed, **ended, **counted, **left_out}
 
     def load(self, consumed: int, state: Mapping[str, Any]) -> None:
         ended_at = number("loop_ended_at", state.get("loop_ended_at", 0), int, 0)
         self._loaded_step_rows = number("step_rows", state.get("step_rows", self.step_rows))
+        self._left_out = list(state.get("left_out", []))
         loops = max(1, -(-consumed // self.loop_rows))
         self.loop = range(consumed, loops * self.loop_rows)
         self._consumed, self._ended_at = consumed, None

@@ -57,6 +57,10 @@ class RowGroups:
         hashes = [shard.get(IDS_HASH) for shard in self.shards]
         return digest([self.most_rows, hashes]) if all(hashes) else None
 
+    def has_state(self, state: Mapping[str, Any]) -> bool:
+        """Whether a `Loader`'s state was saved on these rows."""
+        return state["rows"] == self.checksum or state.get("ids", "") == self.ids_checksum
+
     def schema(self) -> pa.Schema:
         return self._footer(0).metadata.schema.to_arrow_schema().remove_metadata()
 

@@ -13,14 +13,15 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from planning.staged import without_manifests
 
 import tokpack
 from tokpack import TokpackError
 from tokpack.cli import app
-from tokpack.mixing.decontamination.glued_rule import GLUED_RULE
 from tokpack.mixing.decontamination.ngram_index import NgramIndex
 from tokpack.mixing.decontamination.rule import RULE
 from tokpack.mixing.decontamination.words import Words
+from tokpack.planning.glued_rule import GLUED_RULE
 
 from pins import pinned_2
 from support import GPT2, ROOT, SMOL, auto_tokenizer, folder_rows, prose, write_jsonl
@@ -323,10 +324,11 @@ def test_a_stage_follows_a_folder_that_was_decontaminated_by_the_glued_rule(monk
         for name, value in vars(GLUED_RULE).items():
             patch.setitem(vars(RULE), name, value)
         tokpack.build("packed_text", path, out="old", workers=1, **options)
+    without_manifests("old")
     assert tokpack.ledger("old")["train"]["skipped_by_reason"] == {"contaminated": 1}
     with pytest.raises(TokpackError, match="missed quotations in markup and JSON then"):
         tokpack.build("old/recipe.yaml", out="again")
-    tokpack.build("packed_text", path, out="next", after="old", short_rows="keep")
+    tokpack.build("packed_text", path, out="next", after="old", decontaminate=[], short_rows="keep")
     (row,) = folder_rows("next")
     assert auto_tokenizer(GPT2).decode(row["input_ids"][:-1]) == QUESTION
 

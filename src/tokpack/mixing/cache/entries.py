@@ -1,6 +1,6 @@
 """An entry of the token cache: the documents of one run of input, with a row of figures for each.
 
-A document is one range of the body: its tokens, and then any kept columns. It is checked by its own
+A document is one range of the body: its `HEAD`, its tokens, and any kept columns. It is checked by its own
 hash, so reading it takes nothing else from the entry.
 """
 
@@ -18,6 +18,7 @@ from tokpack.core.errors import TokpackError, warn
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import Ragged, batch_edges, offsets_of
 from tokpack.documents.encoding import Encoding
+from tokpack.documents.keys import hashes_of, slices_of
 from tokpack.documents.part import Part
 from tokpack.mixing.cache.store import CacheFile, TokenCache, write_tail
 from tokpack.packing.documents import Documents
@@ -26,7 +27,7 @@ from tokpack.sources.reading import InputUnit
 from tokpack.sources.records import Records
 from tokpack.sources.source import Source
 
-LAYOUT = 4  # Raise it when what an entry holds changes.
+LAYOUT = 5  # Raise it when what an entry holds changes.
 BATCH_TOKENS = 2**19  # Decoded at a time. Many more would fall out of a core's cache.
 # A record's source and number. Both count from the entry's start, so that no other file matters.
 PLACE = [("source", "<u4"), ("record", "<i8")]
@@ -43,10 +44,15 @@ INDEX = np.dtype(
         ("labels_hash", "<u4"),
         ("content_hash", "<u8"),  # A hash of what its record says, whatever the tokenizer.
         ("split_hash", "<u8"),  # The same, or of what `validation_by` names.
+        ("manifest_content", "<u8"),  # That hash as manifests have it, which differs for a chat.
+        ("bare_ids_hash", "<u8"),  # A hash of its ids without BOS and EOS.
+        ("has_bos", "u1"),
         ("text_bytes", "<u4"),
         ("check", "<u4"),
     ]
 )
+# What a manifest needs of a document. It lies with the tokens, so that no plan has to hold it.
+HEAD = np.dtype([("content", "<u8"), ("ids", "<u8"), ("has_bos", "u1")])
 # Rows of `INDEX`, or some of its columns by name.
 Rows = np.ndarray | dict[str, np.ndarray]
 # Each thing that was skipped or counted. `kind` is its index in the entry's list of kinds.
@@ -144,7 +150,7 @@ class Entry:
         layout, lengths = TokenLayout.of(self.part.encoding), rows["length"].astype(np.int64)
         for some in starmap(slice, pairwise(batch_edges(lengths, BATCH_TOKENS))):
             stored = read_stored([self], np.zeros(len(rows[some]), int), rows[some])
-            yield some, layout.decode(stored, lengths[some])
+            yield some, layout.decode([data[HEAD.itemsize :] for data in stored], lengths[some])
 
     def ledger(self) -> Ledger:
         """What was skipped and counted as the entry's input was read."""
@@ -223,18 +229,24 @@ def _write(part: Part, unit: EntryUnit, file: BinaryIO) -> None:
     index, events = [np.empty(0, INDEX)], [np.empty(0, EVENT)]
     kinds: dict[tuple[bool, str], int] = {}
     for records, places in unit.batches(part, ledger):
-        documents = part.encode(records, ledger)
-        assert documents.of_records is not None
+        documents = part.encode(records, ledger, with_keys=True)
+        assert documents.of_records is not None and documents.keys is not None
         live = np.flatnonzero(documents.lengths)
         owners = documents.of_records[live]
         rows = placed(INDEX, places[owners])
-        rows["content_hash"] = _hashes(part.contents(records))[owners]
+        keys = documents.keys[live]
+        rows["manifest_content"], rows["bare_ids_hash"] = keys["content"], keys["ids"]
+        contents = part.split_contents(records)
+        rows["content_hash"] = keys["content"] if contents is None else hashes_of(contents)[owners]
+        rows["has_bos"] = keys["has_bos"]
         rows["split_hash"] = (
-            _hashes(part.groups(records))[owners] if part.split_by else rows["content_hash"]
+            hashes_of(part.groups(records))[owners] if part.split_by else rows["content_hash"]
         )
         rows["text_bytes"] = part.encoding.text_bytes(records)[owners]
         rows["added"] = np.broadcast_to(documents.added, len(documents))[live]
         stored = _stored(documents.cut(np.unique(documents.offsets)), part.encoding, rows)
+        heads = keys[list(HEAD.names or ())].astype(HEAD).view(f"V{HEAD.itemsize}").tolist()
+        stored = list(map(bytes.__add__, heads, stored))
         rows["size"], rows["check"] = list(map(len, stored)), _checks(stored)
         rows["start"] = file.tell() + offsets_of(rows["size"])[:-1]
         file.write(b"".join(stored))
@@ -287,14 +299,9 @@ def _stored(documents: Documents, encoding: Encoding, rows: np.ndarray) -> list[
     return list(map(b"".join, zip(tokens, messages, strict=True)))
 
 
-def _hashes(contents: list[Any]) -> np.ndarray:
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, contents), np.uint64, len(contents))
-
-
 def _each(values: np.ndarray, offsets: np.ndarray) -> Iterator[Any]:
-    view = values.data
-    return (view[start:stop] for start, stop in pairwise(offsets.tolist()))
+    return slices_of(values, offsets[:-1], offsets[1:])
 
 
 def _checks(stored: list[Any]) -> np.ndarray:
-    return _hashes(stored).astype(np.uint32)
+    return hashes_of(stored).astype(np.uint32)

@@ -31,7 +31,7 @@ from tokpack.storage.ranges import read_ranges
 _TRAILER = struct.Struct("<QQQ")
 # The folder may hold a user's files too. Only names like these are listed or removed.
 _FILE_NAME = re.compile(
-    r"\.?(?P<prefix>tokpack-)?(?P<name>[0-9a-f]{32}\.(tokens|matches|plan|used|lock))"
+    r"\.?(?P<prefix>tokpack-)?(?P<name>[0-9a-f]{32}\.(tokens|matches|plan|manifest|used|lock))"
     r"(?P<partial>\.[0-9a-f]{32}\.partial)?"
 )
 # What opening a truncated or changed file raises.
@@ -181,7 +181,7 @@ class TokenCache:
                 if (name := _FILE_NAME.fullmatch(path.name)) and path.is_file():
                     status = path.stat()
                     is_note = path.suffix == ".used" and not status.st_size
-                    if name["prefix"] or name["partial"] or is_note or _source_of(path):
+                    if name["prefix"] or name["partial"] or is_note or _opened(path):
                         yield path, status
 
     @contextmanager
@@ -207,5 +207,7 @@ def _opened(path: Path, checksum: int | None = None) -> CacheFile | None:
 
 
 def _source_of(path: Path) -> str | None:
+    if path.suffix == ".manifest":
+        return "(the manifests of earlier stages)"
     file = _opened(path)
     return file.metadata.get("source") if file else None

@@ -24,7 +24,6 @@ from tokpack.mixing.decontamination.evaluation_files import EvaluationFile
 from tokpack.mixing.decontamination.ngram_index import NgramIndex, count_distinct
 from tokpack.mixing.decontamination.rule import Rule
 from tokpack.mixing.decontamination.words import BREAK, WORD
-from tokpack.sources.source import Source
 
 _FEWEST_WORDS = 8
 _BATCH_CHARACTERS = 2**20
@@ -67,10 +66,6 @@ class Evaluation:
     @functools.cached_property
     def index(self) -> NgramIndex:
         return NgramIndex(self._words, self._starts, self._lengths)
-
-    def has_file(self, source: Source) -> bool:
-        """Whether an evaluation file has the source's size. Names may have changed."""
-        return any(file.source.size == source.size for file in self._files)
 
     def records_of(self, runs: np.ndarray) -> np.ndarray:
         """The record in which each run starts."""

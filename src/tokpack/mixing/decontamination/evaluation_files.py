@@ -10,6 +10,7 @@ from typing import Any
 
 from tokpack.core import limits
 from tokpack.core.errors import TokpackError, listing, named
+from tokpack.core.hashing import sha256
 from tokpack.core.ledger import Ledger
 from tokpack.mixing.decontamination.built_folders import decoded_texts, held_out_files
 from tokpack.sources.columns import ALL_COLUMNS, spellings
@@ -49,9 +50,18 @@ def find_files(patterns: tuple[str, ...], given: InputOptions) -> Input:
     return InputOptions(data_files=patterns, input_format=given.input_format, **access).find()
 
 
+def content_hashes(files: Input) -> list[str]:
+    """The SHA-256 of each file, by which a later stage knows it under any name."""
+    sources, hashes = [source for source in files if isinstance(source, FileSource)], []
+    _check_size(sum(source.size for source in sources))
+    for source in sources:
+        with reading(source), source.open_stored() as stored:
+            hashes.append(sha256(stored.read()))
+    return hashes
+
+
 def read_files(files: Input, given: InputOptions, columns: Collection[str]) -> list[EvaluationFile]:
     sources = [source for source in files if isinstance(source, FileSource)]
-    _check_size(sum(source.size for source in sources))
     advised = {name: value for name, value in given.changed().items() if name in READING}
     found, room, seen = [], limits.EVALUATION_BYTES, set[str]()
     for source in sources:
