@@ -12,7 +12,7 @@ import pytest
 
 import tokpack
 
-from support import ROOT, flat, numbers_tokenizer, words, write_jsonl
+from support import ROOT, flat, numbers_tokenizer, run_python, words, write_jsonl
 
 # A document starts with its number, and has a row to itself. Six steps of four hold three rows more.
 NUMBERS = list(range(10, 31))
@@ -190,3 +190,33 @@ TWO_RANKS = {
     "Loader as dataloader": gives_every_row_once,
     "Loader as dataloader, resumed": is_refused("cannot be skipped"),
 }
+
+
+COLLECTING = """
+import faulthandler, gc, threading, tokpack
+from concurrent.futures import ThreadPoolExecutor
+
+rows = tokpack.stream("rows")
+list(rows)
+faulthandler.dump_traceback_later(30, exit=True)
+# Freeing a thread's local data takes the interpreter's lock on its list of threads.
+gc.callbacks.append(lambda *_: threading.local())
+gc.set_threshold(1, 10**9, 10**9)
+
+def read():
+    for _ in range(8):  # Looking at a new thread's stack allocates, which starts a collection.
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+    print(len(list(rows)), gc.isenabled())
+
+read()
+ThreadPoolExecutor().submit(read).result()
+gc.disable()
+ThreadPoolExecutor().submit(read).result()
+"""
+
+
+def test_a_stream_does_not_hang_if_garbage_is_collected_while_it_looks_for_accelerate(
+    in_own_folder,
+):
+    tokpack.build("synthetic", out="rows", num_rows=4, seq_len=8, workers=1)
+    assert run_python("-c", COLLECTING).stdout.splitlines() == ["4 True", "4 True", "4 False"]

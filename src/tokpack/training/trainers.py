@@ -11,10 +11,13 @@ own. So the only sure sign is that accelerate is among the callers.
 """
 
 import functools
+import gc
+import operator
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, Literal, NamedTuple, Self
 
 from tokpack.core.errors import TokpackError, warn
@@ -115,13 +118,22 @@ def _callers(*modules: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
     `datasets` reads interleaved streams on threads, for which the main thread's callers count too.
     """
-    stacks = sys._current_frames()
-    for thread in dict.fromkeys([threading.get_ident(), threading.main_thread().ident or 0]):
-        frame = stacks.get(thread)
+    is_main = threading.current_thread() is threading.main_thread()
+    for frame in [sys._getframe(), None if is_main else _main_frame()]:
         while frame:
             if str(frame.f_globals.get("__name__")).startswith(modules):
                 yield frame.f_code.co_qualname, frame.f_locals
             frame = frame.f_back
+
+
+def _main_frame() -> FrameType | None:
+    # Python 3.11 can deadlock if it collects garbage while it lists the frames (cpython#106883).
+    # No bytecode runs between these calls, so no other thread can turn collection on again.
+    calls: list[Callable[[], Any]] = [gc.isenabled, gc.disable, sys._current_frames]
+    was_collecting, _, frames = map(operator.call, calls)
+    if was_collecting:
+        gc.enable()
+    return frames.get(threading.main_thread().ident)
 
 
 def _division() -> _Division | None:
