@@ -94,7 +94,8 @@ OTHER_VALUES = {
     "vocab_size": [50],
     "window_docs": [3],
     "decontaminate": [str(PINS.parent / "README.md")],
-    "after": ["first-3.yaml", "first-6.yaml"],
+    "after": ["first-3", "first-6"],
+    "after_state": ["step-1.json", "step-4.json"],
     "decontaminate_columns": [["text"]],
     "max_tokens": [30],
     "min_tokens": [20],
@@ -134,13 +135,17 @@ def write_records(word="of"):
     ]
     lines = [json.dumps(record, ensure_ascii=False) + "\n" for record in records]
     Path("in.jsonl").write_text("".join(lines))
-    stage = {
-        "builder": "packed_text",
-        "data_files": "in.jsonl",
-        "tokenizer": str(PINS / "tokenizer"),
-    }
+
+
+def write_earlier_stages():
+    write_records()
     for count in (3, 6):
-        Path(f"first-{count}.yaml").write_text(json.dumps(stage | {"max_docs": count}))
+        options = {"tokenizer": PINS / "tokenizer", "seq_len": 8, "max_docs": count}
+        tokpack.build("packed_text", "in.jsonl", out=f"first-{count}", workers=1, **options)
+    for steps in (1, 4):
+        loader = tokpack.Loader("first-6", batch_size=1)
+        assert len(list(islice(loader, steps))) == steps
+        Path(f"step-{steps}.json").write_text(json.dumps(loader.state_dict()))
 
 
 def outcome(builder, options):
@@ -182,7 +187,11 @@ def test_after_any_one_change_the_rows_are_equal_or_the_identity_differs(builder
                 assert after[0] != before[0], change
                 moved.add(change)
 
+    write_earlier_stages()
     check([("processors", [scaled])])
+    if builder == "packed_text":
+        check([("after", "first-6"), ("after_state", "step-1.json")])
+        assert {"afterfirst-3", "after_statestep-4.json"} <= moved
     if builder == "packed_chat":  # These options change nothing alone.
         check([("chat_template", TEMPLATE), ("completion_column", "other")])
     settings(max_examples=4)(given(st.lists(st.sampled_from(changes), max_size=3))(check))()
@@ -192,7 +201,7 @@ def test_after_any_one_change_the_rows_are_equal_or_the_identity_differs(builder
 @pytest.mark.parametrize("in_part", [False, True], ids=["whole", "in a part"])
 @pytest.mark.parametrize("builder", ["packed_text", "packed_chat"])
 def test_the_written_recipe_file_carries_every_option(builder, in_part):
-    write_records()
+    write_earlier_stages()
     base = {"data_files": "in.jsonl", "tokenizer": PINS / "tokenizer", "seq_len": 128, "workers": 1}
     carried = []
     for name in BY_NAME[builder].RECIPE.declared().keys() - {"processors", "tokenizer"}:
@@ -206,6 +215,7 @@ def test_the_written_recipe_file_carries_every_option(builder, in_part):
             assert again["splits"] == first["splits"], name
             carried.append(name)
     assert {"encoding", "filters", "max_docs"} <= set(carried)
+    assert ("after" in carried) != in_part
 
 
 def stream_of(kind, tiny, name, lengths=(5,) * 200, **changes):
