@@ -50,9 +50,8 @@ class _Hashes:
     def find(self, hashes: np.ndarray) -> np.ndarray:
         order, slots = np.argsort(hashes), np.full(len(hashes), len(self._values), np.uint32)
         if len(self._values):
-            found = self._values.searchsorted(
-                ordered := hashes[order]
-            )  # In order, it is far faster.
+            ordered = hashes[order]  # In order, the search is far faster.
+            found = self._values.searchsorted(ordered)
             is_there = self._values.take(found, mode="clip") == ordered
             slots[order[is_there]] = found[is_there]
         return slots
