@@ -13,8 +13,8 @@ from support import ROOT, run_python, write_jsonl
 
 # A package may import from itself and from those before it.
 LAYERS = """
-    core storage engines datasets_internals identity packing tokenizing formats training sources documents chat mixing
-    processors recipes planning output hub vocab inspection hf builders api cli __init__ __main__
+    core storage engines datasets_internals identity packing tokenizing formats sources documents chat mixing
+    processors training recipes planning output hub vocab inspection hf builders api cli __init__ __main__
 """.split()  # noqa: SIM905
 
 

@@ -266,7 +266,8 @@ def stored(record):
 
 def contents(record, **options):
     encoding = ChatEncoding(**options)
-    return encoding.contents(Records([Block([record], 0, str)], encoding.columns, Ledger(), False))
+    records = Records([Block([record], 0, str)], encoding.columns, Ledger(), False)
+    return encoding.split_contents(records)
 
 
 @pytest.mark.parametrize("shape", SHAPES)

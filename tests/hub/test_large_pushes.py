@@ -49,8 +49,9 @@ def test_many_shards_go_100_to_a_commit_and_a_killed_push_resumes(
         hub.faults.append(Fault("PUT /store/", process.kill, skip=110))
     assert process.returncode == -9 and shown(repository.files()) == old
     push()
-    assert sorted(hub.stored) == sorted(shards) and hub.commit_sizes[0] == 100
-    assert len(hub.commit_sizes) == 2 and hub.calls["api"] < 50
+    assert sorted(hub.stored) == sorted(shards) and hub.commit_sizes[:2] == [100, 100]
+    # Each shard has a manifest.
+    assert len(hub.commit_sizes) == 3 and hub.calls["api"] < 50
     assert [shown(repository.files(c)) for c in repository.history] == [
         {},
         old,

@@ -75,12 +75,14 @@ def test_one_commit_replaces_one_config_and_nothing_else(
     after = repository.files()
     assert len(repository.commits) == commits + 1
     assert sorted(before.keys() - after.keys()) == [
-        f"{prefix[first]}data/train-0000{n}-of-00003.parquet" for n in range(3)
+        f"{prefix[first]}_manifest/train-00002.pieces",
+        *(f"{prefix[first]}data/train-0000{n}-of-00003.parquet" for n in range(3)),
     ]
     assert {path for path in before.keys() & after.keys() if before[path] != after[path]} == {
         "README.md",
         f"{prefix[first]}provenance.json",
         f".tokpack-cards/{first}.md",
+        *(f"{prefix[first]}_manifest/train-0000{n}.pieces" for n in range(2)),
     }
     for config, folder in ((first, "out"), (second, "other")):
         assert load(config) == load(config, streaming=True) == {"train": folder_rows(folder)}

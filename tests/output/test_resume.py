@@ -221,7 +221,8 @@ def test_a_changed_input_or_recipe_is_never_mixed_in(tiny, monkeypatch, is_finis
         "workers": 1,
     }
     with monkeypatch.context() as patch, suppress(Crash):
-        crash_after(999 if is_finished else 2, patch)
+        # A unit is finished by three moves: of its rows, its manifest and its receipt.
+        crash_after(999 if is_finished else 3, patch)
         tokpack.build("packed_text", out="out", **options)
     if change == "input":
         write_jsonl("a.jsonl", ["4", "5", "6"])  # The same name and size.

@@ -22,12 +22,12 @@ def verify_folder(folder: Folder) -> Provenance:
         for file in built.provenance["files"]:
             with built.intact(file):
                 pass
-        if MANIFEST in built.provenance:
-            check_listed(built)
-            deque(Manifests.of(built), maxlen=0)
         for split in built.provenance["splits"]:
             _check_figures(built, split)
             FORMATS[built.provenance["format"]].check_split(built, split)
+        if MANIFEST in built.provenance:
+            check_listed(built)
+            deque(Manifests.of(built), maxlen=0)
         _check_recipe(built)
     except (LookupError, TypeError, AttributeError) as error:
         problem = f"is incomplete ({type(error).__name__}: {error})"

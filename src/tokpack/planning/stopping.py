@@ -8,6 +8,7 @@ from typing import Any
 
 from tokpack.core.errors import TokpackError, named, option_context, refusal, refuse, shorten
 from tokpack.core.options import number
+from tokpack.formats import FORMATS
 from tokpack.planning.stage import Stage, Stop
 from tokpack.storage.failures import failing
 from tokpack.storage.urls import locate, shown
@@ -69,8 +70,9 @@ def with_stops(
 
 def _owner(state: Mapping[str, Any], given: list[Stage]) -> Stage:
     for stage in given:
-        has_rows = stage.record.get("format") == "parquet" and "train" in stage.record["splits"]
-        if stage.built and has_rows and RowGroups(stage.built, "train").has_state(state):
+        if not (stage.built and FORMATS[stage.record["format"]].holds_rows):
+            continue
+        if "train" in stage.record["splits"] and RowGroups(stage.built, "train").has_state(state):
             return stage
     raise refusal(
         f"{named('after_state')} was saved on other rows than the train split of "

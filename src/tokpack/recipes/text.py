@@ -35,13 +35,8 @@ class PackedTextRecipe(DocumentRecipe):
         cls, keywords: Mapping[str, Any], also_known: Iterable[str] = (), **fields: Any
     ) -> Self:
         """A mix with chats packs by best fit by default, since joining would cut answers off."""
-        mix = MixOptions.from_keywords({"mix": keywords.get("mix")}).mix or {}
-        has_chats = any(part.get("builder") == "packed_chat" for part in mix.values())
-        if (
-            has_chats
-            and not keywords.get("packing")
-            and keywords.get("format") in (None, "parquet")
-        ):
+        mixing = MixOptions.from_keywords({"mix": keywords.get("mix")})
+        if _chat_parts(mixing) and not keywords.get("packing"):
             keywords = {**keywords, "packing": "best_fit"}
         return super().from_keywords(keywords, also_known, **fields)
 
@@ -55,12 +50,6 @@ class PackedTextRecipe(DocumentRecipe):
                 "seq_len",
             )
         super().check()
-        for part in self.chat_parts if not self.file_format.holds_rows else ():
-            refuse(
-                f"The format {self.format} cannot hold the labels of the part {part.name!r}. Set "
-                f"{named('format', 'parquet')}.",
-                *part.keys("builder"),
-            )
         if "shard_tokens" in self.changed() and not self.file_format.cuts_shards:
             refuse(
                 f"{named('shard_tokens')} is for the format llmc. Set that, or use "
@@ -70,6 +59,12 @@ class PackedTextRecipe(DocumentRecipe):
 
     def _check_unpacked(self) -> None:
         """Refuse what is only for rows, and say at once how to unset all of it."""
+        for name in _chat_parts(self.mixing):
+            refuse(
+                f"The format {self.format} cannot hold the labels of the part {name!r}. Set "
+                f"{named('format', 'parquet')}.",
+                *("mix", name, "builder"),
+            )
         # No length and no packing are just what the format means.
         unused = {k: v for k, v in self.packing.changed().items() if v not in (None, "none")}
         self.set("packing", TextPacking())
@@ -90,6 +85,11 @@ class PackedTextRecipe(DocumentRecipe):
                 f"The format {self.format} has no columns for {named('origins')}. Use parquet.{remedy}",
                 "origins",
             )
+
+
+def _chat_parts(mixing: MixOptions) -> list[str]:
+    parts = (mixing.mix or {}).items()
+    return [name for name, part in parts if part.get("builder") == "packed_chat"]
 
 
 class OpenWebTextInput(InputOptions):
