@@ -145,7 +145,8 @@ def test_the_architecture_page_names_what_the_code_has():
         files = [ROOT / ("src/tokpack/" * (not (ROOT / p).exists()) + p) for p in paths]
         code = "".join(file.read_text() for file in files)
         if re.match(
-            r"\| (\d+|fill|index|select|sample|fetch|record|find|stop|inherit|read|draw) \|", line
+            r"\| (\d+|fill|index|select|sample|fetch|record|find|stop|inherit|check|read|draw) \|",
+            line,
         ):
             assert all(name in code for name in re.findall(r"`(\w+)`", line)), line
 

@@ -19,6 +19,7 @@ from support import (
     flat,
     folder_files,
     folder_rows,
+    numbers_tokenizer,
     words,
     write_jsonl,
     write_parquet,
@@ -106,6 +107,66 @@ def test_text_among_chats_inherits_bos(main):
     mix = {"chats": chats, "text": {"builder": "packed_text", "data_files": "a.jsonl"}}
     tokpack.build("packed_chat", mix=mix, chat_template=TEMPLATE, after="main", out="next", **WHOLE)
     assert Counter(ids[0] for ids in documents_in("next")) == {BOS: 15, 4: 1}
+
+
+def with_bos(folder):
+    """For each part's number, whether its documents start with BOS."""
+    return {(ids[ids[0] == BOS], ids[0] == BOS) for ids in documents_in(folder)}
+
+
+def test_parts_that_differ_in_bos_hand_it_on_by_their_names(build):
+    a, b = write_part(0, [4] * 20), write_part(1, [4] * 20)
+    build("main", mix={"a": {"data_files": a, "doc_bos": True}, "b": b}, total_tokens=60)
+    build("next", mix={"b": b, "a": a}, after="main", total_tokens=60)
+    assert with_bos("next") == with_bos("main") == {(0, True), (1, False)}
+    tokpack.build("next/recipe.yaml", out="again")
+    assert folder_files("again") == folder_files("next")
+    for input in ({"mix": {"a": a, "c": b}}, {"data_files": a}):
+        with pytest.raises(TokpackError, match="parts of next differ in doc_bos.*Set it"):
+            build("last", after="next", **input)
+    build("last", mix={"a": a, "c": {"data_files": b, "doc_bos": True}}, after="next")
+    assert with_bos("last") == {(0, True), (1, True)}
+    chats = write_jsonl("chats.jsonl", [{"prompt": "1", "completion": "2"}])
+    assert tokpack.build("packed_chat", chats, chat_template=TEMPLATE, after="next", out="chat")
+
+
+@pytest.mark.parametrize("had_bos", [True, False])
+def test_bos_stays_as_it_was_under_a_tokenizer_that_adds_it_otherwise(build, had_bos):
+    tokenizers = {True: numbers_tokenizer("<s> $A"), False: numbers_tokenizer()}
+    path = write_part(0, [4] * 20)
+    build("main", data_files=path, tokenizer=tokenizers[had_bos], total_tokens=30)
+    build("next", data_files=path, tokenizer=tokenizers[not had_bos], after="main")
+    assert with_bos("next") == with_bos("main") == {(0, had_bos)}
+
+
+def test_tokens_that_lack_the_inherited_bos_are_counted(main, tiny, caplog):
+    tokpack.build(
+        "packed_text",
+        write_part(1, [4] * 7),
+        tokenizer=tiny,
+        add_tokens="<mask>",
+        format="megatron",
+        out="tokens",
+    )
+    assert follow("next", "tokens")["splits"]["train"]["ledger"]["documents_without_bos"] == 7
+    assert "does not start with BOS, and gets none" in caplog.text
+
+
+def test_a_token_that_a_stage_added_keeps_its_id(main, tiny):
+    with pytest.raises(TokpackError, match="added '<mask>' with the id 100, which is '<tool>'"):
+        follow("next", tokenizer=tiny, add_tokens="<tool>")
+    assert follow("next", add_tokens="<tool>")["tokenizer"]["size"] == 102
+    assert follow("other", tokenizer=tiny, add_tokens=["<mask>", "<tool>"])
+
+
+def test_a_stage_with_no_template_hands_that_on_with_its_tokenizer():
+    tokenizer = numbers_tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    chats = write_jsonl("a.jsonl", [{"prompt": f"{n} ", "completion": "1"} for n in range(10, 30)])
+    options = {"tokenizer": tokenizer, "chat_template": "none", "total_tokens": 15} | WHOLE
+    tokpack.build("packed_chat", chats, out="main", **options)
+    tokpack.build("packed_chat", chats, out="next", after="main", **WHOLE)
+    assert sorted(documents_in("main") + documents_in("next")) == [(n, 1) for n in range(10, 30)]
 
 
 def test_stages_that_disagree_and_a_file_that_is_gone_or_changed_are_errors(main, build):
@@ -250,6 +311,15 @@ def test_two_parts_of_one_file_repeat_nothing_after_a_stage_and_are_counted_with
     ledger = build("next", mix=mix, after="main")["splits"]["train"]["ledger"]
     assert list((documents_in("main") + documents_in("next")).values()) == [1] * 54
     assert ledger["parts"]["web"]["skipped_by_reason"]["in_another_part"] == 14
+
+
+def test_a_part_that_another_leaves_too_little_says_so(build):
+    path = write_part(0, [4] * 4 + [20] * 14)
+    long = {"data_files": path, "min_tokens": 20, "share": 30}
+    mix = {"long": long, "web": {"data_files": path, "share": 70}}
+    build("main", data_files=write_part(1, [4]))
+    with pytest.raises(TokpackError, match="'web' has 32 of .* 14 of its documents are left to"):
+        build("next", mix=mix, after="main", total_tokens=100)
 
 
 def test_a_text_mix_with_chats_keeps_them_whole_unless_packing_is_given(tiny):

@@ -1,5 +1,6 @@
 """A folder with no manifests is planned again once and exactly, or following it is an error."""
 
+import json
 import os
 import shutil
 from collections import Counter
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from mixing.mixed import pieces, write_part
-from planning.staged import documents_in, stop_after, without_manifests
+from planning.staged import WHOLE, documents_in, stop_after, without_manifests
 
 import tokpack
 from tokpack import TokpackError
@@ -183,3 +184,21 @@ def test_the_recipe_file_of_a_stage_that_forgot_an_option_says_why_its_rows_diff
         tokpack.build(file, out="again")
     assert build("last", data_files="part0.jsonl", after="next")["recipe"]["dedup"]
     assert list(sum(map(documents_in, ["main", "next", "last"]), Counter()).values()) == [1] * 30
+
+
+@pytest.mark.parametrize("was_built", [True, False])
+def test_a_stage_that_followed_a_recipe_file_with_no_pin_still_finds_it(build, tiny, was_built):
+    keys = {"builder": "packed_text", "data_files": write_part(0, [4] * 30), "tokenizer": tiny}
+    keys |= {"total_tokens": 50} | WHOLE
+    Path("main.yaml").write_text(json.dumps(keys))
+    pin = tokpack.build("main.yaml", out="main")["fingerprint"]
+    first = documents_in("main")
+    Path("main.yaml").write_text(json.dumps(keys | {"fingerprint": pin}))
+    build("next", data_files="part0.jsonl", after="main.yaml", total_tokens=50)
+    Path("main.yaml").write_text(json.dumps(keys))
+    without_manifests("next"), without_manifests("main")
+    if not was_built:
+        shutil.rmtree("main")
+    build("third", data_files="part0.jsonl", after="next", total_tokens=25)
+    build("last", data_files="part0.jsonl", after="third")
+    assert list(sum(map(documents_in, ["next", "third", "last"]), first).values()) == [1] * 30

@@ -332,3 +332,14 @@ def test_of_chats_that_differ_only_in_their_tools_the_trained_one_never_comes_ag
     path = write_jsonl("b.jsonl", [*chats, {"prompt": "3", "completion": "4"}])
     tokpack.build("packed_chat", path, out="next", after="main", **options)
     assert not documents_in("main") & documents_in("next")
+
+
+@pytest.mark.parametrize("overflow", ["drop", "truncate"])
+def test_the_unseen_end_of_a_text_that_overflow_removes_is_counted(build, overflow):
+    path = write_jsonl("a.jsonl", [words(range(10, 49)), words(range(50, 53))])
+    build("main", data_files=path, packing="concat", seq_len=8)
+    _, state = stop_after("main", 1, batch_size=1, seed=None)
+    options = {"after_state": state, "packing": "best_fit", "seq_len": 16, "overflow": overflow}
+    ledger = build("next", data_files=path, after="main", **options)["splits"]["train"]["ledger"]
+    assert ledger["unseen_tokens_left_out"] == {"drop": 32, "truncate": 24}[overflow]
+    assert 8 + ledger["row_tokens"] + ledger["unseen_tokens_left_out"] == 44

@@ -72,13 +72,13 @@ def _recipe_again(
     if needs_file(provenance, declared) or (is_yaml and provenance.get("tokenizer")):
         if not _names_recipe(against):
             raise TokpackError(
-                f"{folder.label} has several inputs. For {named('against')}, give its recipe file, "
+                f"{folder.label} was built from more than one input, stage or evaluation file. For "
+                f"{named('against')}, give its recipe file, "
                 f"such as {folder.label}/{RECIPE_FILE}."
             )
         if MANIFEST not in provenance and "chat_template_sha256" in provenance:
-            unrecorded["packing"] = provenance["recipe"][
-                "packing"
-            ]  # Its default has changed since.
+            # Its default has changed since.
+            unrecorded["packing"] = provenance["recipe"]["packing"]
         with opened(against, None, unrecorded, Options) as (recipe, _):
             return recipe
     reducers = stored_reducers(Built(folder, provenance))

@@ -18,9 +18,8 @@ class Encoding(TokenizerOptions, ABC):
     HAS_LABELS: ClassVar[bool] = False
     PROMPT: ClassVar[str | None] = None  # The value of `validation_by` that stands for `prompts`.
 
-    kept: pa.Schema | None = (
-        None  # The columns that documents carry along. Planning finds their types.
-    )
+    # The columns that documents carry along. Planning finds their types.
+    kept: pa.Schema | None = None
 
     @property
     @abstractmethod

@@ -83,7 +83,7 @@ class Part:
         encoding = self.encoding
         contents: Iterable[Any] = ()
         if IDS in records.columns:
-            found = token_documents(records, encoding.loaded_tokenizer, encoding.HAS_LABELS, ledger)
+            found = token_documents(records, encoding, ledger)
             contents = id_bytes(records.columns[IDS]) if with_keys else ()
         elif with_keys:
             found, contents = encoding.encode_with_contents(records, ledger)

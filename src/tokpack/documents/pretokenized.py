@@ -11,6 +11,7 @@ import pyarrow as pa
 from tokpack.core.errors import TokpackError, named
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import Ragged, holds_integer_lists, offsets_of
+from tokpack.documents.encoding import Encoding
 from tokpack.formats.built_folder import stored_tokenizer
 from tokpack.packing.documents import Documents, with_labels
 from tokpack.sources.inputs import Sources
@@ -113,10 +114,9 @@ def are_below(ids: np.ndarray, size: int) -> bool:
     return bool(ids.min(initial=0) >= 0 and ids.max(initial=0) < size)
 
 
-def token_documents(
-    records: Records, tokenizer: Tokenizer, has_labels: bool, ledger: Ledger
-) -> Documents:
+def token_documents(records: Records, encoding: Encoding, ledger: Ledger) -> Documents:
     """Stored tokens as documents, with no BOS or EOS added. Those with no mask are all supervised."""
+    tokenizer, has_labels = encoding.loaded_tokenizer, encoding.HAS_LABELS
     ids = Ragged.from_arrow(records.columns[IDS])
     if not are_below(ids.values, tokenizer.size):
         is_unknown = ids.with_values((ids.values < 0) | (ids.values >= tokenizer.size))
@@ -137,6 +137,9 @@ def token_documents(
         records.add(
             "cut_documents", filled[is_cut].tolist(), "does not end with EOS, and gets none"
         )
+        if getattr(encoding, "doc_bos", False):
+            bare = filled[ids.values[ids.offsets[filled]] != tokenizer.role_ids.get("bos")].tolist()
+            records.add("documents_without_bos", bare, "does not start with BOS, and gets none")
     ledger.text_tokens += len(ids.values)
     ledger.count_lengths(ids.lengths)
     found = Documents(ids.with_values(ids.values.astype(np.int32, copy=False)), mask)

@@ -45,9 +45,8 @@ class StagedUnit(NamedTuple):
 @dataclass
 class Joined:
     shards: list[Shard] = field(default_factory=list)
-    files: list[ListedFile] = field(
-        default_factory=list
-    )  # Files that are no shards, such as an index.
+    # Files that are no shards, such as an index.
+    files: list[ListedFile] = field(default_factory=list)
     moves: dict[str, str] = field(default_factory=dict)  # From each staged file to its name.
 
 

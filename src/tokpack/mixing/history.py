@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tokpack.core.errors import named
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import offsets_of
 from tokpack.engines.engine import Engine
@@ -129,16 +130,17 @@ class History:
         whole = by_content.shares(self.whole_counts)
         counts = np.minimum(by_ids.shares(self.coverage.highest()) + whole, _MOST_COUNTED)
         counts = counts.astype(np.uint16)
-        runs = self._runs(is_used, tokens)
+        runs = self._runs(is_used)
         shares = by_ids.share(runs.documents, runs.counts) + whole[runs.documents]
         runs = runs._replace(counts=np.minimum(shares, _MOST_COUNTED))
+        ends = np.maximum(runs.starts, np.minimum(runs.stops, tokens[runs.documents]))
+        left_out = (runs.stops - ends)[runs.counts == 0].sum()  # What `overflow` removes.
+        runs = runs._replace(stops=ends).only(runs.starts < ends)
         counts[runs.documents] = 0  # Its most trained token may be one that it no longer has.
         np.maximum.at(counts, runs.documents, runs.counts.astype(np.uint16))
-        is_behind, is_chat = (
-            runs.counts < counts[runs.documents],
-            _chats(self.index)[runs.documents],
-        )
-        left_out = (runs.stops - runs.starts)[is_behind & is_chat].sum()
+        is_behind = runs.counts < counts[runs.documents]
+        is_chat = _chats(self.index)[runs.documents]
+        left_out += (runs.stops - runs.starts)[is_behind & is_chat].sum()
         left_out += self._tokens_left_out(whole, tokens)
         runs = runs.only(np.isin(runs.documents, runs.documents[is_behind & ~is_chat]))
         return Seen.of(counts, runs, _ledger_of(int(left_out)))
@@ -149,7 +151,7 @@ class History:
         by_ids = Copies(self.ids_slots, is_used, each, self.ids_slots)
         return by_ids, Copies(self.content_slots, is_used, firsts, self.ids_slots)
 
-    def _runs(self, is_used: np.ndarray, tokens: np.ndarray) -> Runs:
+    def _runs(self, is_used: np.ndarray) -> Runs:
         """Cut each document whose tokens were not all trained equally often at the steps of that count."""
         slots, positions, counts = self.coverage.steps()
         has_steps = np.zeros(len(self.coverage.first_counts), bool)
@@ -164,7 +166,7 @@ class History:
         starts[edges[:-1]], counts[edges[:-1]] = 0, self.coverage.first_counts[own]
         stops = np.roll(starts, -1)
         stops[edges[1:] - 1] = 2**32
-        stops = np.minimum(stops, tokens[documents])
+        stops = np.minimum(stops, self.index.column("length")[documents])
         return Runs(documents, starts, stops, counts).only(starts < stops)
 
     def _tokens_left_out(self, whole: np.ndarray, tokens: np.ndarray) -> int:
@@ -241,6 +243,7 @@ class _MostDrawn:
 def _ledger_of(left_out: int) -> Ledger:
     name = "unseen_tokens_left_out"
     why = (
-        "a chat, or a text that is now tokenized otherwise, was trained in part, and counts as seen"
+        "a document was trained in part, and its rest cannot be drawn, since it is a chat, is now "
+        f"tokenized otherwise, or is removed by {named('overflow')}"
     )
     return Ledger(counts=Counter({name: left_out}), examples={name: why}) if left_out else Ledger()

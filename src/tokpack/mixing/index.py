@@ -43,8 +43,8 @@ class Index:
                 own = is_first[self.in_entry(number)]
                 numbers = np.flatnonzero(own)
                 rows = entry.rows()
-                places = record_keys(rows["source"], rows["record"])[numbers]
-                own[numbers[1:]] = places[1:] != places[:-1]
+                records = record_keys(rows["source"], rows["record"])[numbers]
+                own[numbers[1:]] = records[1:] != records[:-1]
         return is_first[chosen]
 
     def mask_of(self, parts: Iterable[bool]) -> np.ndarray:

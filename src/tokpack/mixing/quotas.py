@@ -110,13 +110,26 @@ def _too_small(
     has = counted(pool.tokens, "token")
     if pool.seen is not None:
         has = f"{pool.left(pool.part.options.max_repeats):,} of its {has} left after the earlier stages"
-    return _refusal(pool.part, f"has {has}, and is to give {quotas[worst]:,}. {remedy}.")
+    return _refusal(
+        pool.part, f"has {has}, and is to give {quotas[worst]:,}. {_overlap(pool)}{remedy}."
+    )
 
 
 def _used_up(pool: Pool) -> TokpackError:
     has, need = counted(pool.tokens, "token"), _repeats_for(pool, pool.tokens)
     remedy = f"To go through it once more, set {named('max_repeats')} to {need:g}"
-    return _refusal(pool.part, f"has 0 of its {has} left after the earlier stages. {remedy}.")
+    return _refusal(
+        pool.part, f"has 0 of its {has} left after the earlier stages. {_overlap(pool)}{remedy}."
+    )
+
+
+def _overlap(pool: Pool) -> str:
+    if not (count := pool.ledger.skipped["in_another_part"]):
+        return ""
+    return (
+        f"{count:,} of its documents are left to a smaller part that has them too, so first check "
+        "what the parts read and their shares. "
+    )
 
 
 def _repeats_for(pool: Pool, quota: int) -> float:

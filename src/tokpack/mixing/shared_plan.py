@@ -32,9 +32,8 @@ class StoredUnit(Unit):
     start: int
     size: int
     check: int
-    receipt: dict[str, Any] | None = field(
-        compare=False
-    )  # The ledger that a split's first unit carries.
+    # The ledger that a split's first unit carries.
+    receipt: dict[str, Any] | None = field(compare=False)
 
 
 @dataclass(frozen=True)

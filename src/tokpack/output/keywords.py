@@ -70,9 +70,8 @@ def _portable_options(resolved: Resolved) -> dict[str, Any]:
     values: dict[str, Any] = {"tokenizer": content.tokenizer.name} if content.tokenizer else {}
     if isinstance(content, Corpus) and content.recipe.input.data_files:  # noqa: SIM102
         if content.recipe.mixing.mix or not content.parts[0].input.given_files:
-            values["splits"] = (
-                None  # Each split's files are listed, which leaves nothing to choose.
-            )
+            # Each split's files are listed, which leaves nothing to choose.
+            values["splits"] = None
     if isinstance(content, Corpus) and _inherits_tokenizer(content):
         del values["tokenizer"]
     if isinstance(content, Corpus) and content.recipe.mixing.after_state:

@@ -24,6 +24,7 @@ from tokpack.mixing.decontamination.rule import RULE
 from tokpack.mixing.groups import group_columns
 from tokpack.mixing.parts import MixPart, split_names
 from tokpack.planning.corpus import Corpus
+from tokpack.planning.cut_inputs import INDIRECT_SOURCES, indirect_sources
 from tokpack.planning.resolved import Resolved
 from tokpack.planning.stage import EARLIER_STAGES, Stage, about_stage
 from tokpack.processors.scaffold import Scaffold
@@ -60,6 +61,8 @@ def load_corpus(recipe: DocumentRecipe, stages: Sequence[Stage]) -> Corpus:
             find_files(mixing.decontaminate, recipe.input) if mixing.decontaminate else None
         )
     pinned = [stage.origin for stage in stages if isinstance(stage.origin, Resolved)]
+    record = _for_later_stages(recipe, parts, evaluation, stages)
+    record |= {INDIRECT_SOURCES: indirect} if (indirect := indirect_sources(sources)) else {}
     return Corpus(
         schema=pa.schema([*recipe.packing.schema, *(kept or []), *mixing.origin_columns]),
         row_length=recipe.packing.seq_len or 1024,
@@ -72,7 +75,7 @@ def load_corpus(recipe: DocumentRecipe, stages: Sequence[Stage]) -> Corpus:
         vocab_size=tokenizer.size,
         steps=(scaffold,) if scaffold else (),
         options=_described_inputs(recipe, inputs, evaluation, stages),
-        record=_for_later_stages(recipe, parts, evaluation, stages) | _templates(recipe, parts),
+        record=record | _templates(recipe, parts),
         stage_folders=[stage.built.folder.url for stage in stages if stage.built],
         stage_versions=[str(stage.checksum) for stage in stages],
         recipe=recipe,

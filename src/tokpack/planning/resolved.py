@@ -27,9 +27,8 @@ class Resolved:
     identity: Identity
     all_sources: list[Source]
     names_files: bool  # Whether the arguments of a user's script or processors name some of them.
-    local_version: (
-        str  # Unlike the identity, it changes whenever a local file is written or copied.
-    )
+    # Unlike the identity, it changes whenever a local file is written or copied.
+    local_version: str
 
     @classmethod
     def of(cls, recipe: Recipe, content: Content) -> Self:

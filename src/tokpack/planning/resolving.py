@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokpack.planning.corpus_loading import load_corpus
+from tokpack.planning.cut_inputs import check_forms
 from tokpack.planning.export import resolve_export
 from tokpack.planning.resolved import Resolved
 from tokpack.planning.stage import Stage
@@ -29,7 +30,9 @@ def resolve(recipe: Recipe, open_recipe: OpenRecipe) -> Resolved:
     stages: list[Stage] = []
     if recipe.mixing.after:
         recipe, stages = _after_stages(recipe, open_recipe)
-    return Resolved.of(recipe, load_corpus(recipe, stages))
+    resolved = Resolved.of(recipe, load_corpus(recipe, stages))
+    check_forms(resolved.record, stages)
+    return resolved
 
 
 def _after_stages(

@@ -24,9 +24,8 @@ _POSITIONS_AT_A_TIME = 2**16
 class Stage:
     label: str  # Its location as messages show it.
     name: str  # The last name of that location.
-    record: Mapping[
-        str, Any
-    ]  # Its provenance. A pinned recipe file has all but the files and splits.
+    # Its provenance. A pinned recipe file has all but the files and splits.
+    record: Mapping[str, Any]
     origin: Built | Resolved
     find_manifests: Callable[[Engine], Manifests]  # It may have to plan the stage again.
     stop: Stop | None = None  # None if the run took each of its rows once.

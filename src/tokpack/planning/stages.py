@@ -74,10 +74,11 @@ def written_paths(stage: Stage, name: str) -> list[str]:
     return []
 
 
-def _open(location: str, opener: Opener) -> Stage:
+def _open(location: str, opener: Opener, pins: tuple[str, ...] = ()) -> Stage:
+    """`pins` are the fingerprints that a recipe file may have, if it pins none itself."""
     path = Path(location).expanduser()
     if "://" not in location and is_recipe_file(location) and not path.is_dir():
-        return _open_file(location, path.resolve(), opener)
+        return _open_file(location, path.resolve(), opener, pins)
     access = {name: opener.access.get(name) for name in ("token", "storage_options")}
     folder = open_dataset(path if path.exists() else location, **access)
     with failing("Cannot read it", "Check its URL and the credentials.", Exception):
@@ -94,7 +95,7 @@ def _stored(built: Built, engine: Engine) -> Manifests:
     return Manifests.of(built)
 
 
-def _open_file(label: str, path: Path, opener: Opener) -> Stage:
+def _open_file(label: str, path: Path, opener: Opener, pins: tuple[str, ...]) -> Stage:
     """A recipe file stands for the folder that was built of it, since its globs may match more now."""
     out, pin = map(RecipeFile(label).output_option, ("out", "fingerprint"))
     # A build leaves a pinned file in its folder.
@@ -106,25 +107,25 @@ def _open_file(label: str, path: Path, opener: Opener) -> Stage:
     opened = _pinned.get()
     if path not in opened:
         opened[path] = None
-        opened[path] = _open_pinned(label, path, pin, opener)
+        opened[path] = _open_pinned(label, path, (pin,) if pin else pins, opener)
     if (pinned := opened[path]) is None:
         refuse(f"The stages go in a circle: {label} comes before itself. Fix its {named('after')}.")
     return pinned
 
 
-def _open_pinned(label: str, path: Path, pin: str | None, opener: Opener) -> Stage:
+def _open_pinned(label: str, path: Path, pins: tuple[str, ...], opener: Opener) -> Stage:
     recipe = opener.open_recipe(path, opener.access)
     _check_builder(recipe.BUILDER)
     identity = (resolved := opener.resolve(recipe)).identity
-    if not pin:
+    if not pins:
         raise TokpackError(
             f"It names no `out` folder, and its input may have changed since it was trained on. Give "
             f"{named('after')} its folder. Or, if its input is as it was, add this line to it: "
             f"fingerprint: {identity.fingerprint[:16]}"
         )
-    if not identity.fingerprint.startswith(pin):
+    if not identity.fingerprint.startswith(pins):
         raise TokpackError(
-            f"It no longer has the fingerprint {pin}: a file's name or size, the tokenizer, an option "
+            f"It no longer has the fingerprint {pins[0]}: a file's name or size, the tokenizer, an option "
             f"or a stage before it differs. Restore that, or give {named('after')} its folder."
         )
     record = resolved.record | {"fingerprint": identity.fingerprint}
@@ -168,9 +169,14 @@ def _found_from(stage: Stage, known: list[Stage], opener: Opener) -> Iterator[St
         Path(folder.url).resolve().as_posix() if folder.is_local else stage.label
     )
     names = [posixpath.basename(own["name"]) for own in missing if "name" in own]
-    for location in [*written_paths(stage, "after"), *(f"{parent}/{name}" for name in names)]:
+    written = written_paths(stage, "after")
+    # 0.3.0 followed a recipe file with no pin. Its folder, if there is one, is often named like it.
+    pins = tuple(own["fingerprint"] for own in missing if not own.get("checksum"))
+    namesakes = [posixpath.splitext(path)[0] for path in written if pins and is_recipe_file(path)]
+    namesakes = [path for path in namesakes if Path(path).is_dir()]
+    for location in [*namesakes, *written, *(f"{parent}/{name}" for name in names)]:
         with suppress(TokpackError):  # `_check_earlier` says what is still missing.
-            if missing and any(map((other := _open(location, opener)).is_listed_as, missing)):
+            if missing and any(map((other := _open(location, opener, pins)).is_listed_as, missing)):
                 missing = [own for own in missing if not other.is_listed_as(own)]
                 yield other
 

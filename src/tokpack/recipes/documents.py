@@ -14,16 +14,8 @@ from tokpack.sources.inputs import InputOptions
 
 # The options that a stage takes from those before it.
 INHERITED = (
-    *(
-        "tokenizer",
-        "add_tokens",
-        "bos_token",
-        "eos_token",
-        "pad_token",
-        "doc_bos",
-        "doc_eos",
-        "dedup",
-    ),
+    *("tokenizer", "add_tokens", "bos_token", "eos_token", "pad_token"),
+    *("doc_bos", "doc_eos", "dedup"),
     *("decontaminate", "decontaminate_ngram", "decontaminate_columns"),
 )
 
@@ -36,9 +28,8 @@ class DocumentRecipe(Recipe):
     ordering: Options
     packing: Packing
 
-    given: frozenset[str] = (
-        frozenset()
-    )  # The options that were set, which no earlier stage changes.
+    # The options that were set, which no earlier stage changes.
+    given: frozenset[str] = frozenset()
     parts: Sequence[PartOptions] = ()  # `check` sets them. Without `mix` there is one.
 
     @classmethod
