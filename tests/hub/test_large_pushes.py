@@ -155,3 +155,12 @@ def test_too_many_files_are_refused_with_a_unit_size_that_would_do(hub, build, p
     assert not hub.requests
     assert len(build(unit_bytes=int(re.search(r"unit_bytes=(\d+)", str(refusal.value))[1]))) > 1
     push()
+
+
+def test_that_size_allows_for_the_manifest_of_each_shard(build, push, setting):
+    setting("hub.push_checks", "MAX_IN_REPOSITORY", 40)
+    assert len(build(unit_bytes=100)) == 20
+    with pytest.raises(TokpackError, match="the Hub advises 40") as refusal:
+        push()
+    assert len(build(unit_bytes=int(re.search(r"unit_bytes=(\d+)", str(refusal.value))[1]))) <= 8
+    push()

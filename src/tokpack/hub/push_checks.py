@@ -11,6 +11,7 @@ from huggingface_hub import HfApi
 
 from tokpack.core.errors import TokpackError, listing, named
 from tokpack.formats.locating import OWN_FOLDERS, config_prefix
+from tokpack.formats.manifest import MANIFEST
 from tokpack.formats.provenance import listed_files
 from tokpack.output.card import CARD, by_config
 from tokpack.storage.retries import request, status_of, with_retries
@@ -50,7 +51,9 @@ def check_counts(paths: Iterable[str], provenance: Mapping[str, Any], label: str
     else:
         return
     # Aim for half the limit, since each split is cut on its own and units are not all alike.
-    wanted = min(MAX_IN_FOLDER, MAX_IN_REPOSITORY - (total - shards)) // 2
+    files_a_shard = 1 + (MANIFEST in provenance)
+    room = MAX_IN_REPOSITORY - (total - shards * files_a_shard)
+    wanted = min(MAX_IN_FOLDER, room // files_a_shard) // 2
     unit_bytes = provenance["recipe"].get("unit_bytes")
     if wanted < 1 or shards <= wanted:
         remedy = "Push to another repository."
