@@ -128,20 +128,22 @@ class History:
         """`tokens` are those of each document that would reach a row."""
         by_ids, by_content = self.copies(is_used)
         whole = by_content.shares(self.whole_counts)
+        del by_content  # This is planning's peak of memory, so nothing is held longer than needed.
+        left_out = self._tokens_left_out(whole, tokens)
         counts = np.minimum(by_ids.shares(self.coverage.highest()) + whole, _MOST_COUNTED)
         counts = counts.astype(np.uint16)
         runs = self._runs(is_used)
         shares = by_ids.share(runs.documents, runs.counts) + whole[runs.documents]
+        del by_ids, whole
         runs = runs._replace(counts=np.minimum(shares, _MOST_COUNTED))
         ends = np.maximum(runs.starts, np.minimum(runs.stops, tokens[runs.documents]))
-        left_out = (runs.stops - ends)[runs.counts == 0].sum()  # What `overflow` removes.
+        left_out += (runs.stops - ends)[runs.counts == 0].sum()  # What `overflow` removes.
         runs = runs._replace(stops=ends).only(runs.starts < ends)
         counts[runs.documents] = 0  # Its most trained token may be one that it no longer has.
         np.maximum.at(counts, runs.documents, runs.counts.astype(np.uint16))
         is_behind = runs.counts < counts[runs.documents]
         is_chat = _chats(self.index)[runs.documents]
         left_out += (runs.stops - runs.starts)[is_behind & is_chat].sum()
-        left_out += self._tokens_left_out(whole, tokens)
         runs = runs.only(np.isin(runs.documents, runs.documents[is_behind & ~is_chat]))
         return Seen.of(counts, runs, _ledger_of(int(left_out)))
 
@@ -204,7 +206,10 @@ class Copies:
     def share(self, documents: np.ndarray | slice, counts: np.ndarray) -> np.ndarray:
         """These documents' shares of the counts of their slots."""
         copies = np.maximum(self.numbers[self.slots[documents]], 1)
-        return (counts + copies - 1 - self.ranks[documents]) // copies
+        shares = counts + copies
+        shares -= self.ranks[documents]
+        shares -= 1
+        return np.floor_divide(shares, copies, out=shares)
 
     def shares(self, counts: np.ndarray) -> np.ndarray:
         """Every document's share, from a count for each slot."""
