@@ -130,6 +130,17 @@ def test_parts_that_differ_in_bos_hand_it_on_by_their_names(build):
     assert tokpack.build("packed_chat", chats, chat_template=TEMPLATE, after="next", out="chat")
 
 
+@pytest.mark.parametrize("sets_it", ["main", "chats"])
+def test_bos_is_handed_on_through_a_stage_that_has_only_chats(build, sets_it):
+    chats = write_jsonl("chats.jsonl", [{"prompt": "1", "completion": "2"}])
+    part = {"builder": "packed_chat", "data_files": chats, "chat_template": TEMPLATE}
+    bos = {"main": {}, "chats": {}} | {sets_it: {"doc_bos": True}}
+    build("main", data_files=write_part(1, [4]), **bos["main"])
+    build("chats", mix={"chats": part}, after="main", **bos["chats"])
+    build("next", data_files=write_part(0, [4]), after="chats")
+    assert with_bos("next") == {(0, True)}
+
+
 @pytest.mark.parametrize("had_bos", [True, False])
 def test_bos_stays_as_it_was_under_a_tokenizer_that_adds_it_otherwise(build, had_bos):
     tokenizers = {True: numbers_tokenizer("<s> $A"), False: numbers_tokenizer()}

@@ -91,10 +91,14 @@ def _options_of(stage: Stage) -> dict[str, Any]:
     options["decontaminate"] = sorted(map(str, _evaluation_data(stage)))
     parts = whole.get("mix", [{"name": None, "options": whole}])
     texts = [part for part in parts if part.get("builder", builder) == "packed_text"]
-    for name in _OF_TEXT if texts else ():
+    for name in _OF_TEXT:
         of_parts = {part["name"]: part["options"].get(name, _DEFAULTS[name]) for part in texts}
-        first, *others = set(of_parts.values())
-        options[name] = of_parts if others else first
+        if len(distinct := set(of_parts.values())) > 1:
+            options[name] = of_parts
+        elif distinct:
+            options[name] = distinct.pop()
+        elif whole.get(name, _DEFAULTS[name]) != _DEFAULTS[name]:  # It has only chats, but set it.
+            options[name] = whole[name]
     # A stage with no manifests could inherit nothing, so its defaults were not chosen.
     if MANIFEST not in stage.record and stage.earlier:
         return {name: value for name, value in options.items() if not _is_default(name, value)}
