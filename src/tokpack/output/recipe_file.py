@@ -10,7 +10,8 @@ import yaml
 
 from tokpack.output.keywords import IN_MEMORY, all_keywords, locations
 from tokpack.planning.resolved import Resolved
-from tokpack.recipes.files import GENERATED_HEADER, JSON_EXPONENT
+from tokpack.recipes.file_values import JSON_EXPONENT
+from tokpack.recipes.files import GENERATED_HEADER
 from tokpack.sources.source import Source
 from tokpack.storage.folder import Folder
 from tokpack.storage.urls import as_path, shown
