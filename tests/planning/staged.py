@@ -12,6 +12,7 @@ import tokpack
 
 from support import folder_rows
 
+TEMPLATE = "{% for m in messages %}{{ m.role | length }} {{ m.content }} </s> {% endfor %}"
 WHOLE = {"packing": "none", "short_rows": "keep", "seq_len": 64}
 
 

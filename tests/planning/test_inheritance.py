@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from mixing.mixed import document, pieces, write_part
-from planning.staged import WHOLE, documents_in
+from planning.staged import TEMPLATE, WHOLE, documents_in
 
 import tokpack
 from tokpack import TokpackError
@@ -26,7 +26,6 @@ from support import (
 )
 
 QUESTION = "How far has the noon train gone after two whole hours?"
-TEMPLATE = "{% for m in messages %}{{ m.role | length }} {{ m.content }} </s> {% endfor %}"
 
 
 def follow(out, data_files="a.jsonl", after="main", **options):

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mixing.mixed import pieces, write_part
-from planning.staged import documents_in, stop_after
+from planning.staged import TEMPLATE, documents_in, stop_after
 
 import tokpack
 from tokpack import TokpackError
@@ -30,8 +30,6 @@ from support import (
     words,
     write_jsonl,
 )
-
-TEMPLATE = "{% for m in messages %}{{ m.role | length }} {{ m.content }} </s> {% endfor %}"
 
 
 @pytest.fixture(scope="module")

@@ -11,11 +11,11 @@ from tokpack.core.errors import TokpackError, named
 from tokpack.core.options import Options, number
 from tokpack.formats.built_folder import Built, stored_tokenizer
 from tokpack.formats.locating import open_dataset
-from tokpack.formats.manifest import MANIFEST
 from tokpack.formats.provenance import Provenance
 from tokpack.hf.recipes import open_recipe, opened
 from tokpack.output.verification import verify_folder
 from tokpack.planning.comparison import compare_units, stored_reducers
+from tokpack.planning.migration import old_defaults
 from tokpack.planning.resolving import resolve
 from tokpack.processors.scaffold.schema import SCHEMA_FILE
 from tokpack.recipes.export import Export
@@ -76,9 +76,7 @@ def _recipe_again(
                 f"{named('against')}, give its recipe file, "
                 f"such as {folder.label}/{RECIPE_FILE}."
             )
-        if MANIFEST not in provenance and "chat_template_sha256" in provenance:
-            # Its default has changed since.
-            unrecorded["packing"] = provenance["recipe"]["packing"]
+        unrecorded |= old_defaults(provenance)
         with opened(against, None, unrecorded, Options) as (recipe, _):
             return recipe
     reducers = stored_reducers(Built(folder, provenance))

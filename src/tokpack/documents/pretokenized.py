@@ -14,6 +14,7 @@ from tokpack.core.ragged import Ragged, holds_integer_lists, offsets_of
 from tokpack.documents.encoding import Encoding
 from tokpack.formats.built_folder import stored_tokenizer
 from tokpack.packing.documents import Documents, with_labels
+from tokpack.sources.built import built_folders
 from tokpack.sources.inputs import Sources
 from tokpack.sources.records import Records
 from tokpack.sources.token_files import IDS, MASK, TokenFile, TokenStream
@@ -25,11 +26,10 @@ from tokpack.tokenizing.tokenizer import Tokenizer
 def choose_tokenizer(options: TokenizerOptions, is_named: bool, inputs: Sources) -> Tokenizer:
     """Load the tokenizer that the options name, or else the one that a built input folder holds."""
     files = [source for source in inputs if isinstance(source, TokenFile)]
-    folders = {file.built.folder.url: file.built for file in files if file.built}
     changes = options.tokenizer_changes()
     loaded = {
         built.folder.label: stored_tokenizer(built.folder, built.provenance, **changes)
-        for built in folders.values()
+        for built in built_folders(files)
     }
     owns = {label: own for label, own in loaded.items() if own}
     if files and not (owns or is_named):

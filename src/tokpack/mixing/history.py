@@ -20,7 +20,7 @@ from tokpack.formats.manifest import PIECE, Manifest, Pieces
 from tokpack.mixing.coverage import Coverage
 from tokpack.mixing.earlier_stages import HELD_OUT, TRAINED, keep_groups, skip_in_other_parts
 from tokpack.mixing.index import Index
-from tokpack.mixing.order import later_copies
+from tokpack.mixing.order import later_copies, repeats_in
 from tokpack.mixing.seen import Runs, Seen
 from tokpack.mixing.selection import Selection
 from tokpack.packing.layout import positions_in_runs
@@ -195,8 +195,7 @@ class Copies:
         repeated = np.flatnonzero(is_copy & (self.numbers > 1)[slots])
         # Chats with other tools have one content, and it is not known which was trained on.
         pairs = np.unique(slots[repeated].astype(np.uint64) << np.uint64(32) | ids_slots[repeated])
-        contents = pairs >> np.uint64(32)
-        repeated = repeated[~np.isin(slots[repeated], contents[1:][contents[1:] == contents[:-1]])]
+        repeated = repeated[~np.isin(slots[repeated], repeats_in(pairs >> np.uint64(32)))]
         later, before = later_copies(slots[repeated])
         self.ranks = np.zeros(len(slots), np.min_scalar_type(before.max(initial=0)))
         self.ranks[repeated[later]] = before

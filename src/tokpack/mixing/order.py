@@ -36,7 +36,7 @@ class ByContent:
         """`keys` are the hashes of all documents' content. Those of the split's copies are changed."""
         documents = np.concatenate([pools[n][1] for n in smallest_first(pools, keys)])
         # Only copies are put in a stable order, which takes more time and memory than a plain sort.
-        documents = documents[is_among(_repeated(keys[documents]), keys[documents])]
+        documents = documents[is_among(repeats_in(keys[documents]), keys[documents])]
         later, before = later_copies(keys[documents])
         keys[documents[later]] += scramble(before.astype(np.uint64), "copy")
         return cls(seed, split, keys)
@@ -77,6 +77,7 @@ def is_among(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
     return ordered.take(ordered.searchsorted(values), mode="clip") == values
 
 
-def _repeated(hashes: np.ndarray) -> np.ndarray:
+def repeats_in(hashes: np.ndarray) -> np.ndarray:
+    """Each value once for every time that it comes again, in order. It sorts `hashes` in place."""
     hashes.sort()
     return hashes[1:][hashes[1:] == hashes[:-1]]

@@ -8,7 +8,7 @@ import numpy as np
 from tokpack.core.errors import named
 from tokpack.core.ledger import Ledger
 from tokpack.mixing.index import Index, check_count
-from tokpack.mixing.order import is_among
+from tokpack.mixing.order import is_among, repeats_in
 from tokpack.mixing.parts import split_names
 from tokpack.mixing.selection import Selection
 
@@ -56,8 +56,7 @@ def repeats_across_parts(index: Index, is_trained: np.ndarray) -> Ledger:
     hashes, name = index.column("bare_ids_hash"), "documents_repeated_across_parts"
     parts = map(index.in_part, range(len(index.parts)))
     hashes = np.concatenate([np.unique(hashes[own][is_trained[own]]) for own in parts])
-    hashes.sort()
-    if not (count := int((hashes[1:] == hashes[:-1]).sum())):
+    if not (count := len(repeats_in(hashes))):
         return Ledger()
     case = f"several parts have the same document. To train on it once, set {named('dedup', True)}"
     return Ledger(counts=Counter({name: count}), examples={name: case})

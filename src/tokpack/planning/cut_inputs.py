@@ -11,8 +11,8 @@ from tokpack.core.errors import named, refuse
 from tokpack.core.hashing import digest
 from tokpack.formats import FORMATS
 from tokpack.planning.stage import Stage
+from tokpack.sources.built import built_folders
 from tokpack.sources.inputs import Sources
-from tokpack.sources.token_files import TokenFile
 
 # The key of a provenance that lists the sources behind the built folders among its input.
 INDIRECT_SOURCES = "indirect_sources"
@@ -21,17 +21,17 @@ Form = tuple[str, int, str]
 
 
 def indirect_sources(sources: Sources) -> list[Form]:
-    files = (source for source in sources if isinstance(source, TokenFile))
-    folders = {file.built.folder.url: file.built.provenance for file in files if file.built}
-    return sorted({form for provenance in folders.values() for form in _forms_in(provenance)})
+    folders = built_folders(sources)
+    return sorted({form for built in folders for form in _forms_in(built.provenance)})
 
 
 def check_forms(record: Mapping[str, Any], stages: Sequence[Stage]) -> None:
     """`record` is the new stage's, as its provenance will hold it."""
+    ours = sorted(_forms_read(record))
     for stage in stages:
         theirs = _forms_read(stage.record)
         shared = {(name, size) for name, size, _ in theirs}
-        for name, size, cut_by in sorted(_forms_read(record)):
+        for name, size, cut_by in ours:
             if (name, size) in shared and (name, size, cut_by) not in theirs:
                 refuse(
                     f"The earlier stage {stage.label} read {name} in another form than this one does: "

@@ -237,16 +237,14 @@ def _known_by(paths: Sequence[str], recipe: DocumentRecipe) -> set[str | int]:
 
 def _warn_of_less_decontamination(recipe: DocumentRecipe, stages: Sequence[Stage]) -> None:
     """What an earlier stage skipped is unseen, so a later one draws it before any repeat."""
-    ours, columns = (
-        _known_by(recipe.mixing.decontaminate, recipe),
-        recipe.mixing.decontaminate_columns,
-    )
+    ours = _known_by(recipe.mixing.decontaminate, recipe)
+    columns = recipe.mixing.decontaminate_columns
     for stage in stages:
         theirs = stage.record["recipe"]
-        files = zip(theirs.get("decontaminate", []), _evaluation_data(stage), strict=True)
-        less = [f"is not decontaminated against {f['name']}" for f, key in files if key not in ours]
         if not theirs.get("decontaminate"):
             continue
+        files = zip(theirs["decontaminate"], _evaluation_data(stage), strict=True)
+        less = [f"is not decontaminated against {f['name']}" for f, key in files if key not in ours]
         if columns and not set(theirs.get("decontaminate_columns") or [None]) <= set(columns):
             less.append(f"has fewer {named('decontaminate_columns')}")
         if recipe.mixing.decontaminate_ngram > theirs["decontaminate_ngram"]:

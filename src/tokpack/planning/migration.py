@@ -2,7 +2,7 @@
 
 It is planned again from its `recipe.yaml`, by the rules of the release that built it, and every row is
 compared with the stored one. The manifests go into a hidden folder inside it, or into the token cache
-if it cannot be written to. No other module but `glued_rule.py` knows those rules.
+if it cannot be written to. No other module but `glued_rule.py` draws or skips documents by those rules.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from tokpack.core.hashing import digest
 from tokpack.core.ledger import Ledger
 from tokpack.engines.engine import Engine
 from tokpack.formats.built_folder import Built
-from tokpack.formats.manifest import MIGRATED_FOLDER, Manifests
+from tokpack.formats.manifest import MANIFEST, MIGRATED_FOLDER, Manifests
 from tokpack.identity.fingerprint import DECONTAMINATED_BY
 from tokpack.mixing.cache.store import TokenCache
 from tokpack.mixing.decontamination.rule import RULE
@@ -64,6 +64,12 @@ def check_rule(provenance: Mapping[str, Any]) -> None:
             "be told. Remove the fingerprint from its recipe.yaml, and build it again with "
             f"{named('overwrite', True)}."
         )
+
+
+def old_defaults(provenance: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a folder's recipe file may leave out, though their defaults have changed."""
+    joined_chats = MANIFEST not in provenance and "chat_template_sha256" in provenance
+    return {"packing": provenance["recipe"]["packing"]} if joined_chats else {}
 
 
 def migrated_manifests(
@@ -118,9 +124,8 @@ def _resolved(
         **access,
         "processors": stored_reducers(built),
         **dict.fromkeys(ProcessorFlags.declared()),
+        **old_defaults(provenance),
     }
-    if "chat_template_sha256" in provenance:
-        keywords["packing"] = provenance["recipe"]["packing"]
     recipe = open_recipe(Path(built.folder.url, provenance["recipe_file"]), keywords)
     corpus = load_corpus(cast(DocumentRecipe, recipe), earlier)
     rule = _RULES[provenance.get(DECONTAMINATED_BY, RULE.name)]

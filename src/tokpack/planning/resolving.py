@@ -27,9 +27,9 @@ def resolve(recipe: Recipe, open_recipe: OpenRecipe) -> Resolved:
     if isinstance(recipe, Export):
         return resolve_export(recipe)
     assert isinstance(recipe, DocumentRecipe)
-    stages: list[Stage] = []
-    if recipe.mixing.after:
-        recipe, stages = _after_stages(recipe, open_recipe)
+    if not recipe.mixing.after:
+        return Resolved.of(recipe, load_corpus(recipe, ()))
+    recipe, stages = _after_stages(recipe, open_recipe)
     resolved = Resolved.of(recipe, load_corpus(recipe, stages))
     check_forms(resolved.record, stages)
     return resolved

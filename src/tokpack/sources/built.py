@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from fsspec import AbstractFileSystem
@@ -11,6 +11,7 @@ from tokpack.core.errors import TokpackError, listing
 from tokpack.formats.built_folder import Built
 from tokpack.formats.provenance import PROVENANCE, listed_files, read_provenance
 from tokpack.sources.files import FileSettings
+from tokpack.sources.source import Source
 from tokpack.sources.token_files import BuiltShard, MegatronIndex, TokenFile, TokenStream
 from tokpack.storage.folder import Folder
 from tokpack.storage.urls import locate, shown
@@ -76,3 +77,9 @@ def token_file(
         return None
     kind = BuiltShard if shard else MegatronIndex if url.endswith(".idx") else TokenStream
     return kind(url, name, info, settings, built if listed else None)
+
+
+def built_folders(sources: Iterable[Source]) -> list[Built]:
+    """The built folders whose files are among the sources, each once."""
+    files = (source for source in sources if isinstance(source, TokenFile))
+    return list({file.built.folder.url: file.built for file in files if file.built}.values())

@@ -29,9 +29,8 @@ class Progress:
         self.loop = range(self.start_row, self.loop_rows)
         self._consumed = self.start_row  # The position after the last batch that was handed over.
         self._ended_at: int | None = None  # Between two loops, the position of their boundary.
-        self._left_out: list[
-            list[int]
-        ] = []  # The ranges of positions that `drop_last` passed over.
+        # The ranges of positions that `drop_last` passed over.
+        self._left_out: list[list[int]] = []
         self._trainer_counts_steps = False
         self._loaded_step_rows = self.step_rows  # The size of the steps that a trainer counted.
 
