@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from tokpack.recipes import files
+from tokpack.recipes import file_values
 from tokpack.storage import urls
 
 
 @pytest.fixture(autouse=True)
 def on_windows(monkeypatch):
-    for module in (files, urls):
+    for module in (file_values, urls):
         monkeypatch.setattr(module, "os", SimpleNamespace(**vars(os) | {"path": ntpath}))
 
 
@@ -28,7 +28,7 @@ def on_windows(monkeypatch):
 )
 def test_a_path_in_a_recipe_file_or_under_data_dir_is_joined_as_a_local_path(path, located):
     home = SimpleNamespace(resolve=lambda: PureWindowsPath("C:/proj"))
-    assert files.FileValues("a.yaml", home, False)._located(path) == located
+    assert file_values.FileValues("a.yaml", home, False)._located(path) == located
     assert ntpath.normpath(urls.files_under("C:/proj", path)) == ntpath.normpath(located)
 
 
