@@ -4,6 +4,7 @@ import gc
 import logging
 import sys
 from importlib import import_module
+from itertools import pairwise
 from typing import Any
 
 import click
@@ -24,6 +25,8 @@ COMMANDS = {
     "push": ("commands", "Verify a dataset folder, and publish it on the Hub in one commit."),
     "inspect": ("commands", "Show a dataset's ledger and lengths, and rows with their masks."),
 }
+_TOKENIZING = ("build", "stats", "tokenize", "vocab")
+_OWN_PROCESS = "own process"  # Only there has a command still to import its code.
 _INTERRUPTED = 130  # What a shell reports after Ctrl-C. click would give 1, as for an error.
 
 
@@ -34,6 +37,14 @@ def load_command(name: str) -> Any:
     return command
 
 
+def _tokenizer_words(args: list[str]) -> list[str]:
+    """The value of `--tokenizer`, before there is a command to parse it."""
+    pairs = pairwise(["", *args])
+    return [word for before, word in pairs if "--tokenizer" in (before, word.partition("=")[0])][
+        -1:
+    ]
+
+
 class _Commands(click.Group):
     """It holds only names and summaries, and loads the command that is chosen."""
 
@@ -42,7 +53,15 @@ class _Commands(click.Group):
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> tuple[Any, Any, list[str]]:
         name, _, rest = super().resolve_command(ctx, args)
-        return name, name and load_command(name), rest
+        is_help = not {*rest}.isdisjoint(ctx.help_option_names)
+        if ctx.obj != _OWN_PROCESS or name not in _TOKENIZING or is_help:
+            return name, name and load_command(name), rest
+        from tokpack.tokenizing.preloading import Preloader
+
+        preloader = Preloader(_tokenizer_words(rest))
+        ctx.call_on_close(preloader.remember)
+        with preloader.loading():
+            return name, load_command(name), rest
 
     def invoke(self, ctx: click.Context) -> None:
         try:
@@ -73,7 +92,7 @@ def main() -> None:
     gc.set_threshold(500_000)
     try:
         # tokpack expands globs itself, in the same way on every system.
-        app(prog_name="tokpack", windows_expand_args=False)
+        app(prog_name="tokpack", obj=_OWN_PROCESS, windows_expand_args=False)
     except TokpackError as error:
         sys.exit(f"Error: {error}")
     finally:

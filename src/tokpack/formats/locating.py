@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi
-
 from tokpack.core.errors import TokpackError, listing, named
 from tokpack.formats.manifest import MANIFEST_FOLDER
 from tokpack.formats.provenance import PROVENANCE
@@ -45,6 +43,8 @@ def open_dataset(
         return Folder.at(
             f"{name.rstrip('/')}/{prefix}".rstrip("/") if prefix else name, storage_options
         )
+    from huggingface_hub import HfApi  # Its import would add a twentieth to a small build.
+
     with explaining(f"{name} is no folder, and the Hub did not give it"):
         api = HfApi(token=token)
         info = with_retries(lambda: api.dataset_info(name, revision=revision), is_first=True)

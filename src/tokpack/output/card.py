@@ -8,11 +8,13 @@ import json
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import jinja2
 import yaml
-from huggingface_hub import DatasetCardData
+from huggingface_hub import DatasetCardData, constants
 
 from tokpack.core.errors import TokpackError, counted, first_line, printable, warn
 from tokpack.core.hashing import digest
@@ -218,7 +220,17 @@ def _type_in_words(feature: Any) -> str:
     return feature.get("dtype", "list of struct" if "list" in feature else "struct")
 
 
+class _CompiledTemplates(jinja2.FileSystemBytecodeCache):
+    """Compiling a card's template would be a twelfth of a small build."""
+
+    def dump_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        with suppress(OSError):  # The cache may be read-only.
+            Path(self.directory).mkdir(parents=True, exist_ok=True)
+            super().dump_bytecode(bucket)
+
+
 _TEMPLATES = jinja2.Environment(
+    bytecode_cache=_CompiledTemplates(f"{constants.HF_ASSETS_CACHE}/tokpack/cards"),
     loader=jinja2.PackageLoader("tokpack.dataset_cards", "."),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,

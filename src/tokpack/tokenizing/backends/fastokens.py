@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Sequence
 
-import fastokens
 import numpy as np
 
 from tokpack.core.ragged import Ragged
+from tokpack.tokenizing.preloading import load_fastokens
 
-_load = functools.lru_cache(maxsize=4)(fastokens.Tokenizer.from_json_str)
+_load = functools.lru_cache(maxsize=4)(load_fastokens)
 
 
 def encode(definition: str, texts: Sequence[str], special_text: bool) -> Ragged:
