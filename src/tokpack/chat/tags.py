@@ -6,9 +6,8 @@ it was, and so their offsets hold for the real text.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import Any, Literal
 
 from tokpack.chat.conversations import REASONING, RESULT_ROLES, Conversation, Message, with_function
@@ -37,8 +36,10 @@ class Tagged:
         self.fragments: list[Fragment] = []
         self._wanted = wanted
         # No suffix of a key is also its prefix, so digits before a tag cannot be taken for the tag's.
-        keys = (f"9{number:08o}8" for number in count(0o31415265))
-        self._key = next(key for key in keys if key not in text)
+        number = 0o31415265
+        while (key := f"9{number:08o}8") in text:
+            number += 1
+        self._key = key
         self.conversation = replace(
             conversation,
             messages=[self._message(m, turn) for turn, m in enumerate(conversation.messages)],
@@ -62,10 +63,10 @@ class Tagged:
             with_tag = self._tag(thought, Fragment("reasoning", turn, role))
             tagged |= {name: with_tag for name in REASONING if message.get(name) == thought}
         if isinstance(content, str):
-            tagged["content"] = "".join(self._content(content, turn, role))
+            tagged["content"] = self._content(content, turn, role)
         else:
             tagged["content"] = [
-                item | {"text": "".join(self._content(item["text"], turn, role))}
+                item | {"text": self._content(item["text"], turn, role)}
                 if item["type"] == "text"
                 else item
                 for item in content
@@ -78,25 +79,27 @@ class Tagged:
             ]
         return tagged
 
-    def _content(self, text: str, turn: int, role: str) -> Iterator[str]:
+    def _content(self, text: str, turn: int, role: str) -> str:
+        opening = ""
         if role == "assistant":
             thought, closing, text = text.rpartition("</think>")
             if closing:
-                yield self._tag(thought, Fragment("reasoning", turn, role)) + closing
-        yield self._tag(text, Fragment("result" if role in RESULT_ROLES else "text", turn, role))
+                opening = self._tag(thought, Fragment("reasoning", turn, role)) + closing
+        kind: Kind = "result" if role in RESULT_ROLES else "text"
+        return opening + self._tag(text, Fragment(kind, turn, role))
 
     def _first_of(self, items: list[Any] | None, kind: Kind, keys: tuple[str, ...]) -> Any:
-        def tagged(item: Any) -> Any:
-            if isinstance(item, str):
-                return self._tag(item, Fragment(kind, -1))
-            if not isinstance(item, dict):
-                return item
-            for key in ("function", *keys, *item):
-                if key in item and (value := tagged(item[key])) != item[key]:
-                    return item | {key: value}
-            return item
+        return items and [self._first_text(items[0], kind, keys), *items[1:]]
 
-        return items and [tagged(items[0]), *items[1:]]
+    def _first_text(self, item: Any, kind: Kind, keys: tuple[str, ...]) -> Any:
+        if isinstance(item, str):
+            return self._tag(item, Fragment(kind, -1))
+        if not isinstance(item, dict):
+            return item
+        for key in ("function", *keys, *item):
+            if key in item and (value := self._first_text(item[key], kind, keys)) != item[key]:
+                return item | {key: value}
+        return item
 
     def _tag(self, text: str, fragment: Fragment) -> str:
         end = size = len(text.rstrip())

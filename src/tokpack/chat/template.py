@@ -1,17 +1,10 @@
 """A chat template, which is given content and tool calls in the forms that it can render."""
 
-import datetime
 import functools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NoReturn
-
-import jinja2
-import jinja2.ext
-from jinja2.exceptions import SecurityError
-from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from tokpack.chat.conversations import (
     REASONING,
@@ -22,7 +15,8 @@ from tokpack.chat.conversations import (
     text_of,
     with_function,
 )
-from tokpack.core.errors import TokpackError, first_line, named, shorten
+from tokpack.chat.sandbox import compile_template
+from tokpack.core.errors import first_line, named, shorten
 from tokpack.sources.source import BadRecord
 
 # The contents of the made-up conversations that show what a template can do.
@@ -32,10 +26,6 @@ CALL_ID, OTHER_CALL_ID = "a" * 9, "b" * 9  # Mistral takes only ids of nine char
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
 _FUNCTION = {"name": TOOL_NAME, "description": "B.", "parameters": _PARAMETERS | {"required": []}}
 TOOLS = [{"type": "function", "function": _FUNCTION}]
-# Some templates print today's date, which would change the rows daily. Llama 3.1 prints this one.
-_TODAY = datetime.datetime(2024, 7, 26)
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_COUNTERS = ("first", "last", "index", "index0")
 
 
 def made_up_call(call_id: str = CALL_ID, arguments: Any = None) -> dict[str, Any]:
@@ -88,7 +78,7 @@ class ChatTemplate:
         )
 
     def _render(self, messages: list[Message], tools: Any, others: Mapping[str, Any]) -> str:
-        template = _compiled(self.source)
+        template = compile_template(self.source)
         try:
             return template.render(
                 {**self.special_tokens, **others, "messages": messages, "tools": tools}
@@ -107,12 +97,20 @@ class ChatTemplate:
 
     def _adapt_messages(self, messages: list[Message]) -> list[Message]:
         """OpenAI's newer APIs have `developer` turns instead of a system turn, or after one."""
-        roles = tuple(message["role"] for message in messages[:2])
-        size = 2 if roles == ("system", "developer") else int(roles[:1] == ("developer",))
-        if size and roles[:size] not in self._shown_openings:
+        roles = [message["role"] for message in messages[:2]]
+        size = 2 if roles == ["system", "developer"] else int(roles[:1] == ["developer"])
+        if size and tuple(roles[:size]) not in self._shown_openings:
             content = joined([message["content"] for message in messages[:size]], "\n\n")
             messages = [messages[0] | {"role": "system", "content": content}, *messages[size:]]
-        return [self._adapt(message) for message in messages]
+        forms = self._forms
+        return [
+            message
+            if type(message["content"]) is str
+            and "tool_calls" not in message
+            and "text" in forms.get(message["role"], ())
+            else self._adapt(message)
+            for message in messages
+        ]
 
     @functools.cached_property
     def _shown_openings(self) -> set[tuple[str, ...]]:
@@ -257,97 +255,3 @@ class ChatTemplate:
             for message in (*calls, *results):
                 message.pop("id" if "id" in message else "tool_call_id")
         return self._try_render([*self._turns_with_calls(*calls), *results], TOOLS)
-
-
-@functools.lru_cache(maxsize=16)
-def _compiled(source: str) -> jinja2.Template:
-    """Compile in a copy of transformers' Jinja environment, since importing that takes seconds."""
-    environment = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals |= {
-        "raise_exception": _raise,
-        "strftime_now": lambda format: _TODAY.strftime(format),
-        "dict": _DictMaker(),
-        "namespace": _Namespace,
-    }
-    try:
-        template = environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise TokpackError(
-            f"The chat template has a syntax error in line {error.lineno}: {first_line(error)}."
-        ) from error
-    # Each rendering copies the globals, which is slow from the ChainMap that they come in.
-    template.globals = dict(template.globals)
-    return template
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """A faster sandbox that allows exactly what its base does."""
-
-    _is_safe: ClassVar[dict[tuple[type, str], bool]] = {}
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """The answer depends only on the object's type and the name."""
-        if (is_safe := self._is_safe.get((type(obj), attr))) is None:
-            is_safe = self._is_safe[type(obj), attr] = super().is_safe_attribute(obj, attr, value)
-        return is_safe
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """Jinja reads `message.role` only after it has raised and caught an `AttributeError`."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
-            return getattr(obj, attribute)
-        return super().getattr(obj, attribute)
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` tags are accepted and not needed. What is set inside them stays there."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)
-
-
-class _DictMaker:
-    """A substitute for `dict`, through which `dict.update(message, ...)` would escape the sandbox."""
-
-    fromkeys = staticmethod(dict.fromkeys)
-
-    def __call__(self, /, *items: Any, **named: Any) -> dict[Any, Any]:
-        return dict(*items, **named)
-
-
-class _Namespace(jinja2.utils.Namespace):
-    """A namespace that refuses names with a leading underscore, which Python's protocols look up."""
-
-    def __init__(self, /, *items: Any, **named: Any) -> None:
-        super().__init__()
-        for name, value in dict(*items, **named).items():
-            self[name] = value
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if str(name).startswith("_"):
-            raise SecurityError(f"a namespace may not hold the name {name!r}")
-        super().__setitem__(name, value)
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | str | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )

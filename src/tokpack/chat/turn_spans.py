@@ -1,9 +1,8 @@
 """Cut rendered chat at the template's delimiters, and tell by the tags whose turn each span is."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from heapq import merge
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -36,12 +35,12 @@ class TurnSpan:
 
 
 def turn_spans_in(text: str, tags: Tags, delimiters: Delimiters) -> Iterator[TurnSpan]:
-    found = ((delimiter.start(), delimiter[0]) for delimiter in delimiters.pattern.finditer(text))
-    # A tag ends its fragment, so it comes before a delimiter at the same offset.
-    events: Iterable[tuple[int, Any]] = merge(tags, found, key=itemgetter(0)) if tags else found
+    events: list[tuple[int, Any]] = [(m.start(), m[0]) for m in delimiters.pattern.finditer(text)]
+    if tags:  # A tag ends its fragment, so it comes before a delimiter at the same offset.
+        events = sorted([*tags, *events], key=itemgetter(0))
     current: TurnSpan | None = None
     for offset, event in events:
-        if isinstance(event, Fragment):
+        if type(event) is Fragment:
             current = _after_fragment(text, offset, event, current, delimiters)
             continue
         kind, end = delimiters.kinds[event], offset + len(event)

@@ -21,6 +21,11 @@ from numpy.typing import ArrayLike, DTypeLike
 _HAS_VIEWS = int(pa.__version__.partition(".")[0]) >= 21
 
 
+def pooled(size: int, dtype: DTypeLike) -> np.ndarray:
+    """`np.empty` from Arrow's pool, which reuses its memory where NumPy would fault in new pages."""
+    return np.frombuffer(pa.allocate_buffer(size * np.dtype(dtype).itemsize), dtype)
+
+
 def offsets_of(lengths: ArrayLike) -> np.ndarray:
     sizes = np.ravel(lengths)
     offsets = np.zeros(len(sizes) + 1, np.int64)
@@ -101,9 +106,7 @@ class Ragged:
 
     @classmethod
     def concat(cls, batches: Sequence["Ragged"]) -> Self:
-        # Arrow's pool reuses its memory, where NumPy would fault in new pages for each large array.
-        kind, size = batches[0].values.dtype, sum(len(batch.values) for batch in batches)
-        values = np.frombuffer(pa.allocate_buffer(size * kind.itemsize), kind)
+        values = pooled(sum(len(batch.values) for batch in batches), batches[0].values.dtype)
         np.concatenate([batch.values for batch in batches], out=values)
         return cls.from_lengths(values, np.concatenate([batch.lengths for batch in batches]))
 
@@ -137,7 +140,9 @@ class Ragged:
         return self.offsets[1:] - self.offsets[:-1]
 
     def sums(self) -> np.ndarray:
-        return np.diff(offsets_of(self.values)[self.offsets])
+        sums, filled = np.zeros(len(self), np.int64), self.lengths > 0
+        sums[filled] = np.add.reduceat(self.values, self.offsets[:-1][filled], dtype=np.int64)
+        return sums
 
     def with_values(self, values: np.ndarray) -> "Ragged":
         return Ragged(values, self.offsets)

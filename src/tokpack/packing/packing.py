@@ -10,6 +10,7 @@ import pyarrow as pa
 from tokpack.core import limits
 from tokpack.core.ledger import Ledger
 from tokpack.core.options import Options, option
+from tokpack.core.ragged import pooled
 from tokpack.packing.best_fit import Overflow, kept_lengths, one_per_row
 from tokpack.packing.documents import IGNORED, Documents, Rows
 
@@ -54,8 +55,10 @@ class Packing(Options, ABC):
         if mask is None:
             return [ids.to_arrow(), rows.seq_lengths.to_arrow()]
         ledger.counts["supervised_tokens"] += int(np.count_nonzero(mask.values))
-        labels = ids.with_values(np.where(mask.values, ids.values, np.int64(IGNORED)))
-        return [ids.to_arrow(), labels.to_arrow(), rows.seq_lengths.to_arrow()]
+        labels = pooled(len(ids.values), np.int64)
+        labels[:] = IGNORED
+        np.copyto(labels, ids.values, where=mask.values)
+        return [ids.to_arrow(), ids.with_values(labels).to_arrow(), rows.seq_lengths.to_arrow()]
 
     @property
     def room(self) -> int | None:

@@ -10,7 +10,7 @@ import orjson
 import tokenizers
 
 from tokpack.core.errors import TokpackError
-from tokpack.core.ragged import Ragged, offsets_of
+from tokpack.core.ragged import Ragged, paint, pooled
 from tokpack.tokenizing.tokenizer import Tokenizer
 
 # Byte-level BPE spells a visible byte as itself, and the others as the characters from U+0100 on.
@@ -108,7 +108,7 @@ def span_mask(
 ) -> Ragged:
     """True for each token that overlaps one of its text's spans, which count characters."""
     table = byte_level_table(tokenizer)
-    ends = None if table is None else offsets_of(table.lengths[ids.values])
+    ends = None if table is None else _byte_offsets(table, ids.values)
     text_starts = [] if ends is None else ends[ids.offsets].tolist()
     byte_edges: list[int] = []  # In bytes, from the start of the first text.
     firsts, lasts = [], []
@@ -128,11 +128,17 @@ def span_mask(
     if ends is not None:
         firsts.append(ends[1:].searchsorted(byte_edges[0::2], "right"))
         lasts.append(ends[:-1].searchsorted(byte_edges[1::2], "left"))
-    changes = np.zeros(len(ids.values) + 1, np.int8)
-    if firsts:
-        np.add.at(changes, np.concatenate(firsts), 1)
-        np.add.at(changes, np.concatenate(lasts), -1)
-    return ids.with_values(np.cumsum(changes[:-1], dtype=np.int8) > 0)
+    starts, stops = (np.sort(np.concatenate([np.empty(0, int), *own])) for own in (firsts, lasts))
+    stops = np.maximum(starts, stops)
+    starts[1:] = np.maximum(starts[1:], stops[:-1])  # Two spans may share a token.
+    return ids.with_values(paint(len(ids.values), starts, stops, np.True_, False))
+
+
+def _byte_offsets(table: Ragged, ids: np.ndarray) -> np.ndarray:
+    offsets = pooled(len(ids) + 1, np.int64)
+    offsets[0] = 0
+    table.lengths.take(ids, out=offsets[1:], mode="clip")  # The default mode writes to a copy.
+    return offsets.cumsum(out=offsets)
 
 
 def _in_bytes(text: str, edges: list[int]) -> list[int]:
