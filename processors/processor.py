@@ -216,5 +216,6 @@ def _holds_lists(batch: Any) -> bool:
 def _to_rows(column: pa.ChunkedArray) -> Any:
     """A `Dataset` keeps the type of NumPy rows, where it would widen lists of Python numbers."""
     if is_list(column.type) and pa.types.is_primitive(column.type.value_type):
-        return list(Ragged.from_arrow(column))
+        # `datasets` converts an array of rows in one call, and a list of them row by row.
+        return np.fromiter(Ragged.from_arrow(column), object, len(column))
     return column.to_numpy() if pa.types.is_primitive(column.type) else column.to_pylist()
