@@ -11,6 +11,7 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -20,6 +21,7 @@ from tokpack.core.errors import TokpackError, counted, named, shorten
 from tokpack.core.hashing import sha256
 from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import batch_edges, offsets_of
+from tokpack.engines.local import available_cores
 from tokpack.mixing.decontamination.evaluation_files import EvaluationFile
 from tokpack.mixing.decontamination.ngram_index import NgramIndex, count_distinct
 from tokpack.mixing.decontamination.rule import Rule
@@ -28,6 +30,7 @@ from tokpack.mixing.decontamination.words import BREAK, WORD
 _FEWEST_WORDS = 8
 _BATCH_CHARACTERS = 2**20
 _MOST_FIELDS = 12
+_MOST_THREADS = 4
 # Three words with spaces between them, or five characters of a script that has none.
 _PHRASE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{5}")
 
@@ -39,7 +42,9 @@ class Evaluation:
         self._files, self.rule = files, rule
         self._records = [record for file in files for record in file.records]
         self._file_edges = offsets_of([len(file.records) for file in files])
-        runs = [_Runs.of(records, ngram, is_whole, rule) for records, is_whole in _batches(files)]
+        # No worker runs yet, and NumPy releases the interpreter's lock.
+        with ThreadPoolExecutor(min(available_cores(), _MOST_THREADS)) as pool:
+            runs = list(pool.map(lambda b: _Runs.of(b[0], ngram, b[1], rule), _batches(files)))
         shifts = offsets_of([len(some.words) for some in runs])[:-1].tolist()
         self._words = np.concatenate([some.words for some in runs])
         self._starts = np.concatenate([r.starts + s for r, s in zip(runs, shifts, strict=True)])
@@ -50,7 +55,8 @@ class Evaluation:
         # All that the matches depend on.
         arrays = self._words, self._starts, self._lengths
         self.key = [rule.name, *(sha256(array.data) for array in arrays)]
-        owners = self._record_of(self._starts)
+        counts = np.diff(self._starts.searchsorted(self._record_edges))
+        owners = np.repeat(np.arange(len(counts)), counts)
         self._is_checked = np.zeros(len(self._records), bool)
         is_inside = self._starts + self._lengths <= self._record_edges[owners + 1]
         self._is_checked[owners[is_inside]] = True

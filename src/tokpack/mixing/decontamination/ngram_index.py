@@ -22,25 +22,21 @@ class NgramIndex:
     """The runs of `values` at `starts`. Of equal runs, the first is found."""
 
     def __init__(self, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> None:
-        self._values, self._starts, self._lengths = values, starts, lengths
-        self._sizes = np.flatnonzero(np.bincount(lengths)).tolist()
-        self._stride = max(1, self._sizes[0] // 2)
-        self._probe = self._sizes[0] - self._stride + 1
+        # Nearly all runs have one size. Kept apart, the others' tables stay in the processor's cache.
+        self._by_size = {
+            size: _RunsOfOneSize(values, starts, np.flatnonzero(lengths == size), size)
+            for size in np.flatnonzero(np.bincount(lengths)).tolist()
+        }
+        self._stride = max(1, min(self._by_size) // 2)
+        self._probe = min(self._by_size) - self._stride + 1
         is_probe = np.zeros(len(values), bool)
         for shift in range(self._stride):
-            is_probe[starts + shift] = True
+            is_probe[shift:][starts] = True
         self._probes = _BloomFilter(_hashes(values, np.flatnonzero(is_probe), self._probe))
-        hashes = np.empty(len(starts), np.uint64)
-        for size in self._sizes:
-            hashes[lengths == size] = _hashes(values, starts[lengths == size], size)
-        self._runs = _BloomFilter(hashes)
-        # With its run's number in its low bits, a hash needs only NumPy's fastest sort.
-        self._low = np.uint64(2 ** len(starts).bit_length() - 1)
-        self._keys = np.sort(hashes & ~self._low | np.arange(len(starts), dtype=np.uint64))
 
     def find(self, sequence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The sorted positions of runs in `sequence`, and the number of each run."""
-        if len(sequence) < self._sizes[0]:
+        if len(sequence) < min(self._by_size):
             return np.empty(0, np.int64), np.empty(0, np.int64)
         windows = sliding_window_view(sequence, self._probe)[:: self._stride]
         probes = np.flatnonzero(self._probes.may_hold(windows @ _FACTORS[: self._probe]))
@@ -48,38 +44,52 @@ class NgramIndex:
         positions = (probes[:, None] - np.arange(self._stride)[::-1]).ravel()
         positions = positions[positions >= 0]
         hashes, found = np.zeros(len(positions), np.uint64), []
-        for size in range(1, self._sizes[-1] + 1):
-            hashes += sequence.take(positions + (size - 1), mode="clip") * _FACTORS[size - 1]
-            if size in self._sizes:
-                likely = self._runs.may_hold(hashes) & (positions <= len(sequence) - size)
-                found += self._confirmed(sequence, positions[likely], hashes[likely], size)
+        for size in range(1, min(max(self._by_size), len(sequence)) + 1):
+            hashes += sequence[size - 1 :].take(positions, mode="clip") * _FACTORS[size - 1]
+            if runs := self._by_size.get(size):
+                found += runs.find(sequence, positions, hashes)
         pairs = np.concatenate([np.empty((2, 0), np.int64), *found], 1)
-        positions, runs = pairs[:, np.lexsort(pairs[::-1])]
-        return positions, runs
+        positions, numbers = pairs[:, np.lexsort(pairs[::-1])]
+        return positions, numbers
 
-    def _confirmed(
-        self, sequence: np.ndarray, positions: np.ndarray, hashes: np.ndarray, size: int
+
+class _RunsOfOneSize:
+    def __init__(
+        self, values: np.ndarray, starts: np.ndarray, numbers: np.ndarray, size: int
+    ) -> None:
+        self._values, self._starts, self._size = values, starts, size
+        hashes = _hashes(values, starts[numbers], size)
+        self._filter = _BloomFilter(hashes)
+        # With its run's number in its low bits, a hash needs only NumPy's fastest sort.
+        self._low = np.uint64(2 ** len(starts).bit_length() - 1)
+        self._keys = np.sort(hashes & ~self._low | numbers.view(np.uint64))
+
+    def find(
+        self, sequence: np.ndarray, positions: np.ndarray, hashes: np.ndarray
     ) -> list[np.ndarray]:
+        """Those of `positions` at which a run starts, stacked on the runs' numbers."""
+        likely = np.flatnonzero(self._filter.may_hold(hashes))
+        likely = likely[positions[likely] <= len(sequence) - self._size]
+        positions, hashes = positions[likely], hashes[likely]
         found, slots = [], self._keys.searchsorted(hashes & ~self._low)
         while len(positions):  # It goes round again only for another run whose hash starts alike.
             keys = self._keys.take(slots, mode="clip")
             is_alike = (keys ^ hashes <= self._low) & (slots < len(self._keys))
             positions, hashes, slots = positions[is_alike], hashes[is_alike], slots[is_alike]
             runs = (keys[is_alike] & self._low).view(np.int64)
-            is_same, starts = self._lengths[runs] == size, self._starts[runs]
-            for shift in range(size):
-                ours = self._values.take(starts + shift, mode="clip")
-                is_same &= sequence[positions + shift] == ours
+            is_same, starts = np.ones(len(runs), bool), self._starts[runs]
+            for shift in range(self._size) if len(runs) else ():
+                is_same &= sequence[shift:].take(positions) == self._values[shift:].take(starts)
             found.append(np.stack([positions[is_same], runs[is_same]]))
             positions, hashes, slots = positions[~is_same], hashes[~is_same], slots[~is_same] + 1
         return found
 
 
 class _BloomFilter:
-    """A set of hashes, each as two bits of one byte. About one in 100 of all other hashes passes too."""
+    """A set of hashes, each as two bits of one byte. At most one in 100 of all other hashes passes too."""
 
     def __init__(self, hashes: np.ndarray) -> None:
-        bits = max(len(hashes) * 20, 64).bit_length()
+        bits = max(len(hashes) * 20, 2**17).bit_length()
         self._shift, self._bytes = np.uint64(61 - bits), np.zeros(2**bits // 8, np.uint8)
         for first in range(0, len(hashes), _STEP):
             slots, masks = self._slots(hashes[first : first + _STEP])

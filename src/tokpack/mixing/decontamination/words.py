@@ -140,7 +140,8 @@ class Words:
     def hashes(self) -> np.ndarray:
         """Each word's hash. A word of up to eight bytes is its own."""
         eights = np.ndarray(len(self.data) - 7, "<u8", self.data, strides=(1,))
-        hashes = eights[self.starts] & _FIRST_BYTES.take(self.lengths, mode="clip")
+        hashes = eights[self.starts]
+        hashes &= _FIRST_BYTES.take(self.lengths, mode="clip")
         if len(long := np.flatnonzero(self.lengths > 8)):
             owners, shifts, sizes = cut_runs(self.lengths[long], 8)
             pieces = eights[self.starts[long][owners] + shifts] & _FIRST_BYTES[sizes]
@@ -231,7 +232,9 @@ def _text(codes: np.ndarray) -> str:
 
 def _edges(mask: np.ndarray) -> np.ndarray:
     """Where each run of True starts, and where it stops. Both ends of `mask` are False."""
-    return np.flatnonzero(mask[1:] != mask[:-1]) + 1
+    changes = np.zeros(len(mask), bool)
+    np.not_equal(mask[1:], mask[:-1], out=changes[1:])
+    return np.flatnonzero(changes)
 
 
 def is_word_alone(character: str) -> bool:
