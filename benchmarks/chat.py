@@ -25,9 +25,21 @@ import tokpack
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONVERSATIONS, SEQ_LEN, CORES = 20_000, 8192, os.cpu_count()
+PARAMETERS = {
+    "type": "object",
+    "properties": {"query": {"type": "string"}, "limit": {"type": "integer"}},
+    "required": ["query"],
+}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": about, "parameters": PARAMETERS}}
+    for name, about in [("search", "Search the manuals."), ("define", "Look up a word.")]
+]
 
 
-def write_conversations(corpus: Path, path: Path) -> None:
+def write_conversations(
+    corpus: Path, path: Path, count: int = CONVERSATIONS, with_tools: bool = False
+) -> Path:
+    """One to three exchanges each. With tools, a call and its result follow the first question."""
     rng = random.Random(0)
     texts = (
         text
@@ -36,12 +48,23 @@ def write_conversations(corpus: Path, path: Path) -> None:
     )
     turns = (text[start : start + 500] for text in texts for start in range(0, len(text), 500))
     with path.open("w") as file:
-        for _ in range(CONVERSATIONS):
+        for _ in range(count):
             contents = enumerate(islice(turns, 2 * rng.randint(1, 3)))
             messages = [
                 {"role": ("user", "assistant")[i % 2], "content": text} for i, text in contents
             ]
-            print(json.dumps({"messages": messages}), file=file)
+            record = {"messages": messages}
+            if with_tools:
+                question = messages[0]["content"]
+                function = {"name": "search", "arguments": {"query": question[:60], "limit": 3}}
+                calls = [{"type": "function", "function": function}]
+                messages[1:1] = [
+                    {"role": "assistant", "content": "", "tool_calls": calls},
+                    {"role": "tool", "content": question[-200:]},
+                ]
+                record["tools"] = TOOLS
+            print(json.dumps(record), file=file)
+    return path
 
 
 def main(corpus: Path, path: Path) -> None:

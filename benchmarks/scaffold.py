@@ -16,10 +16,12 @@ from collections import Counter
 from pydoc_data.topics import topics
 
 import datasets
+import numpy as np
+import pyarrow.compute as pc
 from measure import in_turns, print_table, run_call
 
 import tokpack
-from tokpack.processors import Scaffold
+from tokpack.processors import ReduceVocab, Scaffold
 from tokpack.tokenizing.loading import load_tokenizer
 
 ROWS, BATCH, TARGET = 5_000, 1_000, 20_000
@@ -90,13 +92,16 @@ def main(name: str) -> None:
     tables = list(rows.with_format("arrow").iter(BATCH))
     rows = datasets.Dataset(rows.with_format("arrow")[:])
     pieces = [*map(tokenizer.reference().id_to_token, range(tokenizer.size))]
-    results = {}
+    used = np.unique(pc.list_flatten(rows.data["input_ids"]))
+    reduce, results = ReduceVocab(tokpack.VocabMap(used)), {}
     calls = {
         "Scaffold": lambda: [scaffold.process(table, Counter()) for table in tables],
         ".map(Scaffold)": lambda: rows.map(scaffold, batched=True),
         ".map(token loop)": lambda: rows.map(
             token_loop, batched=True, fn_kwargs={"pieces": pieces}, new_fingerprint="unhashed"
         ),
+        "ReduceVocab": lambda: [reduce.process(table, Counter()) for table in tables],
+        ".map(ReduceVocab)": lambda: rows.map(reduce, batched=True),
         "packed_chat with a schema": lambda: build(schema="fast_ddrive"),
         "packed_chat without": build,
     }

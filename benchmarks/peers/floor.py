@@ -1,4 +1,4 @@
-"""The least that any builder must do: import `datasets`, read and tokenize. It writes nothing.
+"""The least that any builder must do: read and tokenize. It writes nothing.
 
 Usage: floor.py FOLDER TOKENIZER_JSON
 """
@@ -7,17 +7,18 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import datasets  # noqa: F401
 import fastokens
-import orjson
-import pyarrow.parquet as pq
 
 
 def batches(path: Path) -> Iterator[list[str]]:
     if path.suffix == ".parquet":
+        import pyarrow.parquet as pq
+
         for batch in pq.ParquetFile(path).iter_batches(1000, columns=["text"]):
             yield batch["text"].to_pylist()
     else:
+        import orjson
+
         with path.open("rb", buffering=2**20) as file:
             while lines := file.readlines(2**22):
                 yield [orjson.loads(line)["text"] for line in lines]

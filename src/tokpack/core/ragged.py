@@ -19,6 +19,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 # An older pyarrow cannot be relied on to make an array of views from buffers.
 _HAS_VIEWS = int(pa.__version__.partition(".")[0]) >= 21
+# `pa.scalar` would import pandas.
+_NO_SEPARATOR = pa.Array.from_buffers(
+    pa.large_binary(), 1, [None, pa.py_buffer(bytes(16)), pa.py_buffer(b"")]
+)[0]
 
 
 def pooled(size: int, dtype: DTypeLike) -> np.ndarray:
@@ -156,20 +160,23 @@ class Ragged:
 
     def extend(self, before: ArrayLike, first: float, after: ArrayLike, last: float) -> "Ragged":
         """Put `before` copies of `first` and `after` copies of `last` around each sequence."""
-        if not (np.any(before) or np.any(after)):
-            return self
         head, tail = self._filled(before, first), self._filled(after, last)
-        nothing = self._filled(0, 0)
-        return self._from_bytes(pc.binary_join_element_wise(head, self._as_bytes(), tail, nothing))
+        if not (head or tail):
+            return self
+        joined = pc.binary_join_element_wise(*head, self._as_bytes(), *tail, _NO_SEPARATOR)
+        return self._from_bytes(joined)
 
     def to_arrow(self) -> pa.ListArray:
         return pa.ListArray.from_arrays(
             as_arrow(self.offsets).cast(pa.int32()), as_arrow(self.values)
         )
 
-    def _filled(self, counts: ArrayLike, value: float) -> pa.Array:
-        offsets = offsets_of(np.broadcast_to(counts, len(self)))
-        return Ragged(np.full(offsets[-1], value, self.values.dtype), offsets)._as_bytes()
+    def _filled(self, counts: ArrayLike, value: float) -> list[pa.Array]:
+        """That many copies of `value` for each sequence, or nothing if there are none at all."""
+        if not np.count_nonzero(counts):
+            return []
+        offsets = offsets_of(np.full(len(self), counts))
+        return [Ragged(np.full(offsets[-1], value, self.values.dtype), offsets)._as_bytes()]
 
     def _as_bytes(self) -> pa.Array:
         values = np.ascontiguousarray(self.values).view(np.uint8)

@@ -94,7 +94,7 @@ class Parquet(Format):
             def write(group: pa.Table) -> None:
                 writer.write_table(group, len(group))
                 hash_end_rows(hashes, group)
-                _hash_ids(ids_hash, Ragged.from_arrow(group["input_ids"]))
+                _hash_ids(ids_hash, [*map(Ragged.from_arrow, group["input_ids"].chunks)])
 
             write_behind(write, regroup(tables, spec.group_rows), _GROUPS_IN_FLIGHT)
             of_ids = {IDS_HASH: ids_hash.hexdigest()}
@@ -180,8 +180,9 @@ def _rows_of(shard: ShardFile, indices: list[int], columns: Sequence[str]) -> It
             yield table.take([index - starts[group]])
 
 
-def _hash_ids(hasher: xxhash.xxh3_128, ids: Ragged) -> None:
-    for numbers in (ids.lengths, ids.values):
+def _hash_ids(hasher: xxhash.xxh3_128, chunks: list[Ragged]) -> None:
+    """Hash one row group, however it is cut into chunks."""
+    for numbers in (*(ids.lengths for ids in chunks), *(ids.values for ids in chunks)):
         hasher.update(np.ascontiguousarray(numbers, "<i4").data)
 
 
@@ -209,7 +210,7 @@ def _checked_ledger(built: Built, split: str, shard: Shard) -> Ledger:
             table = file.group(group, ["input_ids"])
             ids = Ragged.from_arrow(table["input_ids"])
             built.check_ids(ids.values, path)
-            _hash_ids(ids_hash, ids)
+            _hash_ids(ids_hash, [ids])
             hash_end_rows(hashes, table)
             rows, tokens = rows + len(table), tokens + len(ids.values)
     built.require(rows == shard["rows"], path, f"has {counted(rows, 'row')}, not {shard['rows']:,}")

@@ -74,7 +74,7 @@ class MockRows(Content, UnitReader):
     def _chunk_rows(self) -> int:
         return max(1, _CHUNK_TOKENS // self.row_length)
 
-    def _sentence_ends(self, bits: np.random.PCG64, thresholds: np.ndarray) -> np.ndarray:
+    def _sentence_ends(self, bits: "np.random.PCG64", thresholds: np.ndarray) -> np.ndarray:
         """Where each sentence of a chunk ends, counted from the chunk's start."""
         length, rows = self.row_length, self._chunk_rows
         a_round = length // (int(thresholds.searchsorted(2**31)) + 2) // 2 + 2

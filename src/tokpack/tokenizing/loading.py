@@ -6,9 +6,11 @@ cache, under a key of the tokenizer's files, the changes made to it and the libr
 
 import copy
 import functools
+import io
 import os
 import sys
 import tempfile
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -31,7 +33,7 @@ _LIBRARIES = ("tokpack", "transformers")
 # Raise it when `_convert` or the probe changes, so that stale files are passed over.
 _CACHE_LAYOUT = 3
 # What a cached file raises if it is missing, or a crash left it empty or cut off. It is made again.
-_UNREADABLE = (FileNotFoundError, ValueError, TypeError, KeyError)
+_UNREADABLE = (FileNotFoundError, ValueError, TypeError, KeyError, zipfile.BadZipFile)
 _TOKENIZER_SUFFIXES = {".json", ".txt", ".model", ".jinja", ".tiktoken"}
 
 
@@ -44,15 +46,12 @@ def load_tokenizer(source: Any, token: str | bool | None = None, **changes: Any)
         return source
     name, origin, content = _identify(source, token)
     changes = {key: value for key, value in changes.items() if value not in (None, ())}
-    cached = _cache_file(content, changes)
+    cached = _cache_file(content, changes).with_suffix(".zip")
     with suppress(*_UNREADABLE):
         return _restore(cached, name)
     pretrained = _open(name, origin)
     _change(pretrained, name, **changes)
-    tokenizer = _convert(pretrained, name)
-    # Latin-1 gives each byte a character, so that any file fits in JSON.
-    files = {file: data.decode("latin-1") for file, data in tokenizer.files.items()}
-    _write(cached, vars(tokenizer) | {"files": files})
+    _write(cached, _archived(_convert(pretrained, name)))
     return _restore(cached, name)
 
 
@@ -205,7 +204,7 @@ def _probed(definition: str, added_tokens: list[str]) -> Choice:
     cached = _cache_file(sha256(definition.encode()))
     with suppress(*_UNREADABLE):
         return Choice(*orjson.loads(cached.read_bytes()))
-    _write(cached, list(choice := choose(definition, added_tokens)))
+    _write(cached, orjson.dumps(list(choice := choose(definition, added_tokens))))
     return choice
 
 
@@ -238,16 +237,28 @@ def _roles(pretrained: Any) -> tuple[dict[str, int], bool]:
     return {role: ids[0] for role, ids in known.items() if ids}, first is not None
 
 
-def _write(cached: Path, value: Any) -> None:
+def _write(cached: Path, data: bytes) -> None:
     try:
-        Folder.at(cached.parent).write(cached.name, orjson.dumps(value))
+        Folder.at(cached.parent).write(cached.name, data)
     except PermissionError:  # On Windows, another process has stored it too and has it open.
         if not cached.exists():
             raise
 
 
+def _archived(tokenizer: Tokenizer) -> bytes:
+    """The large fields are files of their own, since reading them from JSON takes ten times as long."""
+    fields = dict(vars(tokenizer))
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        archive.writestr("definition", fields.pop("definition"))
+        for number, content in enumerate(tokenizer.files.values()):
+            archive.writestr(str(number), content)
+        archive.writestr("fields", orjson.dumps(fields | {"files": list(tokenizer.files)}))
+    return data.getvalue()
+
+
 @functools.lru_cache(maxsize=8)
 def _restore(cached: Path, name: str) -> Tokenizer:
-    stored = orjson.loads(cached.read_bytes())
-    files = {file: text.encode("latin-1") for file, text in stored["files"].items()}
-    return Tokenizer(**stored | {"name": name, "files": files})
+    with zipfile.ZipFile(cached) as archive:
+        fields, definition = orjson.loads(archive.read("fields")), archive.read("definition")
+        files = {file: archive.read(str(number)) for number, file in enumerate(fields["files"])}
+    return Tokenizer(**fields | {"name": name, "definition": definition.decode(), "files": files})

@@ -62,5 +62,5 @@ class Preloader:
 
     def _load(self) -> None:
         with suppress(OSError, ValueError):
-            self._guess = self._path.read_text(encoding="utf-8")
+            self._guess = self._path.read_bytes().decode()
             _preloaded[self._guess] = fastokens.Tokenizer.from_json_str(self._guess)
