@@ -29,6 +29,7 @@ TABLES = {
     "Scaffolds": ["scaffold"],
     "Diffusion": ["diffusion", "SMALL"],
     "Choosing a vocabulary": ["vocab", "SMALL", "LARGE"],
+    "Beside the last release": ["against", "133d2dd", "LARGE", "small", "chat"],
 }
 
 

@@ -37,7 +37,7 @@ AGAIN, QUARTER = "mix with decontaminate, after that", "a quarter of the files w
 FIRST_COLD, FIRST_WARM = (
     f"first batch of a stream of the mix, {n} cache" for n in ("cold", "warm")
 )
-TARGETS = {COLD: 1.6, WARM: 0.7, CLEAN: 2.2}
+TARGETS = {COLD: 1.6, WARM: 0.7, CLEAN: 1.6}
 MOST_GROWTH = 1.25  # Of the peak, for four times the files. Samples of it differ by a tenth.
 BYTES_A_DOCUMENT = 40
 BUILD = [sys.executable, "-m", "tokpack", "build", "packed_text"]

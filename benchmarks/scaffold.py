@@ -1,4 +1,4 @@
-"""Run `Scaffold` on Fast-dDrive rows on one core, beside a plain loop over the answers' tokens.
+"""Run `Scaffold` and `ReduceVocab` on Fast-dDrive rows on one core, beside a loop over the tokens.
 
     python benchmarks/scaffold.py [TOKENIZER]
 
@@ -102,6 +102,9 @@ def main(name: str) -> None:
         ),
         "ReduceVocab": lambda: [reduce.process(table, Counter()) for table in tables],
         ".map(ReduceVocab)": lambda: rows.map(reduce, batched=True),
+        ".map that changes nothing": lambda: rows.with_format("arrow").map(
+            lambda table: table, batched=True
+        ),
         "packed_chat with a schema": lambda: build(schema="fast_ddrive"),
         "packed_chat without": build,
     }

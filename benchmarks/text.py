@@ -22,6 +22,7 @@ PEERS = Path(__file__).parent / "peers"
 VALIDATION_DOCS = 1000
 # The `.map` recipe's rows depend on its process count, which tokpack takes as `map_shards`.
 PROCESSES = 2
+MEGATRON = "Megatron's files, parquet"
 
 
 def ids_checksum(rows: datasets.Dataset) -> tuple[int, str]:
@@ -39,6 +40,10 @@ def quick_commands(corpus: Path, work: Path) -> dict[str, list[object]]:
             *("-m", "tokpack", "build", "openwebtext", corpus / kind, "--out", work / "run"),
             *("--validation-docs", VALIDATION_DOCS, "--map-shards", PROCESSES),
         ]
+    commands[MEGATRON] = [
+        *("-m", "tokpack", "build", "packed_text", corpus / "parquet", "--out", work / "run"),
+        "--format=megatron",
+    ]
     options = {
         "data_files": str(corpus / "parquet"),
         "validation_docs": VALIDATION_DOCS,
@@ -70,7 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--skip", action="append", default=[], choices=["map", "datatrove"])
-    parser.add_argument("--repeats", type=int, default=3, help="for the runs that take seconds")
+    parser.add_argument("--repeats", type=int, default=5, help="for the runs that take seconds")
     arguments = parser.parse_args()
     corpus = arguments.corpus.resolve()
     datasets.disable_progress_bars()
@@ -89,9 +94,10 @@ def main() -> None:
             command = [PEERS / "datatrove_tokenizer.py", corpus / "parquet", work / "datatrove"]
             runs["datatrove"] = run_process([sys.executable, *command, work / "tokenizer.json"])
     print_table(runs, "tokpack, parquet")
-    for kind in ("parquet", "jsonl"):
-        ratio = runs[f"tokpack, {kind}"].seconds / runs[f"floor, {kind}"].seconds
-        print(f"\nFrom {kind}, tokpack takes {ratio:.2f} times the floor.")
+    print()
+    for name in ("tokpack, parquet", "tokpack, jsonl", MEGATRON):
+        floor = runs[f"floor, {name.rpartition(' ')[2]}"]
+        print(f"{name}: {runs[name].seconds / floor.seconds:.2f} times the floor.")
 
 
 if __name__ == "__main__":
