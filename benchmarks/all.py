@@ -19,7 +19,6 @@ TABLES = {
     "Ten times the input, with bad records": ["bad_records", "SMALL"],
     "Mixes": ["mixing", "LARGE", "--memory"],
     "Mixes from a large cache": ["large_mix", "LARGE"],
-    "Mixes beside datatrove": ["mixing", "SMALL", "--datatrove"],
     "Stages": ["stages", "LARGE"],
     "Tokenizers": ["backends", "LARGE", "--characters=200e6"],
     "Streams": ["streams", "LARGE"],
