@@ -71,6 +71,8 @@ def test_a_template_cannot_reach_python(expression):
         "{{ namespace(get=message.pop).get('role') }}",
         "{{ dict.update(message, role='x') }}",
         "{% set message.role = 'x' %}",
+        "{% set message.role %}x{% endset %}",
+        "{% set ns.role, message.role %}xy{% endset %}",
     ],
 )
 def test_a_template_cannot_change_its_input(body):
@@ -107,6 +109,7 @@ def test_shortcuts_give_what_jinja_gives(owner, steps):
         "{% macro f(a=message.role) %}{{ a.upper() }}{% endmacro %}{{ namespace(get=f).get('b') }}",
         "{% for m in messages if m.role.startswith('u') %}{{ loop.last }}{% endfor %}",
         "{% set ns.role = namespace(a=message.role) %}{{ ns.role }}",
+        "{% set ns.role %}{{ message.role }}!{% endset %}{{ ns.role }}",
         "{{ message | tojson(indent=1, separators=[';', '='], sort_keys=true) }}",
     ],
 )

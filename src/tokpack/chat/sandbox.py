@@ -102,6 +102,10 @@ class _Compiler(CodeGenerator):
             self.write(", ")
         self.write(")")
 
+    def visit_NSRef(self, node: nodes.NSRef, frame: Frame) -> None:
+        """Jinja 3.1.6 lets the block form of `{% set message.role %}` write into a dict."""
+        self.writeline(f"environment.namespace({frame.symbols.ref(node.name)})[{node.attr!r}]")
+
     def _either(
         self, shortcut: str, owner: nodes.Node, frame: Frame, kind: str, checked: str
     ) -> None:
@@ -132,6 +136,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if obj is _Namespace and "_loop_vars" not in kwargs and "_block_vars" not in kwargs:
             return _Namespace(*args, **kwargs)
         return super().call(context, obj, *args, **kwargs)
+
+    def namespace(self, obj: Any) -> "_Namespace":
+        if type(obj) is not _Namespace:
+            raise SecurityError("cannot assign attribute on non-namespace object")
+        return obj
 
     def checked_method(self, context: Context, obj: Any, name: str) -> Callable[..., Any]:
         return functools.partial(self.call, context, self.getattr(obj, name))
