@@ -357,6 +357,21 @@ class OpenStream(datasets.IterableDataset):
     def _checkpoint(self) -> Any:
         return self._starting_state_dict
 
+    @property
+    def _saves_too_far_on(self) -> bool:
+        """Whether a step takes whole tables and gives rows, as older versions' `map` and `filter` do.
+
+        A checkpoint then lies at the end of the table, past rows that were not yet given.
+        """
+        steps = _steps_from(self._ex_iterable)
+        return any(
+            type(inner := step.ex_iterable).__name__ == "FormattedExamplesIterable"
+            and inner.ex_iterable.iter_arrow
+            and type(inner.ex_iterable).__name__ != "RebatchedArrowExamplesIterable"
+            for step in steps
+            if type(step).__name__ in ("MappedExamplesIterable", "FilteredExamplesIterable")
+        )
+
     def _drop_checkpoint(self) -> None:
         self._starting_state_dict = None
 

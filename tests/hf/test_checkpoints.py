@@ -1,7 +1,7 @@
 """Checkpoints across epochs and passes."""
 
 import pickle
-from itertools import chain, islice
+from itertools import chain, islice, product
 
 import datasets
 import pytest
@@ -12,7 +12,6 @@ import tokpack
 STREAMS = {
     "plain": lambda: tokpack.stream("rows"),
     "formatted": lambda: tokpack.stream("rows").with_format("numpy"),
-    # With no format, the `map` of datasets 3.6 saves a place that is up to a table too far on.
     "mapped": lambda: tokpack.stream("rows").with_format("numpy").map(dict),
     "pickled": lambda: pickle.loads(pickle.dumps(tokpack.stream("rows"))),
     "a builder's": lambda: tokpack.load_dataset(
@@ -137,9 +136,38 @@ def test_going_on_to_a_later_epoch_starts_it_and_says_so(caplog):
     assert "starts epoch 2 from its first row" in caplog.text
 
 
-def test_a_checkpoint_that_a_new_format_leaves_behind_is_reported(caplog):
-    resumed(0)[0].with_format("numpy")
-    assert "`with_format` leaves the loaded checkpoint behind" in caplog.text
+@pytest.mark.parametrize("peeked", [0, 1])
+def test_a_stream_that_left_its_checkpoint_behind_is_refused_until_it_gets_one(peeked):
+    rows, expected = resumed(0)
+    assert len(ids(islice(rows, peeked))) == peeked
+    derived = rows.with_format("numpy").select_columns("input_ids")
+    with pytest.raises(tokpack.TokpackError, match="`with_format` left the loaded checkpoint"):
+        next(iter(derived))
+    formatted = rows.with_format("numpy")
+    formatted.load_state_dict(resumed(0, STREAMS["formatted"])[0].state_dict())
+    assert ids(formatted) == ids(rows) == expected[25:]
+
+
+@pytest.mark.parametrize(
+    "step, format",
+    [*product(["map", "filter", "both"], [False, "numpy"]), ("map", "arrow"), ("both", "arrow")],
+)
+def test_after_a_step_a_checkpoint_gives_the_right_rows_or_an_older_datasets_is_refused(
+    step, format
+):
+    def make():
+        rows = tokpack.stream("rows").with_format(format) if format else tokpack.stream("rows")
+        if step == "both":
+            return rows.map(lambda row: row).with_format(None).filter(bool)
+        rows = rows.map(lambda row: row) if step == "map" else rows.filter(bool)
+        return rows.with_format(None)
+
+    try:
+        rows, expected = resumed(0, make)
+    except tokpack.TokpackError as error:
+        assert "lies past rows" in str(error) and datasets.__version__.startswith("3.")
+    else:
+        assert ids(rows) == expected[25:]
 
 
 @pytest.mark.parametrize("workers", [0, 2])

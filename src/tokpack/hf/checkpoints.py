@@ -25,6 +25,10 @@ _BUFFER_IS_LOST = (
     "losing them. Leave .shuffle() out, and shuffle with the seed of tokpack.stream or tokpack.Loader, "
     "or with shuffle=True in packed_text and packed_chat."
 )
+_TABLE_IS_LOST = (
+    f"After this .map or .filter, a checkpoint of datasets {datasets.__version__} lies past rows that "
+    "were not yet given. Upgrade datasets, or use a builder's processors and filters instead."
+)
 
 
 class MarkedShards(ResumableTables):
@@ -128,7 +132,8 @@ class Stream(OpenStream):
     """
 
     _guard: Guard | None = None
-    _has_buffer = _has_warned_of_buffer = False
+    _has_buffer = _has_warned_of_loss = False
+    _dropped_by = ""  # The method that made this stream from one with a loaded checkpoint.
     _has_resumed = False
     _batch_size = 1
 
@@ -145,19 +150,25 @@ class Stream(OpenStream):
             self._guard(False)
         super().set_epoch(epoch)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    @property
+    def _loss_on_resuming(self) -> str:
         if self._has_buffer:
-            raise TokpackError(_BUFFER_IS_LOST)
+            return _BUFFER_IS_LOST
+        return _TABLE_IS_LOST if self._saves_too_far_on else ""
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if loss := self._loss_on_resuming:
+            raise TokpackError(loss)
         super().load_state_dict(state_dict)
-        self._has_resumed = False
+        self._has_resumed, self._dropped_by = False, ""
         if state_dict and (epoch := state_dict["epoch"]) > self.epoch:
             self._restore_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         # It is no error, since a StatefulDataLoader asks even if nothing is saved.
-        if self._has_buffer and not self._has_warned_of_buffer:
-            warn(_BUFFER_IS_LOST)
-            self._has_warned_of_buffer = True
+        if not self._has_warned_of_loss and (loss := self._loss_on_resuming):
+            warn(loss)
+            self._has_warned_of_loss = True
         state = self._checkpoint
         if state and not self._has_resumed and state["epoch"] == self.epoch:
             return copy.deepcopy(state)
@@ -170,6 +181,11 @@ class Stream(OpenStream):
         return self._one_pass(super().iter(batch_size, drop_last_batch), batch_size)
 
     def _one_pass(self, rows: Iterator[Any], batch_size: int) -> Iterator[Any]:
+        if self._dropped_by:
+            raise TokpackError(
+                f"`{self._dropped_by}` left the loaded checkpoint behind, so this stream would start "
+                "again from its first row. Call load_state_dict after it."
+            )
         if state := self._checkpoint:
             if state["epoch"] == self.epoch:
                 _check_batch_size(state, batch_size)
@@ -214,9 +230,10 @@ def _keeping_stream(method: Callable[..., Any]) -> Callable[..., Any]:
         shuffles = method.__name__ == "shuffle"
         source = self._with_first_step(feeds_buffer=True) if shuffles else self
         derived = method(source, *args, **kwargs)
-        if self._checkpoint and not self._has_resumed and derived is not self:
-            warn(f"`{method.__name__}` leaves the loaded checkpoint behind. Load it afterwards.")
         stream = Stream.of(derived, self._guard)
+        if stream is not self:
+            is_pending = self._checkpoint and self._checkpoint["epoch"] == self.epoch
+            stream._dropped_by = method.__name__ if is_pending else self._dropped_by
         stream._has_buffer = self._has_buffer or shuffles
         return stream
 
