@@ -2,13 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tokpack.core.errors import TokpackError, listing, named, shorten
-from tokpack.core.options import number
+from tokpack.core.errors import TokpackError, named
+from tokpack.core.options import check_choice, number
 from tokpack.packing.layout import LAYOUT_COLUMNS, Grid, Layout, positions_in_runs, read_layout
 from tokpack.processors.processor import Processor, require_columns
 
@@ -41,10 +41,7 @@ class Blocks(Processor):
         object.__setattr__(self, "block_size", size)
         if self.eos_id is not None:
             object.__setattr__(self, "eos_id", number("eos_id", self.eos_id, int, 0))
-        if self.grid not in get_args(Grid):
-            raise TokpackError(
-                f"grid is {shorten(self.grid)}. Choose from {listing(get_args(Grid))}."
-            )
+        check_choice("grid", self.grid, Grid)
 
     def settings(self) -> dict[str, Any]:
         # Stored fingerprints have no key for an eos_id or a grid at its default.

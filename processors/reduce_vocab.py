@@ -5,7 +5,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from tokpack.core.errors import TokpackError, listing, named, shorten, warn
 from tokpack.core.ledger import PRIVATE
-from tokpack.core.options import number, strings
+from tokpack.core.options import check_choice, number, strings
 from tokpack.core.ragged import Ragged, is_list
 from tokpack.packing.documents import IGNORED
 from tokpack.processors.blocks import Blocks
@@ -62,10 +62,7 @@ class ReduceVocab(Processor):
     ) -> None:
         if not isinstance(vocab, VocabMap | str | os.PathLike):
             raise TokpackError(f"vocab must be a VocabMap or its folder, not {shorten(vocab)}.")
-        if missing not in get_args(Missing):
-            raise TokpackError(
-                f"missing is {shorten(missing)}. Choose from {listing(get_args(Missing))}."
-            )
+        check_choice("missing", missing, Missing)
         if unk_id is not None and missing != "unk":
             raise TokpackError(
                 f"{_option('unk_id')} is given but would not be used. Set {_option('missing', 'unk')}."

@@ -308,3 +308,12 @@ def test_the_folder_leads_to_a_scripts_data_dir_and_its_card_names_no_path(tiny)
     tokpack.build("a/out/recipe.yaml", out="again")
     assert folder_rows("again") == folder_rows("a/out")
     assert "--data-dir own " in Path("a/out/README.md").read_text()
+
+
+def test_given_files_replace_a_classs_hub_dataset_with_its_config(tiny):
+    class OfHub(tokpack.builders.PackedText):
+        dataset, dataset_config = "me/texts", "news"
+
+    files = write_jsonl("a.jsonl", ["1 2"])
+    rows = tokpack.load_dataset(OfHub, data_files=files, tokenizer=tiny, split="train")
+    assert rows[0]["input_ids"][:3] == [1, 2, 99]

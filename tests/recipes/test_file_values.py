@@ -184,6 +184,12 @@ def test_a_script_is_not_taken_from_the_current_folder_and_a_preset_is_no_path()
     assert keywords == {"schema": "invoice", "chat_template": "none"}
 
 
+def test_a_doubled_byte_order_mark_changes_nothing():
+    Path("r.yaml").write_text("\ufeffbuilder: packed_text\nseq_len: 8\n", "utf-8-sig")
+    with with_recipe_file("r.yaml", {}, Options) as (builder, keywords):
+        assert (builder, keywords) == ("packed_text", {"seq_len": 8})
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("ensure_ascii", [True, False])
 def test_json_is_read_as_json_reads_it(encoding, ensure_ascii):

@@ -226,16 +226,19 @@ def _checked(name: str, value: Any, declared: Option) -> Any:
             return declared.convert(value)
     kind = declared.kinds[0]
     if get_origin(kind) is Literal:
-        if value not in get_args(kind):
-            raise TokpackError(
-                f"{named(name)} is {shorten(value)}. Choose from {listing(get_args(kind))}."
-            )
+        check_choice(named(name), value, kind)
     elif kind in (int, float):
         return number(named(name), value, kind, declared.minimum, declared.maximum)
     elif kind in (bool, str) and not isinstance(value, kind):
         wanted = "True or False" if kind is bool else "a string"
         raise TokpackError(f"{named(name)} must be {wanted}, not {shorten(value)}.")
     return value
+
+
+def check_choice(name: str, value: Any, choices: Any) -> None:
+    """`choices` is a `Literal` type."""
+    if value not in get_args(choices):
+        raise TokpackError(f"{name} is {shorten(value)}. Choose from {listing(get_args(choices))}.")
 
 
 def number(

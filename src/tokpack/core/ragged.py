@@ -37,6 +37,12 @@ def offsets_of(lengths: ArrayLike) -> np.ndarray:
     return offsets
 
 
+def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The numbers of each range, one range after another."""
+    offsets = offsets_of(sizes)
+    return np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])
+
+
 def cut_runs(sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Cut runs into pieces of at most `most`: each piece's run, its start in it, and its size."""
     counts = -(-sizes // most)

@@ -23,7 +23,7 @@ def with_text_bytes(documents: Documents, sizes: np.ndarray, tokenizer: Tokenize
     is_text = (sizes > 0) & (lengths > 0)
     weights = token_sizes(tokenizer)[ids.values]
     if documents.loss_mask is not None:
-        weights *= documents.loss_mask.values.astype(bool) | np.repeat(is_text, lengths)
+        weights *= documents.loss_mask.values | np.repeat(is_text, lengths)
     totals = ids.with_values(weights).sums()
     if (is_text & (totals != sizes)).any():
         weights[ids.offsets[:-1][is_text & (totals == 0)]] = 1

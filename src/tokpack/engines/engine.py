@@ -1,5 +1,6 @@
 """How work is run: on how many processes, of which machines. None of this changes a row."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -31,6 +32,9 @@ class Engine(Options):
     def share(self) -> slice:
         """The slice of a list of units that this rank builds."""
         return slice(self.rank, None, self.world_size)
+
+    def without_rank(self) -> "Engine":
+        return dataclasses.replace(self, rank=None, world_size=None)
 
     @contextmanager
     def run(

@@ -12,14 +12,15 @@ from tokpack.core.options import Option
 from tokpack.identity.user_code import CodeHash, hash_code
 from tokpack.processors.flags import ProcessorFlags, with_processors
 from tokpack.processors.pipeline import as_processors
+from tokpack.recipes.files import replaced_by_input
 from tokpack.recipes.recipe import Recipe
 from tokpack.storage.urls import files_under
 
 HOOKS = ("documents", "_generate_examples", "_generate_tables", "_split_generators")
 STOCK_ARGUMENTS = {*inspect.signature(datasets.DatasetBuilder.__init__).parameters} - {"self"}
+
 _STOCK_CONFIG = vars(datasets.BuilderConfig())
 _WORKING_ATTRIBUTES = ("_resolved", "_plan", "config", "info", "hash", "dl_manager", "_stock")
-_SOURCE = ("data_files", "dataset", "mix")
 
 
 def has_recipe(builder: type) -> bool:
@@ -117,8 +118,8 @@ def attribute_options(builder: Any) -> dict[str, Any]:
 def options_of(builder: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The options in force: a keyword beats the config, which beats the class."""
     options, data_dir = attribute_options(builder), builder.config.data_dir
-    if any(keywords.get(name) is not None for name in _SOURCE):
-        options = {name: value for name, value in options.items() if name not in _SOURCE}
+    replaced = replaced_by_input(keywords)
+    options = {name: value for name, value in options.items() if name not in replaced}
     for name, value in keywords.items():
         if value is None and name in options and not _declared(builder)[name].allows_none:
             del options[name]

@@ -14,7 +14,7 @@ import numpy as np
 
 from tokpack.core.errors import named
 from tokpack.core.ledger import Ledger
-from tokpack.core.ragged import offsets_of
+from tokpack.core.ragged import offsets_of, ranges
 from tokpack.engines.engine import Engine
 from tokpack.formats.manifest import PIECE, Manifest, Pieces
 from tokpack.mixing.coverage import Coverage
@@ -23,7 +23,6 @@ from tokpack.mixing.index import Index
 from tokpack.mixing.order import later_copies, repeats_in
 from tokpack.mixing.seen import Runs, Seen
 from tokpack.mixing.selection import Selection
-from tokpack.packing.layout import positions_in_runs
 
 # Gives a stage's manifests, each with how often the run took the row of each of its pieces.
 ReadStage = Callable[[], Iterable[tuple[Manifest, np.ndarray]]]
@@ -163,7 +162,7 @@ class History:
         firsts = slots.searchsorted(own)
         sizes = slots.searchsorted(own, "right") - firsts + 1
         documents, edges = np.repeat(documents, sizes), offsets_of(sizes)
-        steps = np.repeat(firsts - 1, sizes) + positions_in_runs(edges[:-1], int(edges[-1]))
+        steps = ranges(firsts - 1, sizes)
         starts, counts = positions[steps] + self.index.column("has_bos")[documents], counts[steps]
         starts[edges[:-1]], counts[edges[:-1]] = 0, self.coverage.first_counts[own]
         stops = np.roll(starts, -1)

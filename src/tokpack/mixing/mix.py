@@ -1,6 +1,5 @@
 """The arrangement of a mix, a sample or a shuffle: steps that each take a value and give one."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -60,7 +59,7 @@ class Mix:
 
     def fill_cache(self, engine: Engine) -> None:
         """Put into the token cache all that planning needs, or one rank's share of it."""
-        alone = dataclasses.replace(engine, rank=None, world_size=None)
+        alone = engine.without_rank()
         entries = fill(self.parts, self.cache, alone, engine.share)
         if self.evaluation:
             find_matches(entries, self.evaluation, alone)

@@ -15,8 +15,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tokpack.core.ledger import Ledger
-from tokpack.core.ragged import offsets_of
-from tokpack.packing.layout import positions_in_runs
+from tokpack.core.ragged import ranges
 
 
 class Runs(NamedTuple):
@@ -104,7 +103,7 @@ class Seen:
         is_item, sizes = drawn >= len(self.counts), np.ones(len(drawn), np.int64)
         sizes[is_item] = own = self.stretches_in(drawn)
         firsts = self.edges[drawn[is_item] - len(self.counts)]
-        stretches = np.repeat(firsts, own) + positions_in_runs(offsets_of(own)[:-1], int(own.sum()))
+        stretches = ranges(firsts, own)
         starts, stops = (np.full(sizes.sum(), value, np.uint32) for value in (0, 2**32 - 1))
         is_stretch = np.repeat(is_item, sizes)
         starts[is_stretch], stops[is_stretch] = self.starts[stretches], self.stops[stretches]

@@ -9,12 +9,11 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import jinja2
 import yaml
-from huggingface_hub import DatasetCardData, constants
+from huggingface_hub import DatasetCardData
 
 from tokpack.core.errors import TokpackError, counted, first_line, printable, warn
 from tokpack.core.hashing import digest
@@ -223,20 +222,24 @@ def _type_in_words(feature: Any) -> str:
 class _CompiledTemplates(jinja2.FileSystemBytecodeCache):
     """Compiling a card's template would be a twelfth of a small build."""
 
+    def load_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        with suppress(Exception):  # A damaged file fails in any way that unpickling can.
+            super().load_bytecode(bucket)
+
     def dump_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
-        with suppress(OSError):  # The cache may be read-only.
-            Path(self.directory).mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):
             super().dump_bytecode(bucket)
 
 
 _TEMPLATES = jinja2.Environment(
-    bytecode_cache=_CompiledTemplates(f"{constants.HF_ASSETS_CACHE}/tokpack/cards"),
     loader=jinja2.PackageLoader("tokpack.dataset_cards", "."),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
+with suppress(OSError, RuntimeError):  # Jinja takes only a temporary folder of this user's own.
+    _TEMPLATES.bytecode_cache = _CompiledTemplates()
 _TEMPLATES.filters |= {
     "figure_table": figure_table,
     "part_table": part_table,

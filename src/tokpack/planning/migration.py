@@ -8,7 +8,7 @@ if it cannot be written to. No other module but `glued_rule.py` draws or skips d
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -30,11 +30,10 @@ from tokpack.planning.comparison import compare_unit, stored_reducers
 from tokpack.planning.corpus_loading import load_corpus
 from tokpack.planning.glued_rule import GLUED_RULE
 from tokpack.planning.replanning import made_once, only_pack, plan_again, write_manifests
-from tokpack.planning.resolved import Resolved
+from tokpack.planning.resolved import OpenRecipe, Resolved
 from tokpack.planning.stage import Stage
 from tokpack.processors.flags import ProcessorFlags
 from tokpack.recipes.documents import DocumentRecipe
-from tokpack.recipes.recipe import Recipe
 from tokpack.storage.folder import Folder
 
 _RULES = {rule.name: rule for rule in (RULE, GLUED_RULE)}
@@ -75,7 +74,7 @@ def old_defaults(provenance: Mapping[str, Any]) -> dict[str, Any]:
 def migrated_manifests(
     built: Built,
     earlier: Sequence[Stage],
-    open_recipe: Callable[[Path, Mapping[str, Any]], Recipe],
+    open_recipe: OpenRecipe,
     access: Mapping[str, Any],
     engine: Engine,
 ) -> Manifests:
@@ -108,7 +107,7 @@ def migrated_manifests(
 def _resolved(
     built: Built,
     earlier: Sequence[Stage],
-    open_recipe: Callable[[Path, Mapping[str, Any]], Recipe],
+    open_recipe: OpenRecipe,
     access: Mapping[str, Any],
 ) -> Resolved:
     """The folder's recipe as its release read it, which inherited nothing and joined chats."""

@@ -1,6 +1,5 @@
 """Make the manifests of a stage that has none, by planning and packing it again."""
 
-import dataclasses
 import functools
 import io
 import json
@@ -70,9 +69,7 @@ def made_once(
 
 def plan_again(label: str, resolved: Resolved, engine: Engine) -> Plan:
     log.info("Planning the earlier stage %s again.", printable(label))
-    return make_plan(
-        resolved, dataclasses.replace(engine, rank=None, world_size=None), for_folder=True
-    )
+    return make_plan(resolved, engine.without_rank(), for_folder=True)
 
 
 def write_manifests(

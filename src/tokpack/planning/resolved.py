@@ -1,7 +1,9 @@
 """A recipe with its content and its identity, which is all that finding a finished result needs."""
 
 import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
@@ -15,6 +17,9 @@ from tokpack.processors.processor import Processor
 from tokpack.recipes.recipe import Recipe
 from tokpack.sources.named_files import files_named, version_of
 from tokpack.sources.source import Source
+
+# From an earlier stage's recipe file and keywords to its recipe. Only `hf` can load a script.
+OpenRecipe = Callable[[Path, Mapping[str, Any]], Recipe]
 
 
 @dataclass(frozen=True)

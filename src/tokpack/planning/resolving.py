@@ -1,24 +1,18 @@
 """Find and load what a recipe names. No record is tokenized."""
 
 import functools
-from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 from tokpack.planning.corpus_loading import load_corpus
 from tokpack.planning.cut_inputs import check_forms
 from tokpack.planning.export import resolve_export
-from tokpack.planning.resolved import Resolved
+from tokpack.planning.resolved import OpenRecipe, Resolved
 from tokpack.planning.stage import Stage
 from tokpack.planning.synthetic import MockRows
 from tokpack.recipes.documents import DocumentRecipe
 from tokpack.recipes.export import Export
 from tokpack.recipes.recipe import Recipe
 from tokpack.recipes.synthetic import SyntheticRecipe
-
-# From an earlier stage's recipe file and keywords to its recipe. Only `hf` can load a script.
-OpenRecipe = Callable[[Path, Mapping[str, Any]], Recipe]
 
 
 def resolve(recipe: Recipe, open_recipe: OpenRecipe) -> Resolved:

@@ -21,7 +21,7 @@ from tokpack.formats.provenance import PROVENANCE, read_provenance
 from tokpack.planning.corpus import Corpus
 from tokpack.planning.migration import check_rule, migrated_manifests
 from tokpack.planning.replanning import manifests_of_recipe
-from tokpack.planning.resolved import Resolved
+from tokpack.planning.resolved import OpenRecipe, Resolved
 from tokpack.planning.stage import Stage, about_stage
 from tokpack.recipes.documents import DocumentRecipe
 from tokpack.recipes.files import RECIPE_FILE, RecipeFile, is_recipe_file
@@ -35,7 +35,7 @@ _pinned: ContextVar[dict[Path, Stage | None]] = ContextVar("pinned")
 
 
 class Opener(NamedTuple):
-    open_recipe: Callable[[Path, Mapping[str, Any]], Recipe]  # From a recipe file and keywords.
+    open_recipe: OpenRecipe
     resolve: Callable[[Recipe], Resolved]
     access: Mapping[str, Any]  # The keywords that say how to reach files, and change no row.
 

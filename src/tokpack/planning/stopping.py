@@ -12,7 +12,7 @@ from tokpack.formats import FORMATS
 from tokpack.planning.stage import Stage, Stop
 from tokpack.storage.failures import failing
 from tokpack.storage.urls import locate, shown
-from tokpack.training.row_groups import RowGroups
+from tokpack.training.row_groups import RowGroups, is_loader_state
 
 
 def read_state(given: Any, storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def read_state(given: Any, storage_options: Mapping[str, Any] | None) -> dict[st
             with failing(f"Cannot read {shown(given)}", remedy, ValueError, RecursionError):
                 filesystem, path = locate(given, storage_options)
                 state = json.loads(filesystem.cat_file(path))
-        if not (isinstance(state, Mapping) and {"rows_consumed", "seed", "rows"} <= state.keys()):
+        if not is_loader_state(state):
             raise TokpackError(
                 f"{name} is {shorten(state)}, which is not a Loader's state. Give what its "
                 "state_dict() returned."

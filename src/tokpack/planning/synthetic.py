@@ -19,6 +19,7 @@ from tokpack.core.ledger import Ledger
 from tokpack.core.ragged import Ragged
 from tokpack.engines.engine import Engine
 from tokpack.engines.unit import RowRange
+from tokpack.packing.layout import positions_in_runs
 from tokpack.planning.content import Content, OnRows, Sharing, UnitReader, Units
 from tokpack.recipes.synthetic import SyntheticRecipe
 
@@ -91,8 +92,7 @@ class MockRows(Content, UnitReader):
 
 
 def sentence_table(ids: np.ndarray, sentence_ends: np.ndarray, seq_len: int) -> pa.Table:
-    sizes = np.diff(sentence_ends, prepend=0)
-    positions = np.arange(len(ids)) - np.repeat(sentence_ends - sizes, sizes)
+    positions = positions_in_runs(np.append(0, sentence_ends)[:-1], len(ids))
     rows = Ragged(ids, np.arange(0, len(ids) + 1, seq_len))
     columns = [ids, np.ones(len(ids), np.int8), ids, positions]
     return pa.Table.from_arrays([rows.with_values(c).to_arrow() for c in columns], schema=_SCHEMA)

@@ -1,5 +1,6 @@
 """Read recipe files: a builder's name and keywords, as YAML or JSON, with the line of each key."""
 
+import codecs
 import json
 import os
 import re
@@ -26,7 +27,6 @@ SUFFIXES = (".yaml", ".yml", ".json")
 _BUILDER = Option(
     "A name or a script.", holds="path or name", presets=tuple(RECIPES), annotation=str
 )
-_SOURCE = {"data_files", "dataset", "mix"}
 _JSON_STRING_OR_SPACE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\t\xa0]')
 # JSON allows these in a string, where YAML refuses them or reads a line break.
 _MISREAD = re.compile("[\t\x7f-\x9f\u2028\u2029\ufffe\uffff]")
@@ -43,6 +43,13 @@ _SYNTAX_HINTS = {
 _MAX_VALUES = 2_000_000
 # The first line of the recipe file that a build leaves in its folder.
 GENERATED_HEADER = "# Build these rows again with: tokpack build recipe.yaml --out OUT\n"
+
+
+def replaced_by_input(keywords: Mapping[str, Any]) -> set[str]:
+    """The options of a recipe file or a class that give way if these keywords name an input."""
+    inputs = {"data_files", "dataset", "mix"}
+    is_named = any(keywords.get(name) is not None for name in inputs)
+    return {*inputs, "dataset_config", "dataset_revision"} if is_named else set()
 
 
 def is_recipe_file(builder: str | os.PathLike[str]) -> bool:
@@ -87,9 +94,7 @@ class RecipeFile:
 
         `row_options` are the names that change rows, and `unused` are not read from the file.
         """
-        replaced = {*overrides, *unused}
-        if any(overrides.get(name) is not None for name in _SOURCE):
-            replaced |= {"dataset_config", "dataset_revision", *_SOURCE - {"mix"}}
+        replaced = {*overrides, *unused, *replaced_by_input(overrides) - {"mix"}}
         if any(name in row_options for name in overrides):
             replaced.add("fingerprint")  # It holds only for the file's own rows.
         self._lines = {keys: line for keys, line in self._lines.items() if keys[0] not in replaced}
@@ -123,7 +128,8 @@ class RecipeFile:
             raise TokpackError(
                 f"{self._name} is too large for a recipe. Name the builder first, then the data."
             )
-        root = yaml.compose(path.read_bytes(), _JsonLoader if is_json(path) else _YamlLoader)
+        data = path.read_bytes().removeprefix(codecs.BOM_UTF8)  # PyYAML takes a second one.
+        root = yaml.compose(data, _JsonLoader if is_json(path) else _YamlLoader)
         if not isinstance(root, yaml.MappingNode):
             raise TokpackError(
                 f"{self._name} must hold keys and values, such as `builder: packed_text`."

@@ -19,7 +19,7 @@ from tokpack.training.collator import Collator
 from tokpack.training.lanes import LANES, RunOrder
 from tokpack.training.progress import Progress
 from tokpack.training.ranks import Ranks
-from tokpack.training.row_groups import open_split
+from tokpack.training.row_groups import is_loader_state, open_split
 from tokpack.training.row_reader import Row, RowReader
 from tokpack.training.trainers import REMEDY, refuse_prepared_loader
 
@@ -169,7 +169,7 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a saved position, whatever `world_size` and `batch_size` it was reached with."""
-        if not (isinstance(state, Mapping) and {"rows_consumed", "seed", "rows"} <= state.keys()):
+        if not is_loader_state(state):
             raise TokpackError(
                 f"{shorten(state)} is not a Loader's state. Give what its state_dict() returned."
             )

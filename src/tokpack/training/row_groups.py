@@ -30,6 +30,10 @@ class _Footer(NamedTuple):
     stored: bytes
 
 
+def is_loader_state(value: Any) -> bool:
+    return isinstance(value, Mapping) and {"rows_consumed", "seed", "rows"} <= value.keys()
+
+
 class RowGroups:
     """A reader that fetches only a row group's own bytes, and caches the last `cache_size` groups."""
 

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Literal, NamedTuple, Self
 
-from tokpack.core.errors import TokpackError, warn
+from tokpack.core.errors import TokpackError, listing, warn
 from tokpack.training.ranks import Ranks
 
 REMEDY = (
@@ -94,6 +94,18 @@ def _divided_again(reader: str, world_size: int, ranks: int) -> TokpackError:
         f"This {reader} is one rank's share of {world_size}, and accelerate divides it again "
         f"among {ranks} ranks, so rows would be lost. {REMEDY}"
     )
+
+
+def refuse_removed_columns(lacking: list[str]) -> None:
+    """Raise if the calling `Trainer` has taken one of these columns out of its rows."""
+    for _, names in _callers("transformers.trainer"):
+        trainer: Any = names.get("self")
+        stored = getattr(getattr(trainer, "train_dataset", None), "column_names", None) or ()
+        if (removed := [n for n in lacking if n in stored]) and trainer.args.remove_unused_columns:
+            raise TokpackError(
+                f"Trainer has removed {listing(removed)} from the rows, which the collator needs. "
+                "Set remove_unused_columns=False in its arguments."
+            )
 
 
 def is_accelerate_operation() -> bool:

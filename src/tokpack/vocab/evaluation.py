@@ -76,7 +76,7 @@ def _scored(
     sizes = token_table(tokenizer).lengths
     is_wanted = ~np.isin(documents.ids.values, tokenizer.special_ids)
     if documents.loss_mask is not None:
-        is_wanted &= documents.loss_mask.values.astype(bool)
+        is_wanted &= documents.loss_mask.values
     for own, wanted in zip(documents.ids, documents.ids.with_values(is_wanted), strict=True):
         ids = np.append(np.array(start, np.int64), own)
         is_scored = np.append(np.zeros(len(start), bool), wanted)

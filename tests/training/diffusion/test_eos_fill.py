@@ -3,6 +3,7 @@
 import json
 from itertools import accumulate, groupby, pairwise
 
+import datasets
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -11,7 +12,7 @@ from training_support import MASK, chat_row, chat_rows
 
 import tokpack
 from tokpack import DiffusionCollator, TokpackError
-from tokpack.processors import Blocks
+from tokpack.processors import Blocks, ReduceVocab
 
 from support import folder_rows, write_jsonl
 
@@ -159,3 +160,22 @@ def test_answers_that_give_their_length_away_get_one_warning(caplog, row, option
 def test_a_row_that_outgrows_pad_to_is_an_error():
     with pytest.raises(TokpackError, match="With eos_fill, row 1 of the batch has 18 tokens"):
         collate([chat_row([2, 3]), chat_row([2, 9])], eos_fill=8, pad_to=16)
+
+
+@pytest.mark.parametrize("eos_id", [None, 5])
+def test_an_ignored_label_is_not_taken_for_the_end_of_an_answer(eos_id):
+    def reduced(kept):
+        step = ReduceVocab(tokpack.VocabMap(kept), ["labels"], "ignore")
+        rows = datasets.Dataset.from_list([chat_row([2, 3])]).map(step, batched=True).to_list()
+        return collate(rows, eos_fill=4, eos_id=eos_id, t_range=(1, 1))["labels"].tolist()
+
+    assert reduced([3, 4, 5]) == [[-100, -100, 0, 1, 2, 2]]
+    with pytest.raises(TokpackError, match="a label that ReduceVocab ignored"):
+        reduced([3, 5])
+
+
+def test_a_cut_answer_with_reduced_labels_is_left_alone():
+    step = ReduceVocab(tokpack.VocabMap([3, 4, 5]), ["labels"])
+    rows = datasets.Dataset.from_list([chat_row([2, 2]), chat_row([2, 3])]).map(step, batched=True)
+    labels = collate(rows.to_list(), eos_fill=4, eos_id=5, t_range=(1, 1))["labels"]
+    assert labels[:, 2:].tolist() == [[0, 1, -100, -100], [0, 1, 2, 2]]

@@ -88,6 +88,17 @@ def test_the_trainer_reports_the_diffusion_loss_also_when_it_accumulates_gradien
     assert trainer.train().training_loss == pytest.approx(mean, rel=1e-5)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_trainer_that_removes_the_documents_edges_is_refused(workers):
+    settings = {"max_steps": 1, "save_strategy": "no", "dataloader_num_workers": workers}
+    trainer = documented_trainer(tiny_llama(), ROWS, DiffusionCollator(MASK), **settings)
+    trainer.args.remove_unused_columns = True  # As it is by default.
+    with pytest.raises(tokpack.TokpackError, match="Trainer has removed 'seq_lengths'"):
+        trainer.train()
+    trainer.train_dataset = trainer.train_dataset.remove_columns("seq_lengths")
+    assert trainer.train().global_step == 1
+
+
 def test_the_masked_diffusion_example_lowers_its_bound(capsys):
     runpy.run_path(str(ROOT / "examples/masked_diffusion.py"))["main"](steps=40)
     uniform, unigram, bound = map(float, re.findall(r": ([\d.]+)$", capsys.readouterr().out, re.M))

@@ -7,13 +7,13 @@ of its tokens that may be noised is masked with probability t and weighs 1 / t. 
 
 import functools
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_origin, get_type_hints
 
 import numpy as np
 
-from tokpack.core.errors import TokpackError, listing, shorten, warn
+from tokpack.core.errors import TokpackError, shorten, warn
 from tokpack.core.limits import SEQ_LEN
-from tokpack.core.options import number
+from tokpack.core.options import check_choice, number
 from tokpack.packing.documents import IGNORED
 from tokpack.packing.layout import Grid, Layout, has_boundaries
 from tokpack.training.batches import (
@@ -33,10 +33,17 @@ from tokpack.training.diffusion.blocks import (
     grid_blocks,
     is_on_grid,
 )
-from tokpack.training.diffusion.eos_fill import Filled, fill, find_answers, grid_starts
+from tokpack.training.diffusion.eos_fill import (
+    Filled,
+    fill,
+    find_answers,
+    grid_starts,
+    refuse_ignored_labels,
+)
 from tokpack.training.diffusion.noise import generator, stratified
 from tokpack.training.diffusion.sections import PLAIN, read_sections, section_numbers
 from tokpack.training.model_inputs import Batch
+from tokpack.training.trainers import refuse_removed_columns
 
 _warn_once = functools.cache(warn)
 _SCAFFOLD_OFF_GRID = 'A scaffold has blocks of its own, so leave out grid="position".'
@@ -81,9 +88,8 @@ class DiffusionCollator:
 
     def __post_init__(self) -> None:
         for name, kind in get_type_hints(DiffusionCollator).items():
-            if get_origin(kind) is Literal and (value := getattr(self, name)) not in get_args(kind):
-                choices = listing(get_args(kind))
-                raise TokpackError(f"{name} is {shorten(value)}. Choose from {choices}.")
+            if get_origin(kind) is Literal:
+                check_choice(name, getattr(self, name), kind)
         for name in ("mask_id", "pad_id", "epoch"):
             setattr(self, name, number(name, getattr(self, name), int, 0))
         for name, least in (("block_size", 1), ("seed", 0), ("eos_id", 0)):
@@ -109,6 +115,10 @@ class DiffusionCollator:
 
     def __call__(self, rows: Rows) -> dict[str, Any]:
         names = column_names(rows)
+        if "seq_lengths" not in names:  # Trainer removes the others along with it.
+            needed = [] if "position_ids" in names else ["seq_lengths"]
+            needed += ["scaffold_mask", *["block_idx"] * (self.mode == "block")]
+            refuse_removed_columns([name for name in needed if name not in names])
         if not (has_boundaries(names, self.eos_id) or "attention_mask" in names):
             _warn_once(
                 "These rows have no seq_lengths, so each counts as one document with no padding. "
@@ -222,6 +232,7 @@ class DiffusionCollator:
                 )
             return None
         end_ids, has_end = layout.ids.values[stops - 1], is_noisable[stops - 1]
+        refuse_ignored_labels(layout, stops, self.eos_id)
         if self.eos_id is not None:
             has_end &= end_ids == self.eos_id
             if len(end_ids) and self.eos_id not in end_ids:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokpack.core.ragged import Ragged, offsets_of
+from tokpack.core.errors import TokpackError
+from tokpack.core.ragged import Ragged, offsets_of, ranges
 from tokpack.packing.layout import Layout
 
 
@@ -29,6 +30,22 @@ def find_answers(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     is_alone = np.bincount(owners, minlength=len(runs))[owners] == 1
     is_text = is_alone & (starts - runs[owners] <= 1)
     return starts[~is_text], stops[~is_text]
+
+
+def refuse_ignored_labels(layout: Layout, stops: np.ndarray, eos_id: int | None) -> None:
+    """A label that `ReduceVocab` ignored splits its answer, whose first half would be filled."""
+    ids = layout.ids.values
+    if not len(stops) or not np.any(layout.is_supervised & (layout.labels != ids)):
+        return
+    # An answer that was cut short ends its document, and may end in any token.
+    is_inner = ~np.isin(stops, [*layout.run_starts(), len(ids)])
+    end_ids = ids[stops - 1]
+    if (end_ids[is_inner] != (end_ids[-1] if eos_id is None else eos_id)).any():
+        raise TokpackError(
+            "These rows have reduced labels, and eos_fill cannot tell a label that ReduceVocab "
+            "ignored from an answer's end. Choose a map with every token of the answers and set "
+            "eos_id, or reduce input_ids too."
+        )
 
 
 def grid_starts(layout: Layout, stops: np.ndarray) -> np.ndarray:
@@ -76,4 +93,4 @@ def _align_padding(layout: Layout, stops: np.ndarray, pad_id: int) -> np.ndarray
     firsts, last_ids = opens[opens.searchsorted(ends - 1, "right") - 1], ids[ends - 1]
     pad_ids = np.append(last_ids[ends - firsts > 1], pad_id)
     sizes = (ends - firsts) * (np.isin(last_ids, pad_ids) | (last_ids == ids[stops - 1]))
-    return np.repeat(firsts - offsets_of(sizes)[:-1], sizes) + np.arange(sizes.sum())
+    return ranges(firsts, sizes)
