@@ -171,7 +171,8 @@ class Scaffold(Processor):
             _, answer, _ = parse(text)
         except InvalidAnswer as error:
             raise TokpackError(
-                f"The answer {shorten(text, 40)} {error}. Sample it again."
+                f"The answer {shorten(text, 40)} {error}. A slot takes any token, so sample again "
+                "with some randomness, or train for longer."
             ) from None
         return unpadded(answer, self._schema.root) if self._schema else answer
 

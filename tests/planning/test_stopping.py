@@ -341,3 +341,34 @@ def test_the_unseen_end_of_a_text_that_overflow_removes_is_counted(build, overfl
     ledger = build("next", data_files=path, after="main", **options)["splits"]["train"]["ledger"]
     assert ledger["unseen_tokens_left_out"] == {"drop": 32, "truncate": 24}[overflow]
     assert 8 + ledger["row_tokens"] + ledger["unseen_tokens_left_out"] == 44
+
+
+def test_a_lightning_checkpoint_is_the_state_of_its_step(tiny):
+    lightning, torch = pytest.importorskip("lightning"), pytest.importorskip("torch")
+    texts, seen = [f"{number} 1" for number in range(20)], []
+    options = {"tokenizer": tiny, "seq_len": 3, "data_files": write_jsonl("a.jsonl", texts)}
+    tokpack.build("packed_text", out="main", **options)
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+
+        def training_step(self, batch):
+            seen.extend(batch["input_ids"][:, 0].tolist())
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=3)
+    quiet = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    trainer = lightning.Trainer(max_steps=5, callbacks=[saver], **quiet)
+    trainer.fit(Module(), tokpack.Loader("main", batch_size=2))
+
+    options |= {"after": "main", "out": "branch"}
+    with pytest.raises(tokpack.TokpackError, match=r"give torch\.load\(path\)"):
+        tokpack.build("packed_text", after_state="step=3.ckpt", **options)
+    tokpack.build("packed_text", after_state=torch.load("step=3.ckpt"), **options)
+    unseen = [row["input_ids"][0] for row in folder_rows("branch")]
+    assert len(seen) == 10 and sorted(seen[:6] + unseen) == list(range(20))

@@ -15,7 +15,7 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from tokpack.core.errors import TokpackError, first_line, log, named, printable, shorten
+from tokpack.core.errors import TokpackError, first_line, log, named, printable, shorten, warn
 from tokpack.formats import FORMATS
 from tokpack.formats.locating import config_prefix, repository_folder
 from tokpack.formats.provenance import PROVENANCE, listed_files, read_provenance
@@ -172,7 +172,13 @@ class _Push:
         after = {*files, *(addition.path for addition in additions)}.difference(stale)
         check_counts(after, self.provenance, self.source.label)
         title = f"{'Replace' if before else 'Add'} the {self.config} config with tokpack"
-        return self.branch.change(parent, files, additions, stale, title)
+        commit = self.branch.change(parent, files, additions, stale, title)
+        if commit and before and before["fingerprint"] != self.provenance["fingerprint"]:
+            warn(
+                f"That replaced other rows in the config {self.config!r}, which remain at the "
+                f"revision {parent}. To keep both, push each with its own {named('config')}."
+            )
+        return commit
 
 
 def _explained(error: Exception, repo_id: str) -> TokpackError:

@@ -74,7 +74,7 @@ def split_ledger(pools: list[Pool], draws: list[np.ndarray], sizes: Sizes, split
                 whose = f"the part {pool.part.name!r}" if pool.part.name else "the input"
                 ledger.examples[f"{whose} again"] = (
                     f"{named('repeats')} makes {whose} give {counted(again, 'token')} that earlier "
-                    "stages trained on"
+                    "stages trained on; leave it out for only unseen ones"
                 )
         whole.add(ledger)
         is_foreign = (

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from tokpack.core.errors import TokpackError, named, option_context, refusal, refuse, shorten
@@ -20,10 +21,15 @@ def read_state(given: Any, storage_options: Mapping[str, Any] | None) -> dict[st
     state, name = given, named("after_state")
     with option_context("after_state"):
         if isinstance(given, str | os.PathLike):
-            remedy = "Give a file that holds json.dumps(loader.state_dict())."
+            remedy = (
+                "Give a file that holds json.dumps(loader.state_dict()). For a Lightning "
+                "checkpoint, give torch.load(path) in Python."
+            )
             with failing(f"Cannot read {shown(given)}", remedy, ValueError, RecursionError):
                 filesystem, path = locate(given, storage_options)
                 state = json.loads(filesystem.cat_file(path))
+        with suppress(LookupError, TypeError, ValueError):  # Where Lightning keeps it.
+            (state,) = state["loops"]["fit_loop"]["state_dict"]["combined_loader"]
         if not is_loader_state(state):
             raise TokpackError(
                 f"{name} is {shorten(state)}, which is not a Loader's state. Give what its "

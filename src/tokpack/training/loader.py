@@ -182,7 +182,8 @@ class Loader:
             raise TokpackError(
                 f"This state was saved on other rows than the {groups.split} split of "
                 f"{groups.built.folder.label}. Open the rows that it was saved on, or leave it out to "
-                f"start on these.{hint if may_be_rebuilt else ''}"
+                "start on these. Under Lightning, that means loading the checkpoint's weights and "
+                f"optimizer state yourself, with no ckpt_path.{hint if may_be_rebuilt else ''}"
             )
         if state["seed"] != self._seed:
             raise TokpackError(
