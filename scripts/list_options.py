@@ -35,9 +35,9 @@ import tokpack
 tokpack.build("synthetic", num_rows=4, out="rows")
 ```
 
-`-` marks an option that has no flag, or no keyword. `...` marks a flag that can be repeated. An option
-whose default or meaning depends on the builder has a line for each. The arguments of `stream`, the
-collators and the processors' classes are on the pages about them.
+Most options are both. The few others say "flag only" or "keyword only", and `...` marks a flag that can
+be repeated. An option whose default or meaning depends on the builder has a line for each. The arguments of
+`stream`, `Loader`, the collators and the processors' classes are keywords, and are on their own pages.
 """
 # The sections for builders, in order. They are those of `tokpack build BUILDER --help`.
 SECTIONS = {
@@ -71,6 +71,7 @@ FLAGS_ONLY = {
     "vocab": {"out"},
 }
 COLUMNS = ["Keyword", "Flag", "Default", "Meaning"]
+FLAG_ONLY, KEYWORD_ONLY = "flag only", "keyword only"
 Line = tuple[str, ...]
 
 
@@ -118,7 +119,7 @@ def command_section(command: str, listed: set[Line]) -> str:
         about += f" In Python it is `tokpack.{function}`"
         about += f", which also takes {' and '.join(further)}." if further else "."
     shared = [
-        flag if name == "-" else name for name, flag, *_ in filter(listed.__contains__, lines)
+        flag if name == FLAG_ONLY else name for name, flag, *_ in filter(listed.__contains__, lines)
     ]
     about += f"\n\nOf the options above, it takes {', '.join(shared)}." * bool(shared)
     own = [line for line in lines if line not in listed]
@@ -129,12 +130,12 @@ def cells(command: str, name: str, option: Option) -> Line:
     has_function = command in ("build", *FUNCTIONS)
     has_keyword = has_function and name not in {"json", *FLAGS_ONLY.get(command, ())}
     if option.cli == "none":
-        flag = "`INPUT`" if name == "data_files" else "-"
+        flag = "`INPUT`" if name == "data_files" else KEYWORD_ONLY
     else:
         flag = f"`{spelling(option)}`{' ...' * (option.cli == 'repeated')}"
     default = option.default
     shown = json.dumps(default) if isinstance(default, str) else repr(default)
-    return f"`{name}`" if has_keyword else "-", flag, f"`{shown}`", option.help
+    return f"`{name}`" if has_keyword else FLAG_ONLY, flag, f"`{shown}`", option.help
 
 
 def section(title: str, about: str, heads: list[str], lines: list[Line]) -> str:

@@ -107,7 +107,8 @@ def run_page(page, run_commands):
 def follow(page, monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
     monkeypatch.delenv("FORCE_COLOR", raising=False)
-    Path("examples").symlink_to(ROOT / "examples")
+    for folder in ("examples", "builders"):
+        Path(folder).symlink_to(ROOT / folder)
     return run_page(page, check_output)
 
 
@@ -185,6 +186,13 @@ def test_a_pages_anchors_lead_to_headings(page):
         if anchor not in anchors(page.parent / (target or page.name))
     ]
     assert broken == []
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in REFERENCE if p.stem != "comparison"], ids=lambda p: p.name
+)
+def test_a_reference_page_opens_with_an_example(page):
+    assert len(page.read_text().partition("```")[0].split()) < 90
 
 
 def test_the_readme_links_to_every_page():

@@ -185,7 +185,8 @@ def test_the_commands_in_the_docs_run(hub, client, build):
     build("rows"), build("chat", seq_len=8)
     texts = hub.create("me/texts")
     texts.commit({"README.md": card_of("news", "a.jsonl"), "a.jsonl": b'{"text": "1 2"}'}, "v1")
-    commands = re.findall(r"^\$ (.*)", (ROOT / "docs/hub.md").read_text(), re.MULTILINE)
+    pages = (ROOT / "README.md").read_text() + (ROOT / "docs/hub.md").read_text()
+    commands = dict.fromkeys(re.findall(r"^\$ (.*)", pages, re.MULTILINE))
     output = client.shell("\n".join(commands)).stdout
     assert hub.repositories["me/rows"].branches["main"] in output and "Row 0 of train" in output
     assert hub.repositories["me/drafts"].private
@@ -198,3 +199,11 @@ def test_a_dataset_dict_is_pushed_as_it_is(client, repo, build, load, tiny):
     code = "tokpack.push(tokpack.load_dataset('packed_text', validation_docs=9, **options), repo)"
     client(code, repo=repo, options=options)
     assert load() == {split: folder_rows("out", split) for split in ("train", "validation")}
+
+
+def test_a_push_says_when_it_replaces_other_rows_and_where_they_remain(hub, client, repo, build):
+    build(), build("other", seq_len=8)
+    assert "replaced" not in client.shell(f"tokpack push out {repo}").stderr
+    before = hub.repositories[repo].branches["main"]
+    said = client.shell(f"tokpack push other {repo}").stderr
+    assert f"which remain at the revision {before}" in said and "--config" in said
