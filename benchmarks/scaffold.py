@@ -112,7 +112,7 @@ def main(name: str) -> None:
     def timed(label: str):
         return run_call(lambda: results.update({label: calls[label]()}))
 
-    runs = in_turns(timed, calls, 5)
+    runs = in_turns(timed, calls, 15)
     for column in ("scaffold_mask", "block_idx"):
         ours, theirs = (results[label].data[column] for label in list(calls)[1:3])
         if not ours.equals(theirs.cast(ours.type)):
