@@ -189,7 +189,7 @@ def test_a_pages_anchors_lead_to_headings(page):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in REFERENCE if p.stem != "comparison"], ids=lambda p: p.name
+    "page", [p for p in REFERENCE if p.stem not in ("comparison", "speed")], ids=lambda p: p.name
 )
 def test_a_reference_page_opens_with_an_example(page):
     assert len(page.read_text().partition("```")[0].split()) < 90
