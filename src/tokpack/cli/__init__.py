@@ -39,10 +39,7 @@ def load_command(name: str) -> Any:
 
 def _tokenizer_words(args: list[str]) -> list[str]:
     """The value of `--tokenizer`, before there is a command to parse it."""
-    pairs = pairwise(["", *args])
-    return [word for before, word in pairs if "--tokenizer" in (before, word.partition("=")[0])][
-        -1:
-    ]
+    return [b for a, b in pairwise(["", *args]) if "--tokenizer" in (a, b.partition("=")[0])]
 
 
 class _Commands(click.Group):

@@ -79,7 +79,7 @@ class MixOptions(Options):
     )
     after_state: Any = option(
         None,
-        "Where that stopped: a Loader's state_dict(), its JSON file or a loaded Lightning checkpoint.",
+        "Where that stage stopped: a Loader's state, its JSON file, or a loaded Lightning checkpoint.",
         holds="path or name",
         cli="text",
         recorded=False,
