@@ -11,7 +11,7 @@ from pathlib import Path
 
 from huggingface_hub import cached_assets_path
 
-from tokpack.core.errors import TokpackError, warn
+from tokpack.core.errors import warn
 from tokpack.core.hashing import digest
 from tokpack.storage.folder import Folder
 from tokpack.storage.locks import has_locks, holding
@@ -36,7 +36,7 @@ def locked(folder: Folder, is_rank: bool) -> Iterator[Callable[[], None]]:
 def _lock_folder(folder: Folder) -> Path | None:
     if folder.is_local:
         if (locks := Path(folder.url)).is_file():
-            raise TokpackError(f"{folder.label} is a file. Name a folder as the output.")
+            raise folder.is_a_file_error()
         with suppress(FileExistsError):  # A failed build is removing its empty folder.
             locks.mkdir(parents=True, exist_ok=True)
         if has_locks(locks):

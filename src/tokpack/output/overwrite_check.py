@@ -43,7 +43,7 @@ def check_room(folder: Folder, resolved: Resolved, *, owns_card: bool, is_shared
     names = [*resolved.recipe.file_format.names(resolved.content.splits), *resolved.folder_files()]
     names += [MANIFEST_FOLDER] * (MANIFEST in resolved.record)
     if "" in (sizes := folder.sizes()):
-        raise TokpackError(f"{folder.label} is a file. Name a folder as the output.")
+        raise folder.is_a_file_error()
     previous = read_provenance(folder) if PROVENANCE in sizes else None
     own = {PROVENANCE, *listed_files(previous)} if previous else set()
     if previous or owns_card:

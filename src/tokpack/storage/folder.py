@@ -15,6 +15,7 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from tokpack.core import limits
+from tokpack.core.errors import TokpackError
 from tokpack.storage.failures import failing
 from tokpack.storage.threads import write_behind
 from tokpack.storage.urls import Location, locate, shown
@@ -55,6 +56,9 @@ class Folder:
         root = len(self._locate("")[1].rstrip("/")) + 1
         found = filesystem.find(path, detail=True)
         return {file[root:]: info["size"] for file, info in found.items() if not file.endswith("/")}
+
+    def is_a_file_error(self) -> TokpackError:
+        return TokpackError(f"{self.label} is a file. Name a folder as the output.")
 
     def open(self, name: str) -> BinaryIO:
         filesystem, path = self._locate(name)

@@ -188,7 +188,7 @@ def replaced_files(folder: Folder, has_tokenizer: bool) -> list[str]:
     """The files of the map that a new one replaces. Refuse a folder where others would be lost."""
     with failing(f"Cannot read {folder.label}"):
         if "" in (sizes := folder.sizes()):
-            raise TokpackError(f"{folder.label} is a file. Name a folder as the output.")
+            raise folder.is_a_file_error()
     is_inner = folder.is_local and folder.url.endswith("/vocab")
     if "provenance.json" in sizes or (is_inner and folder.exists("../provenance.json")):
         raise TokpackError(

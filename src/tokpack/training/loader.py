@@ -181,9 +181,9 @@ class Loader:
             hint = f" If only their other columns differ, give start_row={position}."
             raise TokpackError(
                 f"This state was saved on other rows than the {groups.split} split of "
-                f"{groups.built.folder.label}. Open the rows that it was saved on, or leave it out to "
-                "start on these. Under Lightning, that means loading the checkpoint's weights and "
-                f"optimizer state yourself, with no ckpt_path.{hint if may_be_rebuilt else ''}"
+                f"{groups.built.folder.label}. To change rows under Lightning, load the checkpoint's "
+                "weights and optimizer state yourself, with no ckpt_path. Open the rows that the state "
+                f"was saved on, or leave it out to start on these.{hint if may_be_rebuilt else ''}"
             )
         if state["seed"] != self._seed:
             raise TokpackError(
