@@ -1,4 +1,4 @@
-"""Turns, templates and a loader that the tests of agents' logs share. Words are ids here."""
+"""Turns and templates that the tests of agents' logs share. Words are ids here."""
 
 import copy
 import functools
@@ -8,9 +8,7 @@ from pathlib import Path
 
 import pytest
 
-import tokpack
-
-from support import SMOL, auto_tokenizer, write_jsonl
+from support import SMOL, auto_tokenizer
 
 USER, ANSWER, RESULT, THOUGHT, CALL = 90, 91, 92, 80, 81
 # It shows no ids. A blank line in a text becomes 82.
@@ -68,25 +66,6 @@ def use(name, argument, call_id):
 
 ASK, REPLY = said("user", "1"), said("assistant", "9")
 A, B = call(2, 3, "60"), call(4, 5, "61")
-
-
-def loader(tiny):
-    def load(*records, **options):
-        records = [{"messages": each} if isinstance(each, list) else each for each in records]
-        defaults = {
-            "tokenizer": tiny,
-            "chat_template": TEMPLATE,
-            "packing": "none",
-            "seq_len": None,
-        }
-        source = {"data_files": write_jsonl("a.jsonl", records)} if records else {}
-        return list(
-            tokpack.load_dataset(
-                "packed_chat", split="train", streaming=True, **defaults | source | options
-            )
-        )
-
-    return load
 
 
 def labels(row):

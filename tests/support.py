@@ -20,6 +20,8 @@ ROOT = Path(__file__).parent.parent
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BOS, EOS = 98, 99
+# For the tokenizer of numbers. An answer starts with 91, and any other turn with 90.
+PLAIN_TEMPLATE = "{% for m in messages %}{{ 91 if m.role == 'assistant' else 90 }} {{ m.content }} </s> {% endfor %}"
 # Runs the command that follows it in a terminal, and prints what that shows.
 IN_TERMINAL = [sys.executable, "-c", "import pty, sys; sys.exit(bool(pty.spawn(sys.argv[1:])))"]
 

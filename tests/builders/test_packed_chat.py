@@ -8,10 +8,9 @@ import pytest
 import tokpack
 from tokpack import TokpackError
 
-from support import EOS, GPT2, SMOL, folder_rows, words, write_jsonl
+from support import EOS, GPT2, PLAIN_TEMPLATE, SMOL, folder_rows, words, write_jsonl
 
-# A sample is "90 <prompt> 99 91 <answer> 99".
-TEMPLATE = "{% for m in messages %}{{ 91 if m.role == 'assistant' else 90 }} {{ m.content }} </s> {% endfor %}"
+# With PLAIN_TEMPLATE, a sample is "90 <prompt> 99 91 <answer> 99".
 MESSAGES = [{"role": "user", "content": "1"}, {"role": "assistant", "content": "2"}]
 ROW = {"input_ids": [90, 1, EOS, 91, 2, EOS], "labels": [-100] * 4 + [2, EOS], "seq_lengths": [6]}
 
@@ -27,7 +26,7 @@ def load(tiny):
         return tokpack.load_dataset(
             "packed_chat",
             tokenizer=tiny,
-            chat_template=TEMPLATE,
+            chat_template=PLAIN_TEMPLATE,
             split="train",
             **source,
             **options,
@@ -68,7 +67,7 @@ def test_every_shape_of_record_gives_the_same_row(load, record):
 @pytest.mark.parametrize("read", ["reasoning_content", "thinking"])
 def test_reasoning_reaches_the_template_under_any_of_its_names(tiny, given, read):
     path = write_jsonl("chat.jsonl", [{"messages": [MESSAGES[0], MESSAGES[1] | {given: "7"}]}])
-    template = TEMPLATE.replace("{{ m.content }}", f"{{{{ m.{read} }}}} {{{{ m.content }}}}")
+    template = PLAIN_TEMPLATE.replace("{{ m.content }}", f"{{{{ m.{read} }}}} {{{{ m.content }}}}")
     rows = tokpack.load_dataset(
         "packed_chat", data_files=path, tokenizer=tiny, chat_template=template
     )
@@ -189,7 +188,7 @@ def test_kept_columns_follow_their_rows_into_a_folder(tiny):
         "packed_chat",
         write_jsonl("chat.jsonl", records),
         tokenizer=tiny,
-        chat_template=TEMPLATE,
+        chat_template=PLAIN_TEMPLATE,
         out="out",
         **options,
     )
@@ -263,7 +262,7 @@ def test_rows_are_the_same_every_way_and_follow_the_template():
     assert "padding_free=True" in Path("out/README.md").read_text()
     assert (
         tokpack.load_dataset(
-            "packed_chat", split="train", chat_template=TEMPLATE, **options
+            "packed_chat", split="train", chat_template=PLAIN_TEMPLATE, **options
         ).to_list()
         != stream
     )

@@ -13,7 +13,6 @@ from agent_support import (
     THOUGHT,
     USER,
     labels,
-    loader,
     needs_trl,
     result,
     said,
@@ -23,11 +22,6 @@ from agent_support import (
 )
 
 from support import EOS
-
-
-@pytest.fixture
-def load(tiny):
-    return loader(tiny)
 
 
 def random_conversation(random):

@@ -8,9 +8,8 @@ import pytest
 import tokpack
 from tokpack import TokpackError
 
-from support import EOS, write_jsonl
+from support import EOS, PLAIN_TEMPLATE, write_jsonl
 
-TEMPLATE = "{% for m in messages %}{{ 91 if m.role == 'assistant' else 90 }} {{ m.content }} </s> {% endfor %}"
 TURNS = [{"role": role, "content": str(n)} for n, role in enumerate(["user", "assistant"] * 2, 1)]
 NAMES = ["weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"]
 NAMES += ["train", "training", "trainable", "loss"]
@@ -22,7 +21,7 @@ def labels(tiny):
         source = {"data_files": write_jsonl("a.jsonl", records)} if records else {}
         options |= {
             "tokenizer": tiny,
-            "chat_template": TEMPLATE,
+            "chat_template": PLAIN_TEMPLATE,
             "packing": "none",
             "streaming": True,
         }

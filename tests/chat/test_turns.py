@@ -19,7 +19,6 @@ from agent_support import (
     calling,
     decoded,
     labels,
-    loader,
     needs_trl,
     result,
     said,
@@ -32,11 +31,6 @@ from agent_support import (
 from tokpack import TokpackError
 
 from support import EOS, SMOL, auto_tokenizer
-
-
-@pytest.fixture
-def load(tiny):
-    return loader(tiny)
 
 
 def test_results_stay_in_their_order_where_the_template_shows_ids(load):

@@ -15,14 +15,12 @@ import pytest
 
 import tokpack
 
-from support import SMOL, auto_tokenizer, write_jsonl
+from support import PLAIN_TEMPLATE, SMOL, auto_tokenizer, write_jsonl
 
 SHAPED = runpy.run_path(str(Path(__file__).with_name("test_shapes.py")))
 SHAPES, said = SHAPED["SHAPES"], SHAPED["said"]
 TEMPLATE = SHAPED["TEMPLATE"].replace("{{ m.content }}", "{{ m.content }}{{ m.shown_key }}")
 ASK, REPLY = said("user", "1"), said("assistant", "2")
-# Words are ids here.
-PLAIN = "{% for m in messages %}{{ 91 if m.role == 'assistant' else 90 }} {{ m.content }} </s> {% endfor %}"
 
 
 def named_in(caplog):
@@ -37,7 +35,12 @@ def load(tiny, caplog):
     def load(*records, **options):
         caplog.clear()
         source = {"data_files": write_jsonl("a.jsonl", records)} if records else {}
-        defaults = {"tokenizer": tiny, "chat_template": PLAIN, "split": "train", "streaming": True}
+        defaults = {
+            "tokenizer": tiny,
+            "chat_template": PLAIN_TEMPLATE,
+            "split": "train",
+            "streaming": True,
+        }
         return list(tokpack.load_dataset("packed_chat", **source | defaults | options))
 
     return load
@@ -87,7 +90,7 @@ def test_the_usual_keys_give_no_warning_though_the_template_passes_ids_over(load
 
 
 def test_a_key_counts_as_read_only_in_the_roles_for_which_the_template_reads_it(load, caplog):
-    template = PLAIN.replace(
+    template = PLAIN_TEMPLATE.replace(
         "</s>", "{{ m.name if m.role == 'user' }}{{ 8 if m.last is false }} </s>"
     )
     load({"messages": [ASK | {"name": "7", "last": True}, REPLY]}, chat_template=template)
@@ -148,7 +151,7 @@ def test_every_source_and_every_way_to_build_gives_one_warning(load, tiny, caplo
         load(**way, unit_bytes=1000)
         assert named_in(caplog) == {"id": 30, "mood": 30}, way
     caplog.clear()
-    options = {"tokenizer": tiny, "chat_template": PLAIN, "unit_bytes": 1000, "workers": 2}
+    options = {"tokenizer": tiny, "chat_template": PLAIN_TEMPLATE, "unit_bytes": 1000, "workers": 2}
     tokpack.build("packed_chat", path, out="out", **options)
     assert named_in(caplog) == {"id": 30, "mood": 30} and caplog.text.count("mood") == 1
     assert not any(b"mood" in f.read_bytes() for f in Path("out").rglob("*") if f.is_file())

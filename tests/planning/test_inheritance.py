@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -50,17 +51,7 @@ def main(build):
 
 def test_a_stage_inherits_its_tokenizer_bos_dedup_and_decontamination_and_says_so(main):
     shown = call_cli(
-        *[
-            "build",
-            "packed_text",
-            "a.jsonl",
-            "--after",
-            "main",
-            "--packing",
-            "none",
-            "--out",
-            "next",
-        ]
+        *shlex.split("build packed_text a.jsonl --after main --packing none --out next")
     )
     later = json.loads(Path("next/provenance.json").read_text())
     assert later["tokenizer"] == main["tokenizer"] and later["recipe"]["add_tokens"] == ["<mask>"]
@@ -75,21 +66,9 @@ def test_a_stage_inherits_its_tokenizer_bos_dedup_and_decontamination_and_says_s
 
 def test_its_own_values_win_and_are_handed_on(main):
     call_cli(
-        *[
-            "build",
-            "packed_text",
-            "a.jsonl",
-            "--after",
-            "main",
-            "--no-dedup",
-            "--no-doc-bos",
-            "--decontaminate",
-            "none",
-            "--total-tokens",
-            "8",
-            "--out",
-            "next",
-        ]
+        *shlex.split(
+            "build packed_text a.jsonl --after main --no-dedup --no-doc-bos --decontaminate none --total-tokens 8 --out next"
+        )
     )
     tokpack.build("next/recipe.yaml", out="again")
     assert folder_files("again") == folder_files("next")

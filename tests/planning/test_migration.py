@@ -17,7 +17,6 @@ from pins import pinned_2, pinned_3
 from support import GPT2, flat, folder_files, folder_rows, words, write_jsonl
 
 SCRIPT = """
-from collections import Counter
 from pathlib import Path
 from tokpack.builders import PackedText
 

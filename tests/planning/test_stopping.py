@@ -5,6 +5,7 @@ import math
 import os
 import pickle
 import re
+import shlex
 from collections import Counter
 from itertools import count, islice
 from pathlib import Path
@@ -205,16 +206,9 @@ def test_the_state_is_in_the_fingerprint_the_recipe_file_the_card_and_the_table(
     Path("checkpoint/data.json").write_text(json.dumps(state))
     Path("anneal.yaml").write_text("builder: packed_text\nmix: {a: a.jsonl}\n")
     shown = call_cli(
-        *[
-            "build",
-            "anneal.yaml",
-            "--after",
-            "main",
-            "--after-state",
-            "checkpoint/data.json",
-            "--out",
-            "anneal",
-        ]
+        *shlex.split(
+            "build anneal.yaml --after main --after-state checkpoint/data.json --out anneal"
+        )
     )
     note = f"stopped after {len(taken)} of its {len(folder_rows('main'))} rows."
     assert (

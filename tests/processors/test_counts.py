@@ -7,9 +7,8 @@ import tokpack
 from tokpack import VocabMap
 from tokpack.processors import Blocks, ForTrainer, Positions, ReduceVocab
 
-from support import EOS, folder_rows, write_jsonl
+from support import EOS, PLAIN_TEMPLATE, folder_rows, write_jsonl
 
-TEMPLATE = "{% for m in messages %}{{ 91 if m.role == 'assistant' else 90 }} {{ m.content }} </s> {% endfor %}"
 VOCAB = VocabMap([1, 2, 90, 91, 97, EOS], 100)
 IGNORING = ReduceVocab(VOCAB, columns=["labels"], missing="ignore")
 CHATS = [{"prompt": "1", "completion": "2 3 4"}] * 3
@@ -17,7 +16,7 @@ CHATS = [{"prompt": "1", "completion": "2 3 4"}] * 3
 
 @pytest.fixture
 def options(tiny):
-    return {"tokenizer": tiny, "chat_template": TEMPLATE, "seq_len": 16, "short_rows": "pad"}
+    return {"tokenizer": tiny, "chat_template": PLAIN_TEMPLATE, "seq_len": 16, "short_rows": "pad"}
 
 
 def first_is_context(batch):

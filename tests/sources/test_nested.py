@@ -10,9 +10,7 @@ import pytest
 import tokpack
 from tokpack import TokpackError
 
-from support import EOS, write_jsonl
-
-TEMPLATE = "{% for m in messages %}{{ 91 if m.role == 'assistant' else 90 }} {{ m.content }} </s> {% endfor %}"
+from support import EOS, PLAIN_TEMPLATE, write_jsonl
 
 
 def sources(records):
@@ -55,7 +53,7 @@ def test_every_column_of_a_chat_may_be_nested(load, caplog):
     options |= {
         "system_column": "meta.system",
         "keep_columns": "meta.id",
-        "chat_template": TEMPLATE,
+        "chat_template": PLAIN_TEMPLATE,
     }
     record = {"q": {"x": 1, "y": "2"}, "a": {"text": "3"}, "meta": {"system": "4", "id": 7}}
     for source in sources([record]):
