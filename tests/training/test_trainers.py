@@ -192,31 +192,18 @@ TWO_RANKS = {
 }
 
 
-COLLECTING = """
-import faulthandler, gc, threading, tokpack
+ON_THREADS = """
+import sys, datasets, tokpack
 from concurrent.futures import ThreadPoolExecutor
 
-rows = tokpack.stream("rows")
-list(rows)
-faulthandler.dump_traceback_later(30, exit=True)
-# Freeing a thread's local data takes the interpreter's lock on its list of threads.
-gc.callbacks.append(lambda *_: threading.local())
-gc.set_threshold(1, 10**9, 10**9)
-
-def read():
-    for _ in range(8):  # Looking at a new thread's stack allocates, which starts a collection.
-        threading.Thread(target=threading.Event().wait, daemon=True).start()
-    print(len(list(rows)), gc.isenabled())
-
-read()
-ThreadPoolExecutor().submit(read).result()
-gc.disable()
-ThreadPoolExecutor().submit(read).result()
+rows, looks = tokpack.stream("rows"), []
+sys.addaudithook(lambda event, _: event == "sys._current_frames" and looks.append(event))
+mixed = datasets.interleave_datasets([rows, rows], stopping_strategy="all_exhausted")
+print(len(list(mixed)), len(ThreadPoolExecutor().submit(list, rows).result()), looks)
 """
 
 
-def test_a_stream_does_not_hang_if_garbage_is_collected_while_it_looks_for_accelerate(
-    in_own_folder,
-):
+def test_a_stream_never_looks_at_the_stack_of_another_thread(in_own_folder):
+    """Python 3.11 can deadlock then, or hand out a frame that was freed."""
     tokpack.build("synthetic", out="rows", num_rows=4, seq_len=8, workers=1)
-    assert run_python("-c", COLLECTING).stdout.splitlines() == ["4 True", "4 True", "4 False"]
+    assert run_python("-c", ON_THREADS).stdout == "8 4 []\n"

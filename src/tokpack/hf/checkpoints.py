@@ -14,9 +14,7 @@ from tokpack.core.errors import TokpackError, listing, warn
 from tokpack.core.hashing import digest
 from tokpack.datasets_internals import OpenStream, ResumableTables
 from tokpack.identity.fingerprint import NAMED_FILES, TIMES
-
-# Its argument says whether rows are about to be read, or only divided.
-Guard = Callable[[bool], None]
+from tokpack.training.trainers import StreamGuard
 
 _SHARDS = "the shards that it reads"
 _UNREAD = json.dumps({"its shuffle buffer": "empty"})
@@ -36,7 +34,7 @@ class MarkedShards(ResumableTables):
 
     `datasets` lays a checkpoint over the initial state, so one that has none still loads. Those
     of `tokpack.stream` hold its `order`. `sizes` are the shards' rows, where they are known.
-    `guard` is called before the shards are divided or read, and may refuse that.
+    `guard` is asked before the shards are divided or read, and may refuse that.
     Checkpoints hold this class's name, and the digests under the key "marks", so both names stay.
     """
 
@@ -47,7 +45,7 @@ class MarkedShards(ResumableTables):
         digests: Mapping[str, str],
         order: str = "",
         sizes: Sequence[int] = (),
-        guard: Guard | None = None,
+        guard: StreamGuard | None = None,
     ) -> None:
         super().__init__(tables, kwargs)
         self._digests, self._order, self._sizes = digests, order, sizes
@@ -57,6 +55,8 @@ class MarkedShards(ResumableTables):
 
     def begin_pass(self) -> dict[str, Any]:
         self._has_begun = False
+        if self.guard:
+            self.guard.begin_pass()
         # As text, since a checkpoint may hold no key that the initial state lacks.
         marks = _UNREAD if self.feeds_buffer else json.dumps(self._all_digests)
         return {"order": self._order, "marks": marks}
@@ -83,7 +83,7 @@ class MarkedShards(ResumableTables):
 
     def _check(self) -> None:
         if self.guard:
-            self.guard(True)
+            self.guard.check(is_reading=True)
         if not (state := self.position):
             return
         if self.feeds_buffer and not self._has_begun:
@@ -114,7 +114,7 @@ class MarkedShards(ResumableTables):
 
     def shard_data_sources(self, *args: Any, **kwargs: Any) -> Self:
         if self.guard:
-            self.guard(False)
+            self.guard.check(is_reading=False)
         return self.with_shards_of(super().shard_data_sources(*args, **kwargs))
 
     def shuffle_data_sources(self, generator: Any) -> Self:
@@ -131,15 +131,15 @@ class Stream(OpenStream):
     from it. What `map`, `with_format` and the like make of a `Stream` is a `Stream` too.
     """
 
-    _guard: Guard | None = None
+    _guard: StreamGuard | None = None
     _has_buffer = _has_warned_of_loss = False
     _dropped_by = ""  # The method that made this stream from one with a loaded checkpoint.
     _has_resumed = False
     _batch_size = 1
 
     @classmethod
-    def of(cls, rows: datasets.IterableDataset, guard: Guard | None = None) -> Self:
-        """Make `rows` a stream in place. `guard` is called as each epoch is set."""
+    def of(cls, rows: datasets.IterableDataset, guard: StreamGuard | None = None) -> Self:
+        """Make `rows` a stream in place. `guard` is asked as each epoch is set."""
         stream = cls._adopt(rows)
         stream._guard = guard
         return stream
@@ -147,7 +147,7 @@ class Stream(OpenStream):
     def set_epoch(self, epoch: int) -> None:
         # accelerate calls this on every rank before it reads, even where only one rank reads.
         if self._guard:
-            self._guard(False)
+            self._guard.check(is_reading=False)
         super().set_epoch(epoch)
 
     @property

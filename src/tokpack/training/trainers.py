@@ -11,13 +11,11 @@ own. So the only sure sign is that accelerate is among the callers.
 """
 
 import functools
-import gc
-import operator
+import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any, Literal, NamedTuple, Self
 
 from tokpack.core.errors import TokpackError, listing, warn
@@ -34,7 +32,19 @@ class _Division(NamedTuple):
     rank: int
     ranks: int
     joins_batches: bool = False
-    collator: Any = None
+    flattens: bool = False
+
+
+class _Readers(NamedTuple):
+    """What a thread's callers say of those who read a stream."""
+
+    has_accelerate: bool = False
+    has_trl: bool = False
+    division: _Division | None = None
+
+    @classmethod
+    def calling(cls) -> Self:
+        return cls(any(_callers("accelerate.data_loader")), any(_callers("trl.")), _division())
 
 
 @dataclass
@@ -45,6 +55,7 @@ class StreamGuard:
     has_even_rows: bool
     # Spawned workers need this stored, as accelerate is not among their callers.
     is_with_accelerate: bool = False
+    on_main_thread: _Readers = _Readers()
 
     def __post_init__(self) -> None:
         # A trainer may yet divide the whole stream, and that shows only when it is read.
@@ -54,11 +65,22 @@ class StreamGuard:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def __call__(self, is_reading: bool) -> None:
-        self.is_with_accelerate |= any(_callers("accelerate.data_loader"))
-        if division := _division():
+    def begin_pass(self) -> None:
+        """Note the callers for the threads on which `datasets` reads interleaved streams.
+
+        Those cannot look for themselves: on another thread's stack, Python 3.11 can deadlock
+        (cpython#106883), or hand out a frame that was freed.
+        """
+        if _is_main_thread():
+            self.on_main_thread = _Readers.calling()
+
+    def check(self, is_reading: bool) -> None:
+        """`is_reading` says whether rows are about to be read, or only divided."""
+        own, main = _Readers.calling(), _Readers() if _is_main_thread() else self.on_main_thread
+        self.is_with_accelerate |= own.has_accelerate or main.has_accelerate
+        if division := own.division or main.division:
             self._check_division(division)
-        elif is_reading and not self.is_with_accelerate and not any(_callers("trl.")):
+        elif is_reading and not (self.is_with_accelerate or own.has_trl or main.has_trl):
             self.ranks.check_job("stream")  # TRL only looks at the first row.
 
     def _check_division(self, division: _Division) -> None:
@@ -66,7 +88,7 @@ class StreamGuard:
             raise _divided_again("stream", self.ranks.world_size, division.ranks)
         if division.way == "sharded":
             fault = "gives each rank whole pieces of the stream, so some run out before others"
-        elif getattr(division.collator, "flatten", None) is True:
+        elif division.flattens:
             fault = "cuts each batch among the ranks, and a flattened batch is one row"
         elif division.joins_batches and not self.has_even_rows:
             fault = "joins the ranks' batches, and these rows differ in length"
@@ -125,27 +147,17 @@ def _warn_of_repeats() -> None:
     )
 
 
-def _callers(*modules: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The name and the variables of each calling function whose module starts with one of these.
-
-    `datasets` reads interleaved streams on threads, for which the main thread's callers count too.
-    """
-    is_main = threading.current_thread() is threading.main_thread()
-    for frame in [sys._getframe(), None if is_main else _main_frame()]:
-        while frame:
-            if str(frame.f_globals.get("__name__")).startswith(modules):
-                yield frame.f_code.co_qualname, frame.f_locals
-            frame = frame.f_back
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
-def _main_frame() -> FrameType | None:
-    # Python 3.11 can deadlock if it collects garbage while it lists the frames (cpython#106883).
-    # No bytecode runs between these calls, so no other thread can turn collection on again.
-    calls: list[Callable[[], Any]] = [gc.isenabled, gc.disable, sys._current_frames]
-    was_collecting, _, frames = map(operator.call, calls)
-    if was_collecting:
-        gc.enable()
-    return frames.get(threading.main_thread().ident)
+def _callers(module: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The name and the variables of each calling function whose module's name starts so."""
+    frame = inspect.currentframe()
+    while frame:
+        if str(frame.f_globals.get("__name__")).startswith(module):
+            yield frame.f_code.co_qualname, frame.f_locals
+        frame = frame.f_back
 
 
 def _division() -> _Division | None:
@@ -165,7 +177,8 @@ def _division_in(function: str, names: dict[str, Any]) -> _Division | None:
         state, collate = owner.state, owner.collate_fn
         collator = getattr(collate, "data_collator", collate)  # Trainer may have wrapped it.
         ranks = state.process_index, state.num_processes
-        return _Division("dispatched", *ranks, not owner.split_batches, collator)
+        flattens = getattr(collator, "flatten", None) is True
+        return _Division("dispatched", *ranks, not owner.split_batches, flattens)
     if caller == "prepare_data_loader" and not (
         names["dispatch_batches"] or names["split_batches"]
     ):
