@@ -188,13 +188,13 @@ def _syntax_hint(mark: Any) -> str:
 class _YamlLoader(yaml.SafeLoader):
     def scan_flow_scalar(self, style: str) -> Any:
         """PyYAML keeps the two escapes of an emoji apart, so `json` reads a string that has them."""
-        start, token = self.pointer, super().scan_flow_scalar(style)
+        start, mark, token = self.pointer, self.get_mark(), super().scan_flow_scalar(style)
         if _SURROGATE_PAIR.search(token.value):
             try:
                 token.value = json.loads(self.buffer[start : self.pointer])
             except ValueError:
                 problem = "only a JSON string can hold an emoji as two escapes, so type the emoji"
-                raise yaml.MarkedYAMLError(None, None, problem, token.start_mark) from None
+                raise yaml.MarkedYAMLError(None, None, problem, mark) from None
         return token
 
 
