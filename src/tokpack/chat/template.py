@@ -102,6 +102,7 @@ class ChatTemplate:
         if size and tuple(roles[:size]) not in self._shown_openings:
             content = joined([message["content"] for message in messages[:size]], "\n\n")
             messages = [messages[0] | {"role": "system", "content": content}, *messages[size:]]
+        # Nearly every message is a text that `_adapt` would leave as it is, so it is spared the call.
         forms = self._forms
         return [
             message

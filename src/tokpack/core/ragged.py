@@ -37,7 +37,7 @@ def offsets_of(lengths: ArrayLike) -> np.ndarray:
     return offsets
 
 
-def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def ranges(starts: np.ndarray | list[int], sizes: np.ndarray | list[int]) -> np.ndarray:
     """The numbers of each range, one range after another."""
     offsets = offsets_of(sizes)
     return np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])

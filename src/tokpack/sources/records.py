@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from tokpack.core.errors import TokpackError, named, shorten
 from tokpack.core.ledger import Ledger
+from tokpack.core.ragged import ranges
 from tokpack.sources.arrow_values import restorer
 from tokpack.sources.columns import Columns, MissingColumn
 from tokpack.sources.filters import Filters
@@ -59,8 +60,7 @@ class Records:
         *self._starts, size = 0, *accumulate(sizes)
         # The index of each record's source in the split, and the record's number there.
         self.sources = np.repeat([block.source for block in blocks], sizes)
-        shifts = np.array([block.first for block in blocks]) - self._starts
-        self.numbers = np.arange(size) + np.repeat(shifts, sizes)
+        self.numbers = ranges([block.first for block in blocks], sizes)
         self.live = np.ones(size, bool)
         self.paths = wanted.paths
         # All that was counted, for the token cache: whether as skipped, its name, and which records.

@@ -76,7 +76,8 @@ class StreamGuard:
 
     def check(self, is_reading: bool) -> None:
         """`is_reading` says whether rows are about to be read, or only divided."""
-        own, main = _Readers.calling(), _Readers() if _is_main_thread() else self.on_main_thread
+        own = _Readers.calling()
+        main = own if _is_main_thread() else self.on_main_thread
         self.is_with_accelerate |= own.has_accelerate or main.has_accelerate
         if division := own.division or main.division:
             self._check_division(division)

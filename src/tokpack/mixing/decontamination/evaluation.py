@@ -55,6 +55,7 @@ class Evaluation:
         # All that the matches depend on.
         arrays = self._words, self._starts, self._lengths
         self.key = [rule.name, *(sha256(array.data) for array in arrays)]
+        # `_record_of` would search once for each run, and there are far fewer records.
         counts = np.diff(self._starts.searchsorted(self._record_edges))
         owners = np.repeat(np.arange(len(counts)), counts)
         self._is_checked = np.zeros(len(self._records), bool)
